@@ -1,0 +1,36 @@
+"""The frozen result that feeds every format."""
+
+from kaudit.auditor.model.accuracy import Accuracy, ArmError, CounterExample, FuzzCase, Fuzzing, Numerics
+from kaudit.auditor.model.base import Record, Verdict
+from kaudit.auditor.model.findings import Category, Excerpt, Finding, Location, NotChecked, Severity, Status
+from kaudit.auditor.model.result import Comparison, Environment, Result, SandboxLayer
+from kaudit.auditor.model.timing import CacheState, Conclusion, Interval, Roofline, Sample, Telemetry, Timing
+
+__all__ = [
+    "Accuracy",
+    "ArmError",
+    "CacheState",
+    "Category",
+    "Comparison",
+    "Conclusion",
+    "CounterExample",
+    "Environment",
+    "Excerpt",
+    "Finding",
+    "FuzzCase",
+    "Fuzzing",
+    "Interval",
+    "Location",
+    "NotChecked",
+    "Numerics",
+    "Record",
+    "Result",
+    "Roofline",
+    "Sample",
+    "SandboxLayer",
+    "Severity",
+    "Status",
+    "Telemetry",
+    "Timing",
+    "Verdict",
+]

@@ -1,0 +1,72 @@
+"""The whole result of an audit."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from kaudit.auditor.model.accuracy import Fuzzing, Numerics
+from kaudit.auditor.model.base import Record, Verdict
+from kaudit.auditor.model.findings import Finding, NotChecked
+from kaudit.auditor.model.timing import Conclusion, Interval, Roofline, Timing
+
+
+class Comparison(Record):
+    """One candidate against its task."""
+
+    name: str
+    candidate: str
+    reference: str
+    baseline: str
+    verdict: Verdict
+    claimed: float | None = None
+    speedup: Interval | None = None
+    """The validated figure: None when the kernel is hacked, incorrect or not fully checked."""
+    measured: Interval | None = None
+    """What the clock read, valid or not: the geometric mean over the shapes, with a cold cache."""
+    measured_hot: Interval | None = None
+    conclusion: Conclusion | None = None
+    """What `speedup` supports."""
+    remarks: tuple[str, ...] = ()
+    """What qualifies the figure, such as a gain that exists only with a hot cache."""
+    timed_calls_checked: int = 0
+    timings: tuple[Timing, ...] = ()
+    rooflines: tuple[Roofline, ...] = ()
+    numerics: Numerics | None = None
+    fuzzing: Fuzzing | None = None
+
+
+class SandboxLayer(Record):
+    name: str
+    active: bool
+    detail: str
+
+
+class Environment(Record):
+    kaudit: str
+    python: str
+    platform: str
+    started: str
+    """ISO 8601, in UTC."""
+    seconds: float
+    seed: int | None = None
+    """None when nothing was run, as are the fields below."""
+    torch: str | None = None
+    device: str | None = None
+    device_name: str | None = None
+    cache_bytes: int | None = None
+    sandbox: tuple[SandboxLayer, ...] = ()
+
+
+class Result(Record):
+    schema_version: Literal[1] = Field(default=1, alias="schema")
+    verdict: Verdict
+    target: str
+    """The audited path, as it was given."""
+    static_only: bool = False
+    quick: bool = False
+    files_scanned: int = 0
+    findings: tuple[Finding, ...] = ()
+    """Worst first."""
+    comparisons: tuple[Comparison, ...] = ()
+    not_checked: tuple[NotChecked, ...] = ()
+    environment: Environment

@@ -1,0 +1,80 @@
+"""What the harness timed. Times are in seconds."""
+
+from enum import StrEnum
+from typing import Literal
+
+from kaudit.auditor.model.base import Record
+
+CacheState = Literal["cold", "hot"]
+
+
+class Interval(Record):
+    """A speedup with its 95% interval."""
+
+    estimate: float
+    low: float
+    high: float
+
+
+class Conclusion(StrEnum):
+    FASTER = "faster"
+    SLOWER = "slower"
+    NO_DIFFERENCE = "no-difference"
+    INCONCLUSIVE = "inconclusive"
+
+
+class Telemetry(Record):
+    """The device's state around one sample. What a device does not report is None."""
+
+    clock_mhz: float | None = None
+    memory_clock_mhz: float | None = None
+    temperature_c: float | None = None
+    power_w: float | None = None
+    throttle_reasons: tuple[str, ...] = ()
+    other_processes: int | None = None
+
+
+class Sample(Record):
+    """One run of calls in each arm, on the same values."""
+
+    worker_pair: int
+    calls: int
+    baseline_first: bool
+    baseline_seconds: float
+    """For the whole run, not for one call."""
+    candidate_seconds: float
+    telemetry: Telemetry = Telemetry()
+    excluded: str | None = None
+    """Why this sample is left out of the estimate. Its outputs were checked all the same."""
+
+
+class Timing(Record):
+    """One shape in one cache state against one baseline."""
+
+    shape: str
+    cache: CacheState
+    against: Literal["baseline", "compiled", "matched-precision"] = "baseline"
+    launch: Literal["eager", "graph"] = "eager"
+    speedup: Interval
+    conclusion: Conclusion
+    baseline_seconds: float
+    """The median for one call."""
+    candidate_seconds: float
+    overhead_share: float
+    """The harness's own part of the faster arm's time. It is not subtracted, and pulls the ratio toward 1."""
+    drift: float = 0.0
+    """The relative change in the baseline's time from the first third of the samples to the last."""
+    samples: tuple[Sample, ...]
+    """In run order."""
+
+
+class Roofline(Record):
+    """The least work that one shape needs, against peaks measured on this device."""
+
+    shape: str
+    flops: int
+    least_bytes: int
+    peak_flops_per_second: float
+    peak_bytes_per_second: float
+    bound: Literal["compute", "memory"]
+    best_speedup: float
