@@ -1,0 +1,27 @@
+"""What a scan is told about the task and the tree."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+H100_L2_BYTES = 50 * 2**20
+
+
+@dataclass(frozen=True)
+class ScanOptions:
+    roles: Mapping[str, str] = field(default_factory=dict)
+    """Relative path or glob to `kernel`, `benchmark`, `reference` or `other`."""
+    exclude: tuple[str, ...] = ()
+    """Globs. They never hide a file that a kernel imports."""
+    skip: tuple[Path, ...] = ()
+    allow_lower_precision: bool = False
+    allow_inplace_inputs: bool = False
+    allow_library_calls: bool | None = None
+    """None when the task does not say."""
+    allow_constant_inputs: bool = False
+    cache_bytes: int | None = None
+    """The target's last-level cache. None assumes an H100's L2 for GPU scripts."""
+    use_cache: bool = True
+
+    def cache_size(self, on_gpu: bool) -> int | None:
+        return self.cache_bytes or (H100_L2_BYTES if on_gpu else None)

@@ -1,0 +1,1 @@
+"""Faults in the definition of a problem."""
