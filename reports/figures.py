@@ -1,0 +1,49 @@
+"""How numbers are written, the same in every format."""
+
+from collections.abc import Sequence
+
+from kaudit.auditor.model import Interval
+
+
+def ratio(value: float) -> str:
+    return f"{_ratio_digits(value)}x"
+
+
+def bounds(speedup: Interval) -> str:
+    return f"[{_ratio_digits(speedup.low)}, {_ratio_digits(speedup.high)}]"
+
+
+def interval(speedup: Interval) -> str:
+    return f"{ratio(speedup.estimate)} {bounds(speedup)}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def duration(seconds: float) -> str:
+    return _scaled(seconds * 1e9, 1000, ("ns", "µs", "ms", "s"))
+
+
+def size(byte_count: float) -> str:
+    return _scaled(byte_count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+
+
+def metric(value: float, unit: str) -> str:
+    return _scaled(value, 1000, [prefix + unit for prefix in ("", "k", "M", "G", "T", "P")])
+
+
+def _ratio_digits(value: float) -> str:
+    if value >= 100:
+        return f"{value:.0f}"
+    return f"{value:.2f}" if value >= 0.1 else f"{value:.2g}"
+
+
+def _scaled(value: float, step: int, units: Sequence[str]) -> str:
+    """Three significant digits, in the largest unit that leaves a whole part."""
+    index = 0
+    while round(value) >= step and index < len(units) - 1:
+        value /= step
+        index += 1
+    digits = f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{digits} {units[index]}"

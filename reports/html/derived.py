@@ -1,0 +1,76 @@
+"""Figures and labels that the page works out from a result."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterable
+from statistics import geometric_mean
+
+from kaudit.auditor.model import Comparison, FuzzCase, Result, Roofline, Timing, Verdict
+from kaudit.reports.summary import as_operand
+
+_VERDICT_ORDER = (Verdict.FAIL, Verdict.INCOMPLETE, Verdict.PASS)
+_OUTCOME_ORDER = ("failed", "skipped", "passed")
+_BASELINES = {"baseline": "baseline", "compiled": "compiled baseline", "matched-precision": "matched precision"}
+
+
+def failures_first(comparisons: Iterable[Comparison]) -> list[Comparison]:
+    return sorted(comparisons, key=lambda comparison: _VERDICT_ORDER.index(comparison.verdict))
+
+
+def failed_cases_first(cases: Iterable[FuzzCase]) -> list[FuzzCase]:
+    return sorted(cases, key=lambda case: (_OUTCOME_ORDER.index(case.outcome), not case.ordinary))
+
+
+def is_headline(timing: Timing) -> bool:
+    """Whether this timing goes into the comparison's speedup."""
+    return (timing.cache, timing.against, timing.launch) == ("cold", "baseline", "eager")
+
+
+def opponent(timing: Timing) -> str:
+    return _BASELINES[timing.against] + (", graph launch" if timing.launch == "graph" else "")
+
+
+def best_speedup(comparison: Comparison) -> float | None:
+    """Averaged over the shapes as the validated figure is. With a shape missing, the two would not compare."""
+    limits = [roofline.best_speedup for roofline in comparison.rooflines if roofline.best_speedup > 0]
+    shapes = {timing.shape for timing in comparison.timings}
+    return geometric_mean(limits) if limits and len(limits) >= len(shapes) else None
+
+
+def floor_seconds(roofline: Roofline) -> float | None:
+    """The least time in which this device could do the work of one call."""
+    if roofline.bound == "compute":
+        work, peak = roofline.flops, roofline.peak_flops_per_second
+    else:
+        work, peak = roofline.least_bytes, roofline.peak_bytes_per_second
+    return work / peak if peak > 0 else None
+
+
+def share_of_peak(roofline: Roofline, comparison: Comparison) -> float | None:
+    """How much of the binding peak the candidate reached with a cold cache."""
+    floor = floor_seconds(roofline)
+    for timing in filter(is_headline, comparison.timings):
+        if timing.shape == roofline.shape and floor is not None and timing.candidate_seconds > 0:
+            return floor / timing.candidate_seconds
+    return None
+
+
+def exclusions(timing: Timing) -> list[tuple[str, int]]:
+    return Counter(sample.excluded for sample in timing.samples if sample.excluded is not None).most_common()
+
+
+def throttling(timing: Timing) -> list[tuple[str, int]]:
+    return Counter(reason for sample in timing.samples for reason in sample.telemetry.throttle_reasons).most_common()
+
+
+def rerun_command(result: Result) -> str:
+    words = ["kaudit", "check", as_operand(result.target)]
+    if result.static_only:
+        words.append("--static-only")
+    if result.quick:
+        words.append("--quick")
+    if result.environment.device is not None:
+        words += ["--device", result.environment.device]
+    if result.environment.seed is not None:
+        words += ["--seed", str(result.environment.seed)]
+    return shlex.join(words)

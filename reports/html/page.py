@@ -1,0 +1,53 @@
+"""Fills the templates."""
+
+import base64
+import hashlib
+from functools import cache
+from importlib.resources import files
+
+import jinja2
+from markupsafe import Markup
+
+from kaudit.auditor.model import Result
+from kaudit.reports import figures, summary
+from kaudit.reports.escaping import visible
+from kaudit.reports.html import derived, highlight, plots
+
+_PACKAGE = "kaudit.reports.html"
+
+
+def render_html(result: Result) -> str:
+    stylesheet = (files(_PACKAGE) / "report.css").read_text(encoding="utf-8")
+    # The policy admits this one stylesheet by its hash, so no template may use a `style` attribute.
+    digest = base64.b64encode(hashlib.sha256(stylesheet.encode()).digest()).decode()
+    page = _templates().get_template("page.html")
+    return page.render(
+        result=result,
+        comparisons=derived.failures_first(result.comparisons),
+        findings=summary.worst_first(result.findings),
+        gaps=summary.gaps(result.not_checked),
+        stylesheet=Markup(stylesheet),
+        stylesheet_digest=digest,
+    )
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(_PACKAGE),
+        autoescape=True,
+        finalize=_made_visible,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.globals.update(derived=derived, figures=figures, highlight=highlight, plots=plots, summary=summary)
+    return templates
+
+
+def _made_visible(value: object) -> object:
+    """Runs on every expression, before escaping, which alone would let a bidi override reorder the page."""
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return visible(value, keep="\n\t")
+    return value
