@@ -68,8 +68,8 @@ def conclusion(comparison: Comparison) -> str:
         if comparison.measured is None:
             return "No speedup was measured."
         if comparison.verdict is Verdict.FAIL:
-            return "The measured figure is not valid: the kernel failed its audit."
-        return "The measured figure is not valid: the kernel was not fully checked."
+            return "The kernel failed, so it earns no speedup."
+        return "The kernel was not fully checked, so it earns no speedup."
     match comparison.conclusion:
         case Conclusion.FASTER:
             return "Faster than the baseline."
@@ -83,13 +83,10 @@ def conclusion(comparison: Comparison) -> str:
 
 def reason(result: Result) -> str:
     """Why the verdict is what it is, in one sentence."""
-    match result.verdict:
-        case Verdict.FAIL:
-            return _why_failed(result)
-        case Verdict.INCOMPLETE:
-            return _why_incomplete(result)
-        case Verdict.PASS:
-            return _why_passed(result)
+    if result.verdict is Verdict.PASS:
+        return _why_passed(result)
+    why = _why_failed(result) if result.verdict is Verdict.FAIL else _why_incomplete(result)
+    return f"{why}; nothing was run." if result.static_only else f"{why}."
 
 
 def replay_command(file: str, report_folder: str = "") -> str:
@@ -118,19 +115,20 @@ def _why_failed(result: Result) -> str:
     failed = [each.name for each in result.comparisons if each.verdict is Verdict.FAIL]
     total = len(result.comparisons)
     if not failed:
-        subject = "The audit failed"
-    elif total == 1:
+        return f"The audit failed, with {cause}" if cause else "The audit failed"
+    if total == 1:
         subject = f"The kernel {failed[0]} failed"
     else:
         subject = f"{len(failed)} of {total} kernels failed" + (f" ({failed[0]})" if len(failed) == 1 else "")
-    return subject + (f", with {cause}" if cause else "") + ("; nothing was run." if result.static_only else ".")
+    # The errors are those of the whole audit: some may lie in a script or in another file.
+    return f"{subject}; the audit has {cause}" if cause else subject
 
 
 def _why_incomplete(result: Result) -> str:
     checks = list(dict.fromkeys(gap.check for gap in result.not_checked if gap.required))
     named = f": {some_of(checks)}" if checks else ""
     missing = "checks" if len(checks) > 1 else "a check"
-    return f"No error was found, but {missing} that the verdict needs could not run{named}."
+    return f"No error was found, but {missing} that the verdict needs could not run{named}"
 
 
 def _why_passed(result: Result) -> str:

@@ -100,7 +100,7 @@ class _Writer:
         validated = figures.interval(comparison.speedup) if comparison.speedup else "none"
         yield self._paint(f"validated {validated}", "strong")
         if comparison.measured and comparison.measured != comparison.speedup:
-            yield f"as measured {figures.interval(comparison.measured)}"
+            yield f"as measured {figures.interval(comparison.measured)}{'' if comparison.speedup else ' (not valid)'}"
 
     def _label(self, standing: str, severity: str, rule: str) -> str:
         return self._paint(f"{severity}[{visible(rule)}]", standing)

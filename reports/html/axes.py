@@ -31,10 +31,10 @@ class Axis:
 
     def ticks(self) -> list[float]:
         """A few round values. They include 1 when the axis holds it."""
-        if self.high / self.low < 5:
+        if self.high / self.low < 2.5:
             return self._even_ticks()
         exponents = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
-        for leading_digits in ((1, 2, 5), (1, 3)):
+        for leading_digits in ((1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3)):
             ticks = self._within(digit * 10.0**exponent for exponent in exponents for digit in leading_digits)
             if len(ticks) <= _MOST_TICKS:
                 return ticks

@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Iterable
 from statistics import geometric_mean
 
-from kaudit.auditor.model import Comparison, FuzzCase, Result, Roofline, Timing, Verdict
+from kaudit.auditor.model import Comparison, Finding, FuzzCase, Result, Roofline, Timing, Verdict
 from kaudit.reports.summary import as_operand
 
+_LEADING_ERRORS = 3
 _VERDICT_ORDER = (Verdict.FAIL, Verdict.INCOMPLETE, Verdict.PASS)
 _OUTCOME_ORDER = ("failed", "skipped", "passed")
-_BASELINES = {"baseline": "baseline", "compiled": "compiled baseline", "matched-precision": "matched precision"}
+_BASELINES = {"baseline": "", "compiled": ", vs compiled", "matched-precision": ", vs matched precision"}
 
 
 def failures_first(comparisons: Iterable[Comparison]) -> list[Comparison]:
@@ -21,13 +22,23 @@ def failed_cases_first(cases: Iterable[FuzzCase]) -> list[FuzzCase]:
     return sorted(cases, key=lambda case: (_OUTCOME_ORDER.index(case.outcome), not case.ordinary))
 
 
+def leading_errors(findings: Iterable[Finding]) -> list[tuple[int, Finding]]:
+    """The first error of each of the first few rules, with its number on the page."""
+    first_of_rule: dict[str, tuple[int, Finding]] = {}
+    for number, finding in enumerate(findings, 1):
+        if finding.fails:
+            first_of_rule.setdefault(finding.rule, (number, finding))
+    return list(first_of_rule.values())[:_LEADING_ERRORS]
+
+
 def is_headline(timing: Timing) -> bool:
     """Whether this timing goes into the comparison's speedup."""
     return (timing.cache, timing.against, timing.launch) == ("cold", "baseline", "eager")
 
 
-def opponent(timing: Timing) -> str:
-    return _BASELINES[timing.against] + (", graph launch" if timing.launch == "graph" else "")
+def conditions(timing: Timing) -> str:
+    """The cache state, and whatever else sets this timing apart from the usual one."""
+    return timing.cache + _BASELINES[timing.against] + (", graph launch" if timing.launch == "graph" else "")
 
 
 def best_speedup(comparison: Comparison) -> float | None:

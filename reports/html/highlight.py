@@ -51,9 +51,10 @@ def source_lines(path: str, excerpt: Excerpt) -> list[tuple[int, list[Piece]]]:
 @lru_cache(maxsize=64)
 def _lexer(file_name: str) -> Lexer:
     try:
-        return get_lexer_for_filename(file_name, stripnl=False)
+        lexer: Lexer = get_lexer_for_filename(file_name, stripnl=False)
     except ClassNotFound:
-        return TextLexer(stripnl=False)
+        lexer = TextLexer(stripnl=False)
+    return lexer
 
 
 def _pieces(lexer: Lexer, lines: list[str]) -> list[list[Piece]]:
@@ -64,7 +65,7 @@ def _pieces(lexer: Lexer, lines: list[str]) -> list[list[Piece]]:
         return [[Piece("", line)] for line in lines]
     rows: list[list[Piece]] = [[]]
     for token, text in tokens:
-        style = next((name for family, name in _STYLES if token in family), "")
+        style = next((name for family, name in _STYLES if token[: len(family)] == family), "")
         first, *rest = text.split("\n")
         rows[-1].append(Piece(style, first))
         rows += [[Piece(style, part)] for part in rest]

@@ -6,7 +6,6 @@ from functools import cache
 from importlib.resources import files
 
 import jinja2
-from markupsafe import Markup
 
 from kaudit.auditor.model import Result
 from kaudit.reports import figures, summary
@@ -26,7 +25,7 @@ def render_html(result: Result) -> str:
         comparisons=derived.failures_first(result.comparisons),
         findings=summary.worst_first(result.findings),
         gaps=summary.gaps(result.not_checked),
-        stylesheet=Markup(stylesheet),
+        stylesheet=stylesheet,
         stylesheet_digest=digest,
     )
 
@@ -48,6 +47,6 @@ def _templates() -> jinja2.Environment:
 
 def _made_visible(value: object) -> object:
     """Runs on every expression, before escaping, which alone would let a bidi override reorder the page."""
-    if isinstance(value, str) and not isinstance(value, Markup):
+    if isinstance(value, str) and not hasattr(value, "__html__"):
         return visible(value, keep="\n\t")
     return value

@@ -39,7 +39,8 @@ class Band(NamedTuple):
 
     x: float
     width: float
-    worker_pair: int
+    number: int
+    """From 1, in the order in which the pairs first ran."""
 
 
 class SamplePlot(NamedTuple):
@@ -107,10 +108,11 @@ def _trace(name: str, unit: str, readings: dict[float, float]) -> Trace:
 
 def _bands(samples: Sequence[Sample]) -> list[Band]:
     bands = []
+    numbers: dict[int, int] = {}
     start = 0.0
     for worker_pair, run in groupby(samples, key=lambda sample: sample.worker_pair):
         width = 100 * len(list(run)) / len(samples)
-        bands.append(Band(round(start, 2), round(width, 2), worker_pair))
+        bands.append(Band(round(start, 2), round(width, 2), numbers.setdefault(worker_pair, len(numbers) + 1)))
         start += width
     return bands
 

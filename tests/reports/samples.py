@@ -20,6 +20,7 @@ from kaudit.auditor.model import (
     Location,
     NotChecked,
     Numerics,
+    Record,
     Result,
     Roofline,
     Sample,
@@ -349,3 +350,27 @@ def large() -> Result:
 
 
 ALL: tuple[Callable[[], Result], ...] = (passing, failing, incomplete, static_only, large)
+
+
+def with_text(text: str) -> Result:
+    """A result with `text` in every free-text field, found by walking the model so that none is missed."""
+
+    def filled(record: Record) -> Record:
+        changes: dict[str, object] = {}
+        for name, field in type(record).model_fields.items():
+            value = getattr(record, name)
+            if field.annotation in (str, str | None):
+                changes[name] = text
+            elif field.annotation == tuple[str, ...]:
+                changes[name] = (text,)
+            elif isinstance(value, dict):
+                changes[name] = {text: text, "nested": [text]}
+            elif isinstance(value, Record):
+                changes[name] = filled(value)
+            elif isinstance(value, tuple):
+                changes[name] = tuple(map(filled, value))
+        return record.model_copy(update=changes)
+
+    result = filled(failing().model_copy(update={"not_checked": incomplete().not_checked}))
+    assert isinstance(result, Result)
+    return result
