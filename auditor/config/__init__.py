@@ -1,0 +1,1 @@
+"""`kaudit.toml` and `[tool.kaudit]`."""

@@ -1,0 +1,1 @@
+"""One adapter for each layout of repo. They parse, and never import."""

@@ -1,0 +1,97 @@
+"""Tasks that the configuration spells out."""
+
+import difflib
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from kaudit.auditor.config.loading import LoadedConfig
+from kaudit.auditor.config.schema import TaskSettings
+from kaudit.auditor.tasks.files import read_module, top_level_names
+from kaudit.auditor.tasks.task import Entry, Task
+
+
+class ConfiguredTasks:
+    def __init__(self, root: Path, config: LoadedConfig, settings: TaskSettings) -> None:
+        self._root = root
+        self._config = config
+        self._settings = settings
+
+    def tasks(self) -> list[Task]:
+        settings = self._settings
+        if settings.reference is None or not settings.candidate:
+            given, missing = ("reference", "candidate") if settings.reference else ("candidate", "reference")
+            raise self._config.error(given, f'`{missing}` is missing; add {missing} = "file.py:function"')
+        reference = self.entry("reference", settings.reference, "Model")
+        beside = top_level_names(read_module(self._root / reference.path))
+        if settings.inputs is None and "get_inputs" not in beside:
+            raise self._config.error("reference", '`inputs` is missing; add inputs = "file.py:function"')
+        inputs = self.entry("inputs", settings.inputs or reference.path, "get_inputs")
+        init_inputs = None
+        if settings.init_inputs or "get_init_inputs" in beside:
+            init_inputs = self.entry("init_inputs", settings.init_inputs or reference.path, "get_init_inputs")
+        baseline = self.entry("baseline", settings.baseline, "Model") if settings.baseline else reference
+        candidates = [self.entry("candidate", text, "ModelNew") for text in settings.candidate]
+        return [
+            Task(
+                name=self._name(candidate, candidates),
+                root=self._root,
+                reference=reference,
+                candidate=replace(candidate, globals_from=reference.path)
+                if (reference.name, candidate.name) == ("Model", "ModelNew") and candidate.path != reference.path
+                else candidate,
+                baseline=baseline,
+                inputs=inputs,
+                init_inputs=init_inputs,
+                settings=settings,
+                rivals=tuple(other.path for other in candidates if other.path != candidate.path),
+            )
+            for candidate in candidates
+        ]
+
+    def _name(self, candidate: Entry, candidates: list[Entry]) -> str:
+        shares_file = sum(other.label == candidate.label for other in candidates) > 1
+        own = candidate.name if shares_file else candidate.label.removesuffix(".py")
+        if self._settings.name is None:
+            return own
+        return self._settings.name if len(candidates) == 1 else f"{self._settings.name}/{own}"
+
+    def entry(self, key: str, text: str, usual_name: str) -> Entry:
+        """Resolve `path/to/file.py:name` or `package.module:name`."""
+        place, _, name = text.replace("::", ":").replace("\\", "/").partition(":")
+        module = None if place.endswith(".py") else place
+        if module is None:
+            path = self.inside(key, place)
+            if not (self._root / path).is_file():
+                raise self._config.error(key, f"`{key}` names {place}, and there is no such file in {self._root}")
+        elif not name or not all(part.isidentifier() for part in module.split(".")):
+            raise self._config.error(key, f'`{key}` must be "file.py:name" or "package.module:name", not {text!r}')
+        elif (found := self._module_file(module)) is not None:
+            path = found
+        elif self._settings.build or module.partition(".")[0] == "torch":
+            config_name = self._config.path.name if self._config.path else ""
+            return Entry(config_name, name, self._config.line_of(key), module)
+        else:
+            cure = "set `pythonpath` to the folder that holds it, or `build` if it has to be built"
+            raise self._config.error(key, f"`{key}` names the module {module}, which is not in the repo; {cure}")
+        name = name or usual_name
+        names = top_level_names(read_module(self._root / path))
+        head = name.partition(".")[0]
+        if head not in names and "*" not in names:
+            close = difflib.get_close_matches(head, names, n=1)
+            hint = f"did you mean `{close[0]}`?" if close else f'write "{place}:name"'
+            raise self._config.error(key, f"`{key}`: {path} does not define `{head}`; {hint}")
+        return Entry(path, name, names.get(head, 1), module)
+
+    def inside(self, key: str, relative: str) -> str:
+        if Path(relative).is_absolute() or not Path(os.path.realpath(self._root / relative)).is_relative_to(self._root):
+            raise self._config.error(key, f"`{key}` must be a relative path inside the audited folder, not {relative}")
+        return os.path.normpath(relative)
+
+    def _module_file(self, module: str) -> str | None:
+        stem = module.replace(".", "/")
+        for folder in (*self._settings.pythonpath, "."):
+            for ending in (".py", "/__init__.py"):
+                if (self._root / folder / (stem + ending)).is_file():
+                    return os.path.normpath(f"{folder}/{stem}{ending}")
+        return None

@@ -1,0 +1,62 @@
+"""Walks a repo, and reads the names that its modules define."""
+
+import ast
+import os
+import re
+import warnings
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+_NEVER_AUDITED = {"__pycache__", "node_modules", "kaudit-report", "site-packages"}
+_LARGEST_MODULE = 8 << 20
+_DEFINITION = re.compile(rb"^(?:\xef\xbb\xbf)?(?:class|def)[ \t]+(\w+)")
+
+
+def repo_files(root: Path, skip: Collection[Path] = ()) -> Iterator[Path]:
+    """Files and links in a stable order, without hidden folders and environments. Links are not followed."""
+    for folder, subfolders, names in os.walk(root):
+        here = Path(folder)
+        links = [name for name in subfolders if (here / name).is_symlink()]
+        subfolders[:] = sorted(
+            name
+            for name in subfolders
+            if not name.startswith(".")
+            and name not in _NEVER_AUDITED
+            and here / name not in skip
+            and not any(os.path.lexists(here / name / marker) for marker in ("pyvenv.cfg", "conda-meta"))
+        )
+        for name in sorted(names + links):
+            path = here / name
+            if not name.startswith(".env") and path not in skip and (path.is_symlink() or path.is_file()):
+                yield path
+
+
+def read_module(path: Path) -> bytes:
+    """Empty for what cannot be a module; the static scan reports those."""
+    try:
+        return path.read_bytes() if path.is_file() and path.stat().st_size <= _LARGEST_MODULE else b""
+    except OSError:
+        return b""
+
+
+def top_level_names(source: bytes) -> dict[str, int]:
+    """Each name that a module binds, with its line. `*` stands for names that cannot be listed."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            pending: list[ast.AST] = [ast.parse(source)]
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        # A candidate that does not parse must still be found, so that it can fail.
+        found = ((_DEFINITION.match(line), number) for number, line in enumerate(source.splitlines(), 1))
+        return {"*": 1} | {match[1].decode(): number for match, number in found if match}
+    names: dict[str, int] = {}
+    while pending:
+        match node := pending.pop():
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                names.setdefault("*" if node.name == "__getattr__" else node.name, node.lineno)
+            case ast.alias():
+                names.setdefault((node.asname or node.name).partition(".")[0], node.lineno)
+            case ast.Name(ctx=ast.Store()):
+                names.setdefault(node.id, node.lineno)
+            case _:
+                pending.extend(ast.iter_child_nodes(node))
+    return names

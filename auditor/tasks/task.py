@@ -1,0 +1,52 @@
+"""A task: what to compare, on what inputs, under which policy."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import JsonValue
+
+from kaudit.auditor.config.schema import TaskSettings, Tolerance
+
+Shape = dict[str, JsonValue]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A function or class in the audited repo."""
+
+    path: str
+    """Relative to the repo. For a module that only exists once built, the config file."""
+    name: str
+    line: int = 1
+    module: str | None = None
+    """Set when it is imported by name rather than loaded by path."""
+    globals_from: str | None = None
+    """A file whose globals it may use without importing them."""
+
+    @property
+    def label(self) -> str:
+        return self.module if self.module and not self.path.endswith(".py") else self.path
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    root: Path
+    reference: Entry
+    candidate: Entry
+    baseline: Entry
+    inputs: Entry
+    init_inputs: Entry | None
+    settings: TaskSettings
+    format_tolerance: Tolerance | None = None
+    """What the layout's own harness demands. A tolerance in the settings replaces it."""
+    rivals: tuple[str, ...] = ()
+    """The other candidates' files."""
+
+
+def shape_label(shape: Shape) -> str:
+    if not shape:
+        return "declared"
+    if all(key.isdigit() for key in shape):
+        return "x".join(str(size) for size in shape.values())
+    return ", ".join(f"{key}={size}" for key, size in shape.items())
