@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+TORCH_VERSION := $(shell sed -n 's/^torch==//p' requirements.txt)
+HAS_CUDA_BUILD := $(BIN)/python -c 'import sys, torch; sys.exit(torch.version.cuda is None)'
+
+# torch looks for ninja on the path when it builds an extension.
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test test-gpu lint
+
+# One of the demo's kernels is a hack, so exit code 1, the verdict `fail`, is the expected one.
+demo: $(INSTALLED)
+	@rm -f kaudit-report/report.html
+	$(BIN)/kaudit check fixtures/demo --output kaudit-report || test $$? -eq 1
+	@test -s kaudit-report/report.html
+	@echo "Open the report: kaudit-report/report.html"
+
+test: $(INSTALLED)
+	$(BIN)/pytest -n 2 -m "not gpu"
+
+# Serial, since tests that share a GPU disturb each other's timings.
+# `==` also accepts a CPU-only build such as 2.13.0+cpu; `===` takes only the standard one, which has CUDA.
+test-gpu: $(INSTALLED)
+	@nvidia-smi -L || { echo "make test-gpu needs an NVIDIA GPU and its driver." >&2; exit 1; }
+	$(HAS_CUDA_BUILD) || $(BIN)/python -m pip install -r requirements.txt 'torch===$(TORCH_VERSION)'
+	$(BIN)/pytest -m gpu
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(INSTALLED): requirements.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kaudit needs Python 3.11 or newer: set PYTHON.")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -r requirements.txt
+	$(BIN)/python -m pip install --quiet --no-build-isolation --editable .
+	touch $@
