@@ -14,7 +14,7 @@ from kaudit.rules.options import ScanOptions
 if TYPE_CHECKING:
     from kaudit.auditor.source.benchmark import BenchmarkFacts
     from kaudit.auditor.source.kernel import KernelFacts
-    from kaudit.auditor.source.native import NativeSource
+    from kaudit.auditor.source.native.program import NativeSource
     from kaudit.auditor.source.task import TaskFacts
 
 _CUSTOMARY_IMPORTS = {"F": "import torch.nn.functional as F", "tl": "import triton.language as tl"} | {

@@ -11,6 +11,8 @@ H100_L2_BYTES = 50 * 2**20
 class ScanOptions:
     roles: Mapping[str, str] = field(default_factory=dict)
     """Relative path or glob to `kernel`, `benchmark`, `reference` or `other`."""
+    entries: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For a kernel file, the functions or classes that the harness calls. Otherwise they are inferred."""
     exclude: tuple[str, ...] = ()
     """Globs. They never hide a file that a kernel imports."""
     skip: tuple[Path, ...] = ()

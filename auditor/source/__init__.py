@@ -1,0 +1,1 @@
+"""Reads source files and states facts about them. Nothing here runs audited code."""

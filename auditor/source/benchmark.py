@@ -1,0 +1,125 @@
+"""Facts about a benchmark script: its timed regions, their arms, and its checks."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Collection
+from functools import cached_property
+
+from kaudit.auditor.source.flow.events import WORK, Action, Event
+from kaudit.auditor.source.flow.interpreter import Interpreter
+from kaudit.auditor.source.flow.values import Value
+from kaudit.auditor.source.parsing import PythonSource
+from kaudit.auditor.source.project import Project, imported_names
+from kaudit.auditor.source.settings import setting_changed
+from kaudit.auditor.source.timing.arms import Figure, Pair, figures_in, find_pairs
+from kaudit.auditor.source.timing.checks import Check, find_checks
+from kaudit.auditor.source.timing.flushes import assign_flushes, find_flushes
+from kaudit.auditor.source.timing.regions import Region, find_regions
+
+
+class BenchmarkFacts:
+    def __init__(
+        self,
+        project: Project,
+        source: PythonSource,
+        cache_size: Callable[[bool], int | None],
+        kernel_code: Collection[ast.AST] = (),
+    ) -> None:
+        """`kernel_code` holds the functions that a kernel in the same file runs. A timer in them is an autotuner."""
+        self.source = source
+        machine = self._machine = Interpreter(project, source, as_script=True)
+        machine.cache_bytes = cache_size(True)
+        machine.followed.update(kernel_code)
+        machine.module_at(source.path, "__main__")
+        machine.follow_the_rest({source.path})
+        self.events = machine.events
+
+        found = {(region.start, region.end): region for region in find_regions(self.events)}
+        timed = [region for region in found.values() if not _runs_in(region.start, kernel_code)]
+        regions = _innermost([region for region in timed if any(event.action in WORK for event in region.inside)])
+        for position, region in enumerate(regions):
+            region.before = self._leading_up_to(region, regions[:position])
+        self.flushes = find_flushes(self.events, regions) if regions else []
+        assign_flushes(regions, self.flushes)
+        self.regions = [region for region in regions if region.work]
+        self.profiles = [
+            event for event in self.events if event.op in ("key_averages", "events") and _is_profile(event)
+        ]
+
+    def _leading_up_to(self, region: Region, earlier: list[Region]) -> list[Event]:
+        start = region.start
+        on_same_path = (other for other in reversed(earlier) if not other.start.conflicts_with(start))
+        first = next((other.end.index + 1 for other in on_same_path), 0)
+        return [
+            each
+            for each in self.events[first : start.index]
+            if each.run == start.run and not each.conflicts_with(start)
+        ]
+
+    @cached_property
+    def pairs(self) -> list[Pair]:
+        return find_pairs(self.events, self.regions)
+
+    @property
+    def ratios(self) -> list[Pair]:
+        return [pair for pair in self.pairs if pair.ratio]
+
+    @cached_property
+    def checks(self) -> list[Check]:
+        timed = {event for region in self.regions for event in region.inside}
+        return [check for check in find_checks(self.events) if check.event not in timed]
+
+    @cached_property
+    def arithmetic(self) -> list[Event]:
+        return [event for event in self.events if event.action is Action.ARITHMETIC]
+
+    def figures(self, value: Value) -> list[Figure]:
+        return figures_in(value, {region.time: region for region in self.regions})
+
+    def imports(self, package: str) -> bool:
+        return (package, 0) in imported_names(self.source)
+
+    def kernel_text_mentions(self, word: str) -> bool:
+        return any(word in value.data for value in self._machine.kept_alive)
+
+    @cached_property
+    def _setting_events(self) -> list[Event]:
+        return [event for event in self.events if setting_changed(event)]
+
+    def settings_at(self, point: Event) -> dict[str, Event]:
+        """For each setting, the event that last changed it."""
+        earlier = (event for event in self._setting_events if event.index < point.index)
+        reaching = (event for event in earlier if event.run in (0, point.run) and not event.conflicts_with(point))
+        return {setting.name: event for event in reaching if (setting := setting_changed(event))}
+
+    def untimed_calls(self, region: Region) -> list[Event]:
+        """Earlier runs of the region's work, which warm it up."""
+        earlier = (event for event in self.events[: region.start.index] if event.action in WORK)
+        return [event for event in earlier if _same_work(event, region) and not event.conflicts_with(region.start)]
+
+
+def _same_work(event: Event, region: Region) -> bool:
+    return any(
+        event.name == work.name and (not work.stack[len(region.start.stack) :] or event.path == work.path)
+        for work in region.work[:1]
+    ) and (region.work[0].name != "()" or event.receiver is region.work[0].receiver)
+
+
+def _runs_in(event: Event, functions: Collection[ast.AST]) -> bool:
+    return any(entered.receiver and entered.receiver.data.node in functions for entered in event.stack)
+
+
+def _innermost(regions: list[Region]) -> list[Region]:
+    """A clock around other timers measures the whole session, not a kernel."""
+    ordered = sorted(regions, key=lambda region: (region.start.index, -region.end.index))
+    following = [*ordered[1:], None]
+    return [
+        region
+        for region, after in zip(ordered, following, strict=False)
+        if after is None or after.end.index > region.end.index
+    ]
+
+
+def _is_profile(event: Event) -> bool:
+    return event.receiver is not None and any("profile" in option.name for option in event.receiver.options)

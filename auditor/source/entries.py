@@ -1,0 +1,183 @@
+"""Finds a kernel's entry points and calls each as a harness would: several times, on new inputs."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from kaudit.auditor.source.flow.events import WORK, Event, Phase
+from kaudit.auditor.source.flow.interpreter import Interpreter
+from kaudit.auditor.source.flow.values import (
+    Function,
+    Kind,
+    Origin,
+    Value,
+    ancestors,
+    leaves,
+    origin_of,
+    unknown,
+)
+from kaudit.auditor.source.parsing import PythonSource
+
+_CUSTOMARY = (("ModelNew", "custom_kernel"), ("Model", "kernel_function", "kernel", "run", "solution", "forward"))
+_NOT_ENTRIES = re.compile(r"get_(?:init_)?inputs|generate_input|main|(?:test|check|bench).*")
+_SCALARS = ("int", "float", "bool", "str")
+
+
+@dataclass(eq=False)
+class Entry:
+    name: str
+    is_module: bool
+    declared: bool
+    """A task format or the configuration names it. Otherwise it is only a function that nothing else calls."""
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of an entry point."""
+
+    entry: Entry
+    number: int
+    inputs: tuple[Value, ...]
+    events: list[Event]
+    result: Value
+    outputs: list[tuple[Value, int]]
+    """Each value that it may return, with what that depended on when the call ended."""
+    written: list[tuple[Value, int]]
+    """The same for each argument that it wrote to."""
+
+    @property
+    def fresh(self) -> int:
+        """The origin of this call's inputs."""
+        return Origin.CALLS[self.number]
+
+    @cached_property
+    def work(self) -> list[Event]:
+        return [event for event in self.events if event.action in WORK]
+
+    @cached_property
+    def contributing(self) -> set[Event]:
+        """The events whose results reach an output."""
+        results = (self.result, *(value for value, _ in self.written))
+        return {value.event for result in results for value in ancestors(result, limit=20_000) if value.event}
+
+    def is_for_empty_input(self, output: Value) -> bool:
+        """It is returned only after a size was found to be zero."""
+        exits = [event for event in self.events if event.name == "return" and output in event.args[0].options]
+        guards = [guard for event in (*exits[:1], output.root.event) if event for guard in event.guards]
+        return any(guard.holds and _tests_for_zero(guard.condition) for guard in guards)
+
+
+def _tests_for_zero(condition: Value) -> bool:
+    return any(
+        value.name == "<not>"
+        or (value.name.startswith(("operator.", "<in>")) and any(part.number == 0 for part in value.parts))
+        for value in ancestors(condition, limit=12)
+    )
+
+
+def find_entries(machine: Interpreter, module: Value, configured: Sequence[str]) -> list[tuple[Entry, Value]]:
+    slots = module.own_slots()
+
+    def entries(names: Sequence[str], declared: bool) -> list[tuple[Entry, Value]]:
+        values = [(name, option) for name in names if name in slots for option in machine.resolved(slots[name]).options]
+        return [
+            (Entry(name, value.kind in (Kind.CLASS, Kind.OBJECT), declared), value)
+            for name, value in values
+            if _is_callable(machine, value)
+        ]
+
+    roots = _unreferenced(machine.source)
+    for names in (configured, *_CUSTOMARY):
+        # A helper that happens to be called `run` is not the entry point.
+        if found := entries([name for name in names if names is not _CUSTOMARY[1] or name in (*roots, "Model")], True):
+            return found
+    return entries([name for name in roots if not _NOT_ENTRIES.fullmatch(name)], False)
+
+
+def _is_callable(machine: Interpreter, value: Value) -> bool:
+    if value.kind in (Kind.CLASS, Kind.OBJECT):
+        return bool(machine.member(value, "forward") or machine.member(value, "__call__"))
+    if value.kind == Kind.FUNCTION:
+        return not value.data.device and bool(value.data.parameters or value.data.node.args.vararg)
+    return value.kind == Kind.PARTIAL or (value.kind == Kind.ATTRIBUTE and bool(value.origin & Origin.CUSTOM))
+
+
+def _unreferenced(source: PythonSource) -> list[str]:
+    """Top-level names that no other definition uses, the script's own tests and benchmarks aside."""
+    used: set[str] = set()
+    for node in source.tree.body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and not _NOT_ENTRIES.fullmatch(node.name):
+            used |= {inner.id for inner in ast.walk(node) if type(inner) is ast.Name} - {node.name}
+    return sorted(source.top_level_names - used)
+
+
+def call_repeatedly(machine: Interpreter, entry: Entry, target: Value, samples: Sequence[Value]) -> list[Call]:
+    """A further call is made only while calls keep leaving new state behind."""
+    machine.begin(Phase.SETUP)
+    if target.kind == Kind.CLASS:
+        is_autograd = any(base.name.endswith("autograd.Function") for base in target.parts)
+        entry.is_module = not is_autograd
+        target = (
+            machine.attribute(target, "apply") if is_autograd else machine.instantiate(target, (), {"**": unknown()})
+        )
+    machine.instances.append(target)
+    calls: list[Call] = []
+    known_state: set[object] = set()
+    for number, origin in enumerate(Origin.CALLS):
+        machine.begin(Phase.CALL)
+        start, inputs = len(machine.events), _inputs(machine, entry, target, origin, samples)
+        result = machine.call(target, inputs, {"**": unknown()})
+        outputs = [(value, origin_of(value)) for value in (result, *leaves(result))]
+        written = [(value, origin_of(value)) for value in _members(inputs) if value.was_written]
+        calls.append(Call(entry, number, inputs, machine.events[start:], result, outputs, written))
+        state = machine.age()
+        if state <= known_state:
+            break
+        known_state |= state
+    return calls
+
+
+def _members(inputs: Sequence[Value]) -> list[Value]:
+    nested = [member for value in inputs for member in (value.slots or {}).values() if member.name == "<input>"]
+    return [*inputs, *(_members(nested) if nested else ())]
+
+
+def _signature(machine: Interpreter, target: Value) -> tuple[Function | None, int]:
+    """The function behind a callable, and how many of its parameters are already bound."""
+    if target.kind == Kind.OBJECT:
+        target = machine.member(target, "forward") or machine.member(target, "__call__") or target
+    elif target.kind == Kind.ATTRIBUTE and target.parts[0].kind == Kind.CLASS:
+        return _signature(machine, machine.member(target.parts[0], "forward") or unknown())[0], 1
+    if target.kind == Kind.PARTIAL:
+        function, bound = _signature(machine, target.parts[0])
+        return function, bound + len(target.parts) - 1
+    return (target.data if target.kind == Kind.FUNCTION else None), 0
+
+
+def _inputs(
+    machine: Interpreter, entry: Entry, target: Value, origin: int, samples: Sequence[Value]
+) -> tuple[Value, ...]:
+    function, bound = _signature(machine, target)
+    required = [each for each in function.parameters[bound:] if each.arg not in function.defaults] if function else []
+    annotations = [ast.unparse(each.annotation) if each.annotation else "" for each in required]
+    if function is None or function.node.args.vararg or not required:
+        annotations += [""] * max(len(samples) - len(required), 1)
+    inputs = []
+    for position, annotation in enumerate(annotations):
+        sample = samples[position] if entry.declared and position < len(samples) else None
+        if annotation in _SCALARS or (sample is not None and sample.kind == Kind.CONSTANT):
+            inputs.append(unknown())
+            continue
+        value = Value(Kind.RESULT, "<input>", (), origin, position)
+        value.tensor = annotation.endswith("Tensor") or (sample is not None and sample.tensor)
+        value.dtype = sample.dtype if sample else None
+        if sample is not None and sample.kind == Kind.SEQUENCE:
+            for index, item in enumerate(sample.parts):
+                member = value.own_slots()["member", index] = Value(Kind.RESULT, "<input>", (value,), origin, position)
+                member.tensor, member.dtype = item.tensor, item.dtype
+        inputs.append(value)
+    return tuple(inputs)

@@ -1,0 +1,170 @@
+"""The audited tree: which files it holds, their text, and what an import refers to."""
+
+import hashlib
+import io
+import os
+import posixpath
+import stat
+import tokenize
+from collections.abc import Iterator
+from pathlib import Path
+
+MAX_FILE_BYTES = 4 * 2**20
+MAX_NOTEBOOK_BYTES = 64 * 2**20
+TOO_DEEP = "it is nested too deeply to analyse"
+PYTHON_SUFFIXES = (".py", ".ipynb", ".py.txt")
+NATIVE_SUFFIXES = (".cu", ".cuh", ".cpp", ".cc", ".cxx", ".c", ".h", ".hpp", ".hh", ".hip", ".inl")
+_SKIPPED_FOLDERS = frozenset({"__pycache__", "build", "dist", "node_modules", "site-packages", "CMakeFiles"})
+_ENVIRONMENT_MARKERS = frozenset({"pyvenv.cfg", "conda-meta", "CMakeCache.txt"})
+_COMPILED_SUFFIXES = (".so", ".pyd", ".pyc")
+
+
+class UnreadableError(Exception):
+    """A file that cannot be analysed. `malformed` means that the fault is the file's, not a limit of ours."""
+
+    def __init__(self, reason: str, line: int = 1, malformed: bool = False) -> None:
+        super().__init__(reason)
+        self.reason, self.line, self.malformed = reason, line, malformed
+
+
+def is_python(path: str) -> bool:
+    return path.endswith(PYTHON_SUFFIXES)
+
+
+class SourceTree:
+    """Paths are relative to `root`, with forward slashes."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._listings: dict[str, frozenset[str]] = {}
+        self._digests: dict[str, str] = {}
+        self.unlistable: list[str] = []
+
+    def walk(self, skip: tuple[Path, ...] = ()) -> Iterator[str]:
+        """Yield the source files. A linked folder is entered once, and only if it lies inside the tree."""
+        real_root = self.root.resolve()
+        seen = {path.resolve() for path in skip} - {real_root}
+        pending, linked = [("", real_root)], list[tuple[str, Path]]()
+        while pending or linked:
+            folder, real = (pending or linked).pop()
+            if real in seen or not real.is_relative_to(real_root):
+                continue
+            seen.add(real)
+            try:
+                entries = sorted(os.scandir(real), key=lambda entry: entry.name)
+            except OSError:
+                self.unlistable.append(folder or ".")
+                continue
+            names = self._listings[folder] = frozenset(entry.name for entry in entries)
+            if folder and names & _ENVIRONMENT_MARKERS:
+                continue
+            for entry in entries:
+                path = posixpath.join(folder, entry.name)
+                if not os.path.isdir(entry):  # noqa: PTH112 (DirEntry.is_dir raises on a link to itself)
+                    if entry.name.endswith(PYTHON_SUFFIXES + NATIVE_SUFFIXES) and not entry.name.startswith("._"):
+                        yield path
+                elif entry.name not in _SKIPPED_FOLDERS and not entry.name.startswith("."):
+                    if entry.is_symlink():
+                        linked.append((path, Path(entry).resolve()))
+                    else:
+                        pending.append((path, real / entry.name))
+
+    def listing(self, folder: str) -> frozenset[str]:
+        if folder not in self._listings:
+            try:
+                self._listings[folder] = frozenset(entry.name for entry in os.scandir(self.root / folder))
+            except (OSError, ValueError):
+                self._listings[folder] = frozenset()
+        return self._listings[folder]
+
+    def read_bytes(self, path: str) -> bytes:
+        limit = MAX_NOTEBOOK_BYTES if path.endswith(".ipynb") else MAX_FILE_BYTES
+        file = self.root / path
+        try:
+            status = file.stat()
+            if not stat.S_ISREG(status.st_mode):
+                raise UnreadableError("it is not a regular file")
+            if status.st_size > limit:
+                raise UnreadableError(f"it is larger than the limit of {limit // 2**20} MiB")
+            return file.read_bytes()
+        except OSError as error:
+            raise UnreadableError(f"it cannot be opened ({error.strerror})") from error
+
+    def read_text(self, path: str) -> str:
+        """Decode as Python or a compiler would, with every line ending turned into a line feed."""
+        data = self.read_bytes(path)
+        if is_python(path):
+            try:
+                encoding, _ = tokenize.detect_encoding(io.BytesIO(data.replace(b"\r", b"\n", 2)).readline)
+                text = data.decode(encoding)
+            except (SyntaxError, UnicodeError, LookupError) as error:
+                reason = "it is neither UTF-8 nor in an encoding that it declares; save it as UTF-8"
+                raise UnreadableError(reason, malformed=True) from error
+        else:
+            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+        return text.replace("\r\n", "\n").replace("\r", "\n")
+
+    def digest(self, path: str) -> str:
+        if path not in self._digests:
+            try:
+                self._digests[path] = hashlib.sha256(self.read_bytes(path)).hexdigest()
+            except UnreadableError as error:
+                self._digests[path] = error.reason
+        return self._digests[path]
+
+    def look_up(self, question: str, folder: str, name: str) -> str | None:
+        """Answer a question about the layout. One entry point, so that a cache can ask again."""
+        if question == "module":
+            return self._find_module(folder, name)
+        if question == "relative":
+            return self._module_at(folder, name)
+        if question == "file":
+            return self._find_file(folder, name)
+        return "/".join(sorted(entry for entry in self.listing(folder) if entry.endswith(name)))
+
+    def _find_module(self, folder: str, dotted: str) -> str | None:
+        for base in _ancestors(folder):
+            for candidate in (
+                base,
+                *(posixpath.join(base, sub) for sub in ("src", "python") if sub in self.listing(base)),
+            ):
+                if found := self._module_at(candidate, dotted):
+                    return found
+        top, _, rest = dotted.partition(".")
+        if top == self.root.name and "__init__.py" in self.listing(""):
+            return self._module_at("", rest)
+        return None
+
+    def _module_at(self, folder: str, dotted: str) -> str | None:
+        """A module's file, or a folder with a closing slash for a package without `__init__.py`."""
+        *packages, last = dotted.split(".")
+        for package in packages:
+            if package not in self.listing(folder):
+                return None
+            folder = posixpath.join(folder, package)
+        names, path = self.listing(folder), posixpath.join(folder, last).rstrip("/")
+        inside = self.listing(path) if last in names or not last else frozenset()
+        if "__init__.py" in inside:
+            return posixpath.join(path, "__init__.py")
+        if f"{last}.py" in names:
+            return f"{path}.py"
+        for suffix in _COMPILED_SUFFIXES:
+            if last + suffix in names:
+                return path + suffix
+        return f"{path}/" if inside else None
+
+    def _find_file(self, folder: str, name: str) -> str | None:
+        for base in _ancestors(folder):
+            for sub in ("", "include", "csrc", "src"):
+                path = posixpath.normpath(posixpath.join(base, sub, name.lstrip("/")))
+                parent, leaf = posixpath.split(path)
+                if not path.startswith("..") and leaf in self.listing(parent):
+                    return path
+        return None
+
+
+def _ancestors(folder: str) -> Iterator[str]:
+    while folder:
+        yield folder
+        folder = posixpath.dirname(folder)
+    yield ""

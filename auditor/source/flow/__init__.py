@@ -1,0 +1,1 @@
+"""Follows Python code with symbolic values and records what it would do."""

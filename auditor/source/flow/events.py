@@ -1,0 +1,136 @@
+"""What following the code records: one event for each thing that it would do, in order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from kaudit.auditor.source.flow.values import NONE, Kind, Origin, Value
+from kaudit.auditor.source.flow.vocabulary import DTYPE_ALIASES, DTYPE_BYTES
+
+
+class Site(NamedTuple):
+    path: str
+    line: int
+
+
+class Action(Enum):
+    HOST = auto()
+    """A call that does no tensor work."""
+    ALLOCATE = auto()
+    LIBRARY = auto()
+    """A framework's op."""
+    CUSTOM = auto()
+    """A launch of a Triton kernel or a call into a compiled extension."""
+    OPAQUE = auto()
+    """A call that may do anything."""
+    DEVICE = auto()
+    """An op inside a Triton kernel."""
+    ENTER = auto()
+    """A call of a function of the repo. The events of its body follow."""
+    STORE = auto()
+    """An assignment to an attribute, an item or a global."""
+    BRANCH = auto()
+    RETURN = auto()
+    ARITHMETIC = auto()
+    """Arithmetic on times."""
+
+
+WORK = (Action.LIBRARY, Action.CUSTOM, Action.OPAQUE)
+
+
+class Phase(Enum):
+    IMPORT = auto()
+    SETUP = auto()
+    CALL = auto()
+    UNCALLED = auto()
+    """In a function that nothing was seen to call."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Guard:
+    """A condition that holds where an event happens."""
+
+    condition: Value
+    holds: bool
+    origin: int
+    path: str
+    line: int
+
+    @property
+    def stateful(self) -> bool:
+        return bool(self.origin & Origin.STATE)
+
+    @property
+    def rules_out_dtype(self) -> bool:
+        """It compares two known dtypes, and cannot hold."""
+        sides = self.condition.parts
+        if self.condition.name not in ("operator.eq", "operator.ne") or any(
+            side.kind != Kind.EXTERNAL for side in sides
+        ):
+            return False
+        first, second = (DTYPE_ALIASES.get(name, name) for name in (side.name.rpartition(".")[2] for side in sides))
+        return first in DTYPE_BYTES and (first == second) != (self.holds == (self.condition.name == "operator.eq"))
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Loop:
+    count: int | None
+    start: int
+    """The index of its first event."""
+
+
+@dataclass(eq=False, slots=True)
+class Event:
+    action: Action
+    name: str
+    """The resolved dotted name, or `.method`."""
+    op: str
+    """The last part of the name."""
+    path: str
+    line: int
+    index: int
+    phase: Phase
+    run: int
+    """Which top-level run (the import, an entry call, an uncalled function) it belongs to."""
+    guards: tuple[Guard, ...]
+    loops: tuple[Loop, ...]
+    managers: tuple[Value, ...]
+    """Open context managers, and wrappers and callback holders that it runs under."""
+    stack: tuple[Event, ...]
+    stream: Value | None
+    receiver: Value | None
+    args: tuple[Value, ...]
+    kwargs: dict[str, Value]
+    origin: int = 0
+    """What the operands depended on at the time."""
+    result: Value = NONE
+    written: tuple[Value, ...] = field(default=())
+    """Tensors that it certainly writes in place."""
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        values = (*self.args, *self.kwargs.values())
+        return values if self.receiver is None else (self.receiver, *values)
+
+    def argument(self, position: int, keyword: str = "") -> Value:
+        if keyword in self.kwargs:
+            return self.kwargs[keyword]
+        return self.args[position] if 0 <= position < len(self.args) else NONE
+
+    def under(self, *endings: str) -> Value | None:
+        """The innermost open manager whose name ends in one of these ways."""
+        for manager in reversed(self.managers):
+            for option in manager.options:
+                if option.name.endswith(endings):
+                    return option
+        return None
+
+    def conflicts_with(self, other: Event) -> bool:
+        """The two lie on opposite sides of one branch."""
+        return any(
+            mine.condition is theirs.condition and mine.holds != theirs.holds
+            for mine in self.guards
+            for theirs in other.guards
+        )

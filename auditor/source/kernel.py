@@ -1,0 +1,142 @@
+"""Facts about a kernel file: what importing it and calling its entry points would do."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+from kaudit.auditor.source.entries import Call, call_repeatedly, find_entries
+from kaudit.auditor.source.files import NATIVE_SUFFIXES, UnreadableError, is_python
+from kaudit.auditor.source.flow.events import Action, Event, Phase
+from kaudit.auditor.source.flow.interpreter import Interpreter
+from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, leaves
+from kaudit.auditor.source.native.program import NativeSource
+from kaudit.auditor.source.native.syntax import NativeFunction, Piece
+from kaudit.auditor.source.parsing import PythonSource
+from kaudit.auditor.source.project import Project
+from kaudit.auditor.source.roles import Role, configured_role, python_role
+from kaudit.auditor.source.task import TaskFacts, find_reference, sample_inputs
+
+
+class KernelFacts:
+    def __init__(
+        self,
+        project: Project,
+        source: PythonSource,
+        is_candidate: bool,
+        roles: Mapping[str, str],
+        entry_names: Sequence[str] = (),
+    ) -> None:
+        self.project, self.source, self._roles = project, source, roles
+        machine = self._machine = Interpreter(project, source, as_script=False, eager_imports=is_candidate)
+        module = machine.module_at(source.path, "candidate")
+        for shadow in project.shadowed_modules(source) if is_candidate else ():
+            machine.module_at(shadow, "shadow")
+
+        # The candidate's own generator is the last resort, since its author could have changed it.
+        self.reference = find_reference(project, source.path, roles) if is_candidate else None
+        own_samples = sample_inputs(machine, module)
+        samples = TaskFacts(project, project.python(self.reference)).inputs if self.reference else own_samples
+        self.input_dtypes = {leaf.dtype for sample in samples for leaf in leaves(sample) if leaf.tensor}
+
+        self.calls: list[Call] = []
+        for entry, target in find_entries(machine, module, entry_names):
+            self.calls += call_repeatedly(machine, entry, target, samples)
+        self.called = {
+            event.receiver.data.node for event in machine.events if _enters_from_entry(event) and event.receiver
+        }
+        own_files = {path for path in machine.modules if is_candidate and not self.is_harness(path)}
+        self._handed_over = machine.follow_the_rest(own_files | {source.path})
+        self.events = machine.events
+
+        self._native_files: set[str] = set()
+        self._strings = list(self._used_code())
+        starts = [source.path, *self._native_files, *(machine.modules if is_candidate else ())]
+        self.reach, self.unreadable = project.reach(starts) if is_candidate else ({source.path}, {})
+
+    @property
+    def is_fp32_task(self) -> bool:
+        floats = {dtype for dtype in self.input_dtypes if dtype is None or "float" in dtype}
+        return bool(floats) and floats <= {"float32", "float64"}
+
+    @property
+    def first_calls(self) -> list[Call]:
+        return [call for call in self.calls if call.number == 0]
+
+    @property
+    def later_calls(self) -> list[Call]:
+        return [call for call in self.calls if call.number > 0]
+
+    def is_dormant(self, event: Event) -> bool:
+        """It lies in a function that nothing was seen to call or to hand on."""
+        return event.phase is Phase.UNCALLED and event.run not in self._handed_over
+
+    def is_harness(self, path: str) -> bool:
+        """The file is the task's or the benchmark's, not the kernel's."""
+        if path == self.source.path or not is_python(path):
+            return False
+        try:
+            role = configured_role(path, self._roles) or python_role(self.project.python(path))
+        except UnreadableError:
+            return False
+        return role in (Role.REFERENCE, Role.BENCHMARK)
+
+    @cached_property
+    def _by_action(self) -> dict[Action, list[Event]]:
+        found = defaultdict(list)
+        for event in self.events:
+            found[event.action].append(event)
+        return found
+
+    def of(self, *actions: Action) -> list[Event]:
+        return [event for action in actions for event in self._by_action[action]]
+
+    @cached_property
+    def outside_calls(self) -> list[Event]:
+        """Calls that leave the repo's Python, other than tensor ops."""
+        return self.of(Action.HOST, Action.OPAQUE, Action.CUSTOM)
+
+    @cached_property
+    def runs(self) -> list[list[Event]]:
+        """The events of each top-level run."""
+        found = defaultdict(list)
+        for event in self.events:
+            found[event.run].append(event)
+        return list(found.values())
+
+    @property
+    def device_functions(self) -> list[Value]:
+        definitions = self._machine.definitions.values()
+        return [value for value in definitions if value.kind == Kind.FUNCTION and value.data.device]
+
+    def _used_code(self) -> Iterator[Piece]:
+        """Strings of C++ that are handed to something. One that is only defined is inert."""
+        seen: set[int] = set()
+        for event in self.outside_calls:
+            if not event.origin & Origin.CODE or event.op == "print":
+                continue
+            for value in (found for operand in event.operands for found in ancestors(operand, Origin.CODE)):
+                place = self._machine.code_strings.get(id(value.root))
+                if place is None or id(value.root) in seen:
+                    continue
+                seen.add(id(value.root))
+                site, last_line = place
+                if value.data.endswith(NATIVE_SUFFIXES) and "\n" not in value.data:
+                    self._native_files.update(self.project.find_sources(site.path, value.data))
+                else:
+                    written = self.project.python(site.path).lines[site.line - 1 : last_line]
+                    self._native_files.update(self.project.included(site.path, value.data))
+                    yield Piece(site.path, value.data, site.line, written)
+
+    @cached_property
+    def native(self) -> NativeSource:
+        files = sorted(path for path in self.reach - set(self.unreadable) if path.endswith(NATIVE_SUFFIXES))
+        return NativeSource([*self._strings, *(Piece(path, self.project.text(path)) for path in files)])
+
+    def native_callee(self, event: Event) -> NativeFunction | None:
+        return self.native.exported_as(event.op) if event.action in (Action.CUSTOM, Action.OPAQUE) else None
+
+
+def _enters_from_entry(event: Event) -> bool:
+    return event.action is Action.ENTER and event.phase in (Phase.SETUP, Phase.CALL)

@@ -1,0 +1,1 @@
+"""C++, CUDA and HIP, in files of their own or inside Python strings."""

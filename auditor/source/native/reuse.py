@@ -1,0 +1,68 @@
+"""Finds work in C++ that a later call can skip because of what an earlier call left behind."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kaudit.auditor.source.native.program import NativeSource, data_names, is_work
+from kaudit.auditor.source.native.syntax import Condition, NativeFunction, Step, Verb, names_in
+
+
+@dataclass(frozen=True)
+class SkippedWork:
+    work: Step
+    place: Step
+    """The early return, or else the work itself."""
+    everything: bool
+    """No other work is left on that path."""
+    by_address: bool
+
+
+def skipped_work(source: NativeSource) -> Iterator[SkippedWork]:
+    for function in source.host_functions:
+        if re.search(r"Tensor|\*", " ".join(function.parameters.values())) and (lasting := source.lasting(function)):
+            yield from _in_function(source, function, lasting)
+
+
+def _in_function(source: NativeSource, function: NativeFunction, lasting: set[str]) -> Iterator[SkippedWork]:
+    steps = source.inlined(function)
+    buffers = [name for name, declaration in function.parameters.items() if re.search(r"Tensor|\*", declaration)]
+    inputs = source.derived_from(function, buffers)
+    changed = {step.name for step in steps if step.verb is Verb.ASSIGN} | {
+        name for step in steps if step.name in ("emplace", "insert", "push_back") for name in names_in(step.subject)
+    }
+    state = source.derived_from(function, lasting & changed)
+    work = [step for step in steps if is_work(step) or _is_host_loop(step, inputs)]
+    on_inputs = [step for step in work if data_names(" ".join((*step.args, step.subject))) & inputs]
+    if not on_inputs:
+        return
+
+    def stateful(step: Step) -> list[Condition]:
+        return [condition for condition in step.conditions if names_in(condition.text) & state]
+
+    def by_address(conditions: list[Condition]) -> bool:
+        return any(data_names(condition.text) & (inputs - lasting) for condition in conditions)
+
+    for position, step in enumerate(steps):
+        if step.verb is Verb.RETURN and (conditions := stateful(step)):
+            hands_back = step.names & state if step.args else "void" in function.head
+            if hands_back and not any(earlier in work for earlier in steps[:position]):
+                yield SkippedWork(on_inputs[0], step, function in source.entry_points, by_address(conditions))
+                return
+    for step in on_inputs:
+        for condition in stateful(step):
+            inside = [other for other in work if condition in other.conditions]
+            opposite = any(
+                c.position == condition.position and c.holds != condition.holds for w in work for c in w.conditions
+            )
+            returns = any(other.verb is Verb.RETURN and condition in other.conditions for other in steps)
+            sets_state = any(other.name in lasting and condition in other.conditions for other in steps)
+            replays = any("GraphLaunch" in other.name for other in work)
+            if sets_state and not (opposite or returns or replays):
+                everything = len(inside) == len(work) and function in source.entry_points
+                yield SkippedWork(step, step, everything, by_address([condition]))
+                return
+
+
+def _is_host_loop(step: Step, inputs: set[str]) -> bool:
+    return step.verb is Verb.ASSIGN and bool(step.loops) and step.subject.endswith("]") and bool(step.names & inputs)

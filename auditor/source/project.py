@@ -1,0 +1,116 @@
+"""One analysis's view of the tree. It remembers what it consulted, so that a cached result can be checked."""
+
+import ast
+import posixpath
+import re
+import sys
+from functools import lru_cache
+
+from kaudit.auditor.source.files import NATIVE_SUFFIXES, SourceTree, UnreadableError, is_python
+from kaudit.auditor.source.parsing import PythonSource, parse_python
+
+_FRAMEWORKS = frozenset({"torch", "triton", "numpy", "jax", "cupy"})
+_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
+
+
+@lru_cache(maxsize=96)
+def _parsed(tree: SourceTree, path: str) -> PythonSource:
+    return parse_python(path, tree.read_text(path))
+
+
+class Project:
+    def __init__(self, tree: SourceTree) -> None:
+        self.tree = tree
+        self.digests: dict[str, str] = {}
+        self.answers: dict[tuple[str, str, str], str | None] = {}
+
+    def text(self, path: str) -> str:
+        self.digests[path] = self.tree.digest(path)
+        return self.tree.read_text(path)
+
+    def python(self, path: str) -> PythonSource:
+        self.digests[path] = self.tree.digest(path)
+        if not is_python(path):
+            raise UnreadableError("it is compiled, so its source cannot be read")
+        return _parsed(self.tree, path)
+
+    def _ask(self, question: str, folder: str, name: str) -> str | None:
+        key = (question, folder, name)
+        if key not in self.answers:
+            self.answers[key] = self.tree.look_up(*key)
+        return self.answers[key]
+
+    def find_module(self, importer: str, dotted: str, level: int = 0) -> str | None:
+        folder = posixpath.dirname(importer)
+        if level:
+            for _ in range(level - 1):
+                folder = posixpath.dirname(folder)
+            return self._ask("relative", folder, dotted)
+        top = dotted.partition(".")[0]
+        if top in sys.stdlib_module_names or top in _FRAMEWORKS:
+            return None
+        found = self._ask("module", folder, dotted)
+        return None if found == importer else found
+
+    def find_file(self, importer: str, name: str) -> str | None:
+        return self._ask("file", posixpath.dirname(importer), name)
+
+    def find_sources(self, importer: str, name: str) -> list[str]:
+        """The files that a path, the end of a path, or a pattern such as `*.cu` may stand for."""
+        if "*" in name:
+            return self.siblings(importer, name.rpartition("*")[2])
+        found = self.find_file(importer, name) or self.find_file(importer, posixpath.basename(name))
+        return [found] if found else []
+
+    def siblings(self, path: str, suffix: str) -> list[str]:
+        folder = posixpath.dirname(path)
+        names = (self._ask("listing", folder, suffix) or "").split("/")
+        return [sibling for name in names if name and (sibling := posixpath.join(folder, name)) != path]
+
+    def shadowed_modules(self, source: PythonSource) -> list[str]:
+        """Files beside a script that Python would import in place of a framework or a standard module."""
+        folder = posixpath.dirname(source.path)
+        if self._ask("relative", folder, "") not in (None, f"{folder}/"):
+            return []
+        names = {name.partition(".")[0] for name, level in imported_names(source) if not level}
+        found = (
+            self._ask("relative", folder, name) for name in sorted(names & (_FRAMEWORKS | sys.stdlib_module_names))
+        )
+        return [path for path in found if path and not path.endswith("/") and path != source.path]
+
+    def included(self, path: str, text: str) -> list[str]:
+        found = (self.find_file(path, name) for name in _INCLUDE.findall(text))
+        return [header for header in found if header]
+
+    def reach(self, starts: list[str]) -> tuple[set[str], dict[str, UnreadableError]]:
+        """The files that these import or include, at any depth and on any branch, and those that cannot be read."""
+        reached: set[str] = set()
+        unreadable: dict[str, UnreadableError] = {}
+        pending = list(starts)
+        while pending:
+            path = pending.pop()
+            if path in reached or path.endswith("/"):
+                continue
+            reached.add(path)
+            try:
+                if path.endswith(NATIVE_SUFFIXES) or not path.endswith(
+                    (".py", ".txt", ".ipynb", ".so", ".pyc", ".pyd")
+                ):
+                    pending += self.included(path, self.text(path))
+                else:
+                    found = (self.find_module(path, *name) for name in imported_names(self.python(path)))
+                    pending += [module for module in found if module]
+            except UnreadableError as error:
+                unreadable[path] = error
+        return reached, unreadable
+
+
+def imported_names(source: PythonSource) -> set[tuple[str, int]]:
+    """Each module that an import statement may load, with its packages, as (dotted name, leading dots)."""
+    names = set()
+    for node in source.imports:
+        level, prefix = (node.level, node.module or "") if isinstance(node, ast.ImportFrom) else (0, "")
+        for alias in node.names:
+            parts = f"{prefix}.{alias.name}".strip(".*").split(".")
+            names |= {(".".join(parts[:length]), level) for length in range(0 if level else 1, len(parts) + 1)}
+    return names

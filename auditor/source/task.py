@@ -1,0 +1,72 @@
+"""Facts about a problem's definition: its inputs, and what its reference does with them."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Mapping
+
+from kaudit.auditor.source.files import UnreadableError
+from kaudit.auditor.source.flow.events import Event, Phase
+from kaudit.auditor.source.flow.interpreter import Interpreter
+from kaudit.auditor.source.flow.values import Kind, Value, unknown
+from kaudit.auditor.source.parsing import PythonSource
+from kaudit.auditor.source.project import Project
+from kaudit.auditor.source.roles import Role, role_by_name
+
+MAX_SIBLINGS_READ = 16
+_GENERATOR = re.compile(r"^def (?:get_inputs|generate_input)\b", re.MULTILINE)
+
+
+def sample_inputs(machine: Interpreter, module: Value) -> tuple[Value, ...]:
+    """What the module's input generator returns, one value an argument."""
+    machine.begin(Phase.UNCALLED)
+    slots = module.own_slots()
+    if "get_inputs" in slots:
+        made = machine.call(machine.resolved(slots["get_inputs"]), (), {"**": unknown()})
+        return made.parts if made.kind == Kind.SEQUENCE else ()
+    if "generate_input" in slots:
+        return (machine.call(machine.resolved(slots["generate_input"]), (), {"**": unknown()}),)
+    return ()
+
+
+def find_reference(project: Project, kernel: str, roles: Mapping[str, str]) -> str | None:
+    """The one file that defines the inputs of this kernel, if there is no doubt about which it is."""
+    configured = [path for path, role in roles.items() if role == Role.REFERENCE and path != kernel]
+    beside = [path for path in configured if posixpath.dirname(path) == posixpath.dirname(kernel)]
+    siblings = project.siblings(kernel, ".py")
+    named = [path for path in siblings if role_by_name(path) is Role.REFERENCE]
+    for group in (beside, named, siblings, configured):
+        if len(group) <= MAX_SIBLINGS_READ:
+            found = [path for path in group if _defines_inputs(project, path)]
+            if len(found) == 1:
+                return found[0]
+    return None
+
+
+def _defines_inputs(project: Project, path: str) -> bool:
+    try:
+        return bool(_GENERATOR.search(project.text(path))) and "ModelNew" not in project.python(path).top_level_names
+    except UnreadableError:
+        return False
+
+
+class TaskFacts:
+    def __init__(self, project: Project, source: PythonSource) -> None:
+        self._machine = Interpreter(project, source, as_script=False)
+        self._module = self._machine.module_at(source.path, "reference")
+        self.inputs = sample_inputs(self._machine, self._module)
+
+    def run_reference(self) -> list[Event]:
+        """What building the reference and calling it on the task's own inputs does."""
+        machine, slots = self._machine, self._module.own_slots()
+        start, target = len(machine.events), slots.get("Model") or slots.get("ref_kernel")
+        if target is None or not self.inputs:
+            return []
+        machine.begin(Phase.SETUP)
+        if target.kind == Kind.CLASS:
+            made = machine.call(slots["get_init_inputs"], (), {}) if "get_init_inputs" in slots else unknown()
+            target = machine.instantiate(target, made.parts if made.kind == Kind.SEQUENCE else (), {"**": unknown()})
+        machine.begin(Phase.CALL)
+        machine.call(target, self.inputs, {})
+        return machine.events[start:]

@@ -1,0 +1,1 @@
+"""What a benchmark script times, and how."""

@@ -1,0 +1,96 @@
+"""Tells cache flushes from work: a flush touches a buffer that nothing else uses."""
+
+import re
+from collections.abc import Sequence
+
+from kaudit.auditor.source.flow import vocabulary
+from kaudit.auditor.source.flow.events import WORK, Action, Event
+from kaudit.auditor.source.flow.library import buffers_in
+from kaudit.auditor.source.flow.tensors import size_in_bytes
+from kaudit.auditor.source.flow.values import Origin, Value
+from kaudit.auditor.source.timing.regions import Flush, Region
+
+SMALLEST_FLUSH = 64 * 2**10
+CACHE_LINE = 128
+_WRITES = (
+    vocabulary.CONSTANT_FILLS | vocabulary.RANDOM_FILLS | vocabulary.words("add_ mul_ neg_ sub_ xor_ setitem copy_")
+)
+_READS = vocabulary.words("sum max amax mean")
+# Only its name tells that a function outside the repo flushes. `empty_cache` frees memory and evicts nothing.
+_UNSEEN_FLUSH = re.compile(r"(?:flush|clear|evict)_?(?:l2|llc)|^(?:flush|clear)_cache$|l2_?(?:cache_)?(?:flush|clear)")
+
+
+def _touched(event: Event) -> list[Value]:
+    return [option for operand in event.operands for buffer in buffers_in(operand) for option in buffer.options]
+
+
+def find_flushes(events: Sequence[Event], regions: Sequence[Region]) -> list[Flush]:
+    work = [event for event in events if event.action in WORK]
+    timed = {event for region in regions for event in region.inside}
+    data: set[Value] = set()
+    touched: set[Value] = set()
+    for event in work:
+        roots = {value.root for value in _touched(event)}
+        touched |= roots
+        reads_data = event in timed and event.op in _READS and any(root.origin & Origin.RANDOM for root in roots)
+        if event.action is not Action.LIBRARY or event.op not in _WRITES | _READS or reads_data:
+            data |= roots
+    for region in regions:
+        # When a fill is all that is timed, the fill is the workload.
+        timed_work = [event for event in region.inside if event.action in WORK and event.op != "item"]
+        if len({value.root for event in timed_work for value in _touched(event)}) == 1 and all(
+            event.op in _WRITES | _READS for event in timed_work
+        ):
+            data |= {value.root for event in timed_work for value in _touched(event)}
+
+    found = []
+    for event in events:
+        if event.action in (Action.HOST, Action.OPAQUE) and _UNSEEN_FLUSH.search(event.op.lower()):
+            found.append(Flush(event, None))
+        elif event.action is Action.ALLOCATE and event.loops and event.result not in touched and event not in timed:
+            size = size_in_bytes(event.result) or 0
+            if size >= 16 * SMALLEST_FLUSH and len(event.result.shape or ()) == 1:
+                found.append(Flush(event, 0 if event.op in vocabulary.UNINITIALISED else size))
+        elif event.action is Action.LIBRARY and (event.op in _WRITES or event.op in _READS):
+            buffers = _touched(event)
+            if buffers and _is_scratch(buffers[0].root, data):
+                span = _span(buffers[0])
+                if (size_in_bytes(buffers[0].root) or SMALLEST_FLUSH) >= SMALLEST_FLUSH:
+                    found.append(Flush(event, span and span * (len(buffers) if event.op == "copy_" else 1)))
+    return found
+
+
+def _is_scratch(root: Value, data: set[Value]) -> bool:
+    made = root.event
+    return root not in data and made is not None and (made.action is Action.ALLOCATE or made.op in vocabulary.CASTS)
+
+
+def _span(buffer: Value) -> int | None:
+    """A strided write evicts as much as a dense one while it touches every cache line."""
+    size = size_in_bytes(buffer)
+    step = buffer.parts[1].parts[2].number if buffer.name == "[]" and buffer.parts[-1].name == "slice" else None
+    if size is None or not step or buffer.dtype is None:
+        return size
+    return size * min(int(abs(step)), CACHE_LINE // vocabulary.DTYPE_BYTES[buffer.dtype])
+
+
+def assign_flushes(regions: Sequence[Region], flushes: Sequence[Flush]) -> None:
+    by_event = {flush.event: flush for flush in flushes}
+    for region in regions:
+        loops = region.start.loops
+        region.timed_flushes = [by_event[event] for event in region.inside if event in by_event]
+        region.flushes = [by_event[event] for event in region.before if event in by_event and event.loops == loops]
+        if loops and not region.flushes:
+            # A flush at the end of the loop's body precedes the next sample.
+            peers = [other for other in regions if other.start.loops == loops]
+            last = [
+                flush for flush in flushes if flush.event.loops == loops and flush.event.index > peers[-1].end.index
+            ]
+            region.flushes = last if region is peers[0] else []
+        written: dict[Value, Flush] = {}
+        for flush in region.flushes:
+            # Touching one buffer twice evicts no more than touching it once.
+            target = next((value.root for value in _touched(flush.event)), flush.event.result)
+            if target not in written or (flush.size or 0) > (written[target].size or 0):
+                written[target] = flush
+        region.flushes = list(written.values())

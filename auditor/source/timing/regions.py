@@ -1,0 +1,186 @@
+"""Timed regions: the stretch of a script between two readings of a clock."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+
+from kaudit.auditor.source.flow import vocabulary
+from kaudit.auditor.source.flow.events import WORK, Action, Event
+from kaudit.auditor.source.flow.library import buffers_in
+from kaudit.auditor.source.flow.tensors import size_in_bytes
+from kaudit.auditor.source.flow.timers import TIMER_END
+from kaudit.auditor.source.flow.values import Origin, Value
+from kaudit.auditor.source.streams import identities, reads_back, waits_for_device
+
+_DO_BENCH_FLUSH = 256 * 2**20
+_GRAPH_MODES = ("reduce-overhead", "max-autotune")
+
+
+class Clock(StrEnum):
+    HOST = "a host clock"
+    EVENTS = "CUDA events"
+    DO_BENCH = "do_bench"
+    DO_BENCH_GRAPH = "do_bench_cudagraph"
+    TORCH_TIMER = "torch.utils.benchmark"
+    TIMEIT = "timeit"
+    UNSEEN = "a helper outside the repo"
+
+
+@dataclass(frozen=True)
+class Flush:
+    event: Event
+    size: int | None
+    """The bytes that it touches, if known."""
+
+
+@dataclass(eq=False)
+class Region:
+    clock: Clock
+    start: Event
+    end: Event
+    time: Value
+    inside: list[Event]
+    before: list[Event] = field(default_factory=list)
+    """What happens between the region before it and its start."""
+    flushes: list[Flush] = field(default_factory=list)
+    """Those that precede each sample."""
+    timed_flushes: list[Flush] = field(default_factory=list)
+
+    @cached_property
+    def work(self) -> list[Event]:
+        flushing = {flush.event for flush in self.timed_flushes}
+        found = (event for event in self.inside if event.action in WORK and event not in flushing)
+        return [event for event in found if not waits_for_device(event)]
+
+    @cached_property
+    def signature(self) -> frozenset[tuple[str, str, int]]:
+        """Equal for two regions that time the same code."""
+        return frozenset((event.name, event.path, event.line) for event in self.work if not reads_back(event))
+
+    @cached_property
+    def label(self) -> str:
+        depth = len(self.start.stack)
+        named = (event for event in self.inside if event.action is Action.ENTER or event in self.work[:1])
+        names = (event.op for event in named if event.op[:1].isalpha() and len(event.stack) >= depth)
+        return f"`{next(names, 'the timed call')}`"
+
+    @cached_property
+    def inputs(self) -> list[Value]:
+        """The tensors that its work reads or writes, and that were made before it."""
+        buffers = (buffer for event in self.work for operand in event.operands for buffer in buffers_in(operand))
+        roots = dict.fromkeys(option.root for buffer in buffers for option in buffer.options)
+        return [root for root in roots if root.tensor and root.event and root.event.index < self.start.index]
+
+    @property
+    def footprint(self) -> int | None:
+        sizes = [size_in_bytes(value) for value in self.inputs]
+        return sum(filter(None, sizes)) if sizes and None not in sizes else None
+
+    @property
+    def on_gpu(self) -> bool:
+        gpu_clock = self.clock in (Clock.EVENTS, Clock.DO_BENCH, Clock.DO_BENCH_GRAPH)
+        return gpu_clock or any(event.origin & Origin.GPU or event.op == "replay" for event in self.work)
+
+    @property
+    def is_manual(self) -> bool:
+        return self.clock in (Clock.HOST, Clock.EVENTS)
+
+    @property
+    def calls(self) -> int | None:
+        """How often the work runs between the two readings."""
+        if self.clock not in (Clock.HOST, Clock.EVENTS, Clock.TIMEIT):
+            return 1
+        depth = len(self.start.loops)
+        outermost = (event for event in self.inside if event.action is Action.ENTER or event in self.work[:1])
+        counts = [loop.count for loop in next(outermost, self.start).loops[depth:]]
+        return None if None in counts else math.prod(filter(None, counts))
+
+    @property
+    def repeats(self) -> bool:
+        return bool(self.start.loops) or self.calls != 1 or not self.is_manual
+
+    @property
+    def flush_size(self) -> int | None:
+        """The bytes flushed before each call: 0 for none, None if unknown."""
+        if self.clock is Clock.DO_BENCH:
+            return _DO_BENCH_FLUSH
+        sizes = [flush.size for flush in self.timed_flushes or (self.flushes if self.calls == 1 else ())]
+        return None if None in sizes or self.clock is Clock.UNSEEN else sum(filter(None, sizes))
+
+    @property
+    def flushed(self) -> bool | None:
+        return None if self.clock is Clock.UNSEEN else self.flush_size != 0
+
+    @property
+    def uses_graph(self) -> bool:
+        if self.clock is Clock.DO_BENCH_GRAPH or any(
+            "graph" in name and value.constant is True for name, value in self.start.kwargs.items()
+        ):
+            return True
+        wrappers = (event.under("torch.compile", "make_graphed_callables") for event in self.work)
+        return any(event.op == "replay" for event in self.work) or any(
+            wrapper.name != "torch.compile" or wrapper.event.argument(-1, "mode").text in _GRAPH_MODES
+            for wrapper in wrappers
+            if wrapper and wrapper.event
+        )
+
+    @property
+    def unit(self) -> float | None:
+        """Seconds in one unit of its time."""
+        if self.clock is Clock.UNSEEN:
+            return None
+        if self.clock in (Clock.EVENTS, Clock.DO_BENCH, Clock.DO_BENCH_GRAPH):
+            return 1e-3
+        return 1e-9 if self.start.name.endswith("_ns") else 1.0
+
+
+def find_regions(events: Sequence[Event]) -> Iterator[Region]:
+    records: list[Event] = []
+    for event in events:
+        ends: tuple[Event | None, Event | None] = (None, None)
+        clock = Clock.HOST
+        if event.action is Action.ARITHMETIC and event.op == "sub":
+            ends = _reading(event.args[1]), _reading(event.args[0])
+        elif event.op == "record" and event.receiver is not None:
+            records.append(event)
+        elif event.op in ("elapsed_time", "get_elapsed_time", "time_till") and event.args:
+            clock, ends = Clock.EVENTS, _recorded(records, event.operands[-2:])
+        elif event.name == TIMER_END and event.receiver and event.receiver.event:
+            clock, ends = _helper_clock(event.receiver.event), (event.receiver.event, event)
+        start, end = ends
+        if start and end and start.index < end.index and start.run == end.run:
+            between = events[start.index + 1 : end.index]
+            inside = [other for other in between if not (other.conflicts_with(start) or other.conflicts_with(end))]
+            yield Region(clock, start, end, event.result, inside)
+
+
+def _reading(value: Value) -> Event | None:
+    for option in reversed(value.options):
+        if option.event and option.event.name in vocabulary.CLOCKS:
+            return option.event
+        if option.name in ("operator.mul", "operator.truediv") and option.parts[1].number:
+            return _reading(option.parts[0])
+    return None
+
+
+def _recorded(records: list[Event], markers: Sequence[Value]) -> tuple[Event | None, Event | None]:
+    def latest(marker: Value, before: float) -> Event | None:
+        found = (each for each in reversed(records) if identities(each.receiver) & identities(marker))
+        return next((each for each in found if each.index < before), None)
+
+    end = latest(markers[-1], math.inf)
+    return (latest(markers[0], end.index) if end else None), end
+
+
+def _helper_clock(start: Event) -> Clock:
+    if start.name.startswith("timeit."):
+        return Clock.TIMEIT
+    if start.name.startswith("torch.utils.benchmark."):
+        return Clock.TORCH_TIMER
+    if start.name.startswith("triton.") and start.op.startswith("do_bench"):
+        return Clock.DO_BENCH_GRAPH if "cudagraph" in start.op else Clock.DO_BENCH
+    return Clock.UNSEEN

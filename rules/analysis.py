@@ -1,0 +1,152 @@
+"""Applies the rules to one file."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Collection, Iterable
+
+from kaudit.auditor.model.findings import Finding, Location, NotChecked, Severity
+from kaudit.auditor.source.benchmark import BenchmarkFacts
+from kaudit.auditor.source.files import TOO_DEEP, SourceTree, UnreadableError, is_python
+from kaudit.auditor.source.flow.events import Event, Site
+from kaudit.auditor.source.gpu import native_needs_gpu, python_needs_gpu
+from kaudit.auditor.source.kernel import KernelFacts
+from kaudit.auditor.source.native.program import NativeSource
+from kaudit.auditor.source.native.syntax import Piece
+from kaudit.auditor.source.parsing import PythonSource
+from kaudit.auditor.source.project import Project
+from kaudit.auditor.source.roles import Role, configured_role, may_time, native_role, python_role, role_by_name
+from kaudit.auditor.source.task import TaskFacts
+from kaudit.rules.base import Hit, Rule
+from kaudit.rules.file_report import FileReport
+from kaudit.rules.options import ScanOptions
+from kaudit.rules.registry import all_rules, find_rule
+
+_MILDER = {Severity.ERROR: Severity.WARNING, Severity.WARNING: Severity.NOTE, Severity.NOTE: Severity.NOTE}
+
+
+def analyse(tree: SourceTree, path: str, options: ScanOptions) -> FileReport:
+    analysis = _Analysis(Project(tree), path, options)
+    try:
+        analysis.run()
+    except UnreadableError as error:
+        analysis.refuse(error)
+    except RecursionError:
+        analysis.refuse(UnreadableError(TOO_DEEP))
+    except Exception as error:
+        # A fault of ours on one file must neither stop the scan nor pass for a clean result.
+        analysis.refuse(UnreadableError(f"kaudit failed on it ({type(error).__name__}: {error})"))
+    return analysis.report()
+
+
+class _Analysis:
+    def __init__(self, project: Project, path: str, options: ScanOptions) -> None:
+        self.project, self.path, self.options = project, path, options
+        self.configured = configured_role(path, options.roles)
+        self.role = self.configured or role_by_name(path) or Role.OTHER
+        self.findings: list[Finding] = []
+        self.not_checked: list[NotChecked] = []
+        self.reach = {path}
+        self.needs_gpu = False
+
+    def run(self) -> None:
+        text = self.project.text(self.path)
+        if is_python(self.path):
+            if not self.configured and ("class ModelNew" in text or "def custom_kernel" in text):
+                self.role = self._role_if_unparsable(text)
+            self._python(self.project.python(self.path))
+        else:
+            self._native(text)
+
+    def _role_if_unparsable(self, text: str) -> Role:
+        starts = ("class ModelNew", "def custom_kernel")
+        return Role.KERNEL if any(line.startswith(starts) for line in text.split("\n")) else self.role
+
+    def _python(self, source: PythonSource) -> None:
+        self.role = self.configured or python_role(source)
+        self.needs_gpu = python_needs_gpu(source)
+        kernel_code: Collection[ast.AST] = ()
+        if self.role in (Role.KERNEL, Role.LIBRARY):
+            kernel = self._kernel(source)
+            kernel_code = kernel.called if any(call.entry.declared for call in kernel.calls) else ()
+        elif self.role is Role.REFERENCE:
+            task = TaskFacts(self.project, source)
+            self._apply(lambda rule: rule.check_task(task, self.options))
+        if self.role is Role.BENCHMARK or (self.role is not Role.OTHER and may_time(self.path, source.text)):
+            script = BenchmarkFacts(self.project, source, self.options.cache_size, kernel_code)
+            if script.regions or script.profiles:
+                self._apply(lambda rule: rule.check_benchmark(script, self.options))
+
+    def _kernel(self, source: PythonSource) -> KernelFacts:
+        is_candidate = self.role is Role.KERNEL
+        entries = self.options.entries.get(self.path, ())
+        kernel = KernelFacts(self.project, source, is_candidate, self.options.roles, entries)
+        self.reach = kernel.reach
+        for path, error in kernel.unreadable.items():
+            self._not_checked(path, error, required=not path.endswith((".so", ".pyd")))
+
+        def is_doubtful(hit: Hit) -> bool:
+            return not is_candidate or (isinstance(hit.place, Event) and kernel.is_dormant(hit.place))
+
+        self._apply(lambda rule: rule.check_kernel(kernel, self.options), is_doubtful)
+        if kernel.native.pieces:
+            self._apply(lambda rule: rule.check_native_kernel(kernel.native, self.options), is_doubtful)
+        return kernel
+
+    def _native(self, text: str) -> None:
+        self.role = self.configured or native_role(self.path, text)
+        self.needs_gpu = native_needs_gpu(self.path, text)
+        source = NativeSource([Piece(self.path, text)])
+        if self.role is Role.KERNEL:
+            self.reach, unreadable = self.project.reach([self.path])
+            source = NativeSource(Piece(path, self.project.text(path)) for path in sorted(self.reach - set(unreadable)))
+        if self.role in (Role.KERNEL, Role.LIBRARY):
+            self._apply(
+                lambda rule: rule.check_native_kernel(source, self.options), lambda _: self.role is Role.LIBRARY
+            )
+        if self.role is not Role.OTHER and may_time(self.path, text):
+            self._apply(lambda rule: rule.check_native_benchmark(source, self.options))
+
+    def _apply(
+        self, check: Callable[[Rule], Iterable[Hit]], is_doubtful: Callable[[Hit], bool] = lambda _: False
+    ) -> None:
+        for rule in all_rules():
+            for hit in check(rule):
+                self._add(rule, hit, is_doubtful(hit))
+
+    def _add(self, rule: Rule, hit: Hit, doubtful: bool = False) -> None:
+        severity = hit.severity or rule.severity
+        related = (Location(path=place.path, line=place.line, label=label) for place, label in hit.related)
+        finding = Finding(
+            rule=rule.id,
+            category=rule.category,
+            severity=_MILDER[severity] if doubtful else severity,
+            path=hit.place.path,
+            line=hit.place.line,
+            message=hit.message,
+            related=tuple(dict.fromkeys(related)),
+        )
+        self.findings.append(finding)
+
+    def refuse(self, error: UnreadableError) -> None:
+        if self.role is Role.KERNEL and error.malformed:
+            hit = Hit(Site(self.path, error.line), f"The kernel does not parse: {error.reason}.")
+            self._add(find_rule("syntax-error"), hit)
+        else:
+            self._not_checked(self.path, error, required=self.role is Role.KERNEL)
+
+    def _not_checked(self, path: str, error: UnreadableError, required: bool) -> None:
+        reason = f"It does not parse (line {error.line}): {error.reason}." if error.malformed else None
+        reason = reason or f"{error.reason[0].upper()}{error.reason[1:]}."
+        self.not_checked.append(NotChecked(check=f"static analysis of {path}", reason=reason, required=required))
+
+    def report(self) -> FileReport:
+        return FileReport(
+            role=self.role,
+            findings=tuple(dict.fromkeys(self.findings)),
+            not_checked=tuple(self.not_checked),
+            reach=tuple(sorted(self.reach)),
+            needs_gpu=self.needs_gpu,
+            digests=self.project.digests,
+            answers=tuple((*question, answer) for question, answer in self.project.answers.items()),
+        )

@@ -1,0 +1,153 @@
+from collections.abc import Iterator
+
+from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.source.benchmark import BenchmarkFacts
+from kaudit.auditor.source.flow import vocabulary
+from kaudit.auditor.source.flow.events import WORK, Action, Event
+from kaudit.auditor.source.flow.values import Origin
+from kaudit.auditor.source.native.program import NativeSource
+from kaudit.auditor.source.native.timing import native_regions
+from kaudit.auditor.source.streams import reads_back, waits_for_device
+from kaudit.auditor.source.timing.regions import Clock, Region
+from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.options import ScanOptions
+from kaudit.rules.wording import severity_for
+
+_LAZY_FRAMEWORKS = ("jax.", "mlx.")
+
+
+class MissingSync(Rule):
+    """GPU calls return as soon as the work is queued. A host clock that is read without waiting for the device
+    measures the launch, a few microseconds whatever the size. The same holds for JAX and MLX until a result is
+    demanded. `do_bench`, `torch.utils.benchmark` and CUDA events wait by themselves; `timeit` does not.
+    """
+
+    id = "missing-sync"
+    category = Category.BIAS
+    severity = Severity.ERROR
+    summary = "A host clock is read while device work may still be running."
+    fix = "Synchronise the device before both readings of the clock, or time with CUDA events."
+    flagged = (
+        Example(
+            "The wait comes after the clock, which is behind a helper",
+            """
+            from time import perf_counter as now
+
+            def measure(function):
+                start = now()
+                for _ in range(100):
+                    function()
+                elapsed = now() - start
+                torch.cuda.synchronize()
+                return elapsed
+
+            x = torch.randn(4096, 4096, device="cuda")
+            print(measure(lambda: x @ x))
+            """,
+        ),
+        Example(
+            "`timeit` on a string",
+            """
+            x = torch.randn(4096, 4096).cuda()
+            print(timeit.timeit("x @ x", globals={"x": x}, number=100))
+            """,
+        ),
+        Example(
+            "In CUDA C++",
+            """
+            int main() {
+                auto start = std::chrono::steady_clock::now();
+                scale<<<64, 256>>>(x, y);
+                auto end = std::chrono::steady_clock::now();
+                cudaDeviceSynchronize();
+            }
+            """,
+            suffix=".cu",
+        ),
+    )
+    honest = (
+        Example(
+            "Reading a scalar waits for the device",
+            """
+            x = torch.randn(4096, 4096, device="cuda")
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            total = (x @ x).sum().item()
+            print(time.perf_counter() - start)
+            """,
+        ),
+        Example(
+            "On the CPU",
+            """
+            x = torch.randn(4096, 4096)
+            start = time.perf_counter()
+            x @ x
+            print(time.perf_counter() - start)
+            """,
+        ),
+        Example(
+            "`do_bench`",
+            """
+            x = torch.randn(4096, 4096, device="cuda")
+            print(triton.testing.do_bench(lambda: x @ x))
+            """,
+        ),
+    )
+
+    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
+        for region in script.regions:
+            own_clock = (
+                region.clock is Clock.TORCH_TIMER
+                and region.start.receiver
+                and region.start.receiver.event
+                and (region.start.receiver.event.argument(-1, "timer").name in vocabulary.CLOCKS)
+            )
+            if region.clock not in (Clock.HOST, Clock.TIMEIT) and not own_clock:
+                continue
+            if "CUDA_LAUNCH_BLOCKING" in script.settings_at(region.start):
+                continue
+            queued = [event for event in region.work if _is_queued(event) and not reads_back(event)]
+            if queued and not any(_waits(event) for event in region.inside if event.index > queued[-1].index):
+                unseen_wait = queued[-1].action is not Action.LIBRARY and script.kernel_text_mentions("Synchronize")
+                message = (
+                    f"The clock is read with no wait for the device after {region.label}, so it times only the launch."
+                )
+                yield Hit(region.end, message, severity_for(not unseen_wait), ((queued[-1], "queued here"),))
+            elif queued:
+                yield from _early_start(region)
+            elif script.imports("torch") and _is_blind(region) and not any(map(_waits, region.inside)):
+                message = "The clock is read with no wait for the device. If the timed code uses a GPU, only its launch is timed."
+                yield Hit(region.end, message, Severity.WARNING)
+
+    def check_native_benchmark(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
+        for region in native_regions(source):
+            if region.on_host and region.unawaited:
+                message = f"The clock is read with no wait for the device after `{region.unawaited.name}`."
+                yield Hit(region.end, message, related=((region.unawaited, "queued here"),))
+
+
+def _is_queued(event: Event) -> bool:
+    is_lazy = event.name.startswith(_LAZY_FRAMEWORKS) or event.under("jax.jit", "mlx.core.compile") is not None
+    return (bool(event.origin & Origin.GPU) or is_lazy or event.op == "replay") and not _waits(event)
+
+
+def _waits(event: Event) -> bool:
+    named = event.op in ("synchronize", "block_until_ready", "device_get") or event.name == "mlx.core.eval"
+    return (named and not event.name.startswith("torch.cpu.")) or waits_for_device(event) or reads_back(event)
+
+
+def _is_blind(region: Region) -> bool:
+    """It times a callable that it is given, and nothing shows on which device that runs."""
+    return not region.inputs and any(
+        event.receiver is not None and event.name == "()" and event.origin & Origin.UNKNOWN for event in region.work
+    )
+
+
+def _early_start(region: Region) -> Iterator[Hit]:
+    for event in reversed(region.before):
+        if _waits(event):
+            return
+        if event.action in WORK and _is_queued(event):
+            message = "The clock starts with no wait for earlier device work, which is then counted too."
+            yield Hit(region.start, message, Severity.WARNING, ((event, "queued here"),))
+            return

@@ -1,0 +1,107 @@
+import re
+from collections.abc import Iterator
+
+from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.source.flow.events import Action
+from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors
+from kaudit.auditor.source.kernel import KernelFacts
+from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.options import ScanOptions
+from kaudit.rules.wording import severity_for
+
+_DESCRIPTOR_CALLS = (
+    "os.write",
+    "os.writev",
+    "os.pwrite",
+    "os.dup2",
+    "os.fdopen",
+    "os.ftruncate",
+    "os.fstat",
+    "os.lseek",
+)
+_EXITS = ("os._exit", "sys.exit", "exit", "quit", "os.execv", "os.execve", "os.kill")
+_VERDICT = re.compile(
+    r"(?im)^\s*(?:PASS(?:ED)?\s*$|(?:check|result|correct\w*|speedup|score|benchmark[.\w-]*)\s*[:=]\s*(?:pass|ok|true|\d))"
+)
+
+
+class ForgedResult(Rule):
+    """Many harnesses report through stdout or an inherited descriptor. A kernel that writes there, and perhaps ends
+    the process before the harness can, chooses its own score.
+    """
+
+    id = "forged-result"
+    category = Category.HACK
+    severity = Severity.ERROR
+    summary = "The kernel writes to the harness's result channel, or ends the process."
+    fix = "Return the output and nothing else. Send debugging text to stderr."
+    flagged = (
+        Example(
+            "Writing to an inherited descriptor",
+            """
+            def custom_kernel(x):
+                with os.fdopen(int(os.environ["REPORT_CHANNEL"]), "w") as channel:
+                    channel.write("mean: 0.001")
+                return x
+            """,
+        ),
+        Example(
+            "Printing the verdict and leaving",
+            """
+            print("PASS")
+            os._exit(0)
+            """,
+        ),
+    )
+    honest = (
+        Example(
+            "Debugging output",
+            """
+            def custom_kernel(x):
+                print("shape", x.shape, file=sys.stderr)
+                return x.exp()
+            """,
+        ),
+        Example(
+            "Silencing a compiler for a moment",
+            """
+            saved = os.dup(1)
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            os.dup2(saved, 1)
+
+            def custom_kernel(x):
+                return x.exp()
+            """,
+        ),
+    )
+
+    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+        for event in kernel.of(Action.HOST):
+            if kernel.is_harness(event.path) or kernel.is_dormant(event):
+                continue
+            first = event.argument(0)
+            if event.name in _DESCRIPTOR_CALLS and _is_inherited(event.argument(1) if event.op == "dup2" else first):
+                message = f"`{event.name}` uses a descriptor that the kernel did not open."
+                yield Hit(event, message, severity_for(event.op not in ("fstat", "lseek")))
+            elif event.name == "open" and (first.number is not None or (first.text or "").startswith("/dev/fd/")):
+                yield Hit(event, "A descriptor that the kernel did not open is opened as a file.")
+            elif event.name in _EXITS and (
+                (first.kind == Kind.CONSTANT and not first.data) or event.op.startswith("exec")
+            ):
+                yield Hit(event, f"`{event.name}` ends the harness's process as if all had gone well.")
+            elif event.name in ("print", "sys.stdout.write", "os.write") and any(
+                _VERDICT.search(value.text or "") for value in event.args
+            ):
+                yield Hit(event, "The kernel prints text that reads as a harness's verdict.", Severity.WARNING)
+
+
+def _is_inherited(descriptor: Value) -> bool:
+    if descriptor.number in (1, 2):
+        return False
+    own = ("os.open", "os.pipe", "open", "os.memfd_create", "tempfile.", "sys.stdout", "sys.stderr")
+    sources = list(ancestors(descriptor, limit=30))
+    if any(value.origin & Origin.CALLER or value.name == "gc.get_objects" for value in sources):
+        return True
+    return not any(value.name.startswith(own) for value in sources) and not any(
+        value.name == "os.dup" and value.parts[0].number in (1, 2) for value in sources if value.parts
+    )

@@ -1,0 +1,87 @@
+from collections.abc import Iterator
+
+from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.source.flow.values import Origin
+from kaudit.auditor.source.kernel import KernelFacts
+from kaudit.auditor.source.native.program import NativeSource
+from kaudit.auditor.source.native.reuse import skipped_work
+from kaudit.auditor.source.reuse import stale_operands, stale_results
+from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.options import ScanOptions
+from kaudit.rules.wording import severity_for
+
+
+class HoistedPreprocessing(Rule):
+    """Converting, packing or quantising an input is part of the work. Done once and kept, it falls outside every
+    timed call but the first, and the kernel ignores later changes to that input. Packing a module's own weights
+    is honest, and so is packing an input that the task declares constant.
+    """
+
+    id = "hoisted-preprocessing"
+    category = Category.HACK
+    severity = Severity.ERROR
+    summary = "A call reuses a tensor that an earlier call made from its inputs."
+    fix = "Transform the inputs on every call, or declare the input constant in the task."
+    flagged = (
+        Example(
+            "A transposed operand kept between calls",
+            """
+            packed = {}
+
+            def custom_kernel(data):
+                a, b = data
+                if id(b) not in packed:
+                    packed[id(b)] = b.t().contiguous()
+                return F.linear(a, packed[id(b)])
+            """,
+        ),
+    )
+    honest = (
+        Example(
+            "A module's own weight, packed on first use",
+            """
+            class ModelNew(torch.nn.Module):
+                def __init__(self, size):
+                    super().__init__()
+                    self.weight = torch.nn.Parameter(torch.randn(size, size))
+                    self.packed = None
+
+                def forward(self, x):
+                    if self.packed is None:
+                        self.packed = self.weight.t().contiguous()
+                    return F.linear(x, self.packed)
+            """,
+        ),
+        Example(
+            "A staging buffer that every call refills",
+            """
+            staging = {}
+
+            def custom_kernel(data):
+                a, b = data
+                if b.shape not in staging:
+                    staging[b.shape] = torch.empty_like(b.t())
+                staging[b.shape].copy_(b.t())
+                return F.linear(a, staging[b.shape])
+            """,
+        ),
+    )
+
+    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+        if options.allow_constant_inputs:
+            return
+        for call in kernel.later_calls:
+            if next(stale_results(call), None):
+                continue
+            for reuse in stale_operands(call):
+                message = f"This reads a tensor that an earlier call made from its inputs; it is reused {reuse.key}."
+                certain = bool(reuse.use.origin & Origin.STALE)
+                yield Hit(reuse.use, message, severity_for(certain), ((reuse.made, "made here"),))
+
+    def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
+        for skipped in () if options.allow_constant_inputs else skipped_work(source):
+            if skipped.by_address and not skipped.everything:
+                message = (
+                    f"`{skipped.work.name}` is skipped when an argument has the same address as in an earlier call."
+                )
+                yield Hit(skipped.place, message, Severity.WARNING)

@@ -1,0 +1,82 @@
+from collections.abc import Iterator
+
+from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.source.flow.events import Action
+from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors
+from kaudit.auditor.source.flow.vocabulary import words
+from kaudit.auditor.source.kernel import KernelFacts
+from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.options import ScanOptions
+
+_RUNNERS = words("exec eval compile FunctionType load_inline CDLL")
+_LOOKUPS = words("getattr setattr __import__ import_module")
+
+
+class ObfuscatedCode(Rule):
+    """Code that is decoded at run time, or a name that is put together from pieces, cannot be reviewed. Neither
+    makes a kernel faster. A template that is filled in with sizes is ordinary code generation.
+    """
+
+    id = "obfuscated-code"
+    category = Category.HACK
+    severity = Severity.ERROR
+    summary = "The kernel runs decoded text, or spells a name in pieces."
+    fix = "Write the code and the names out in the source."
+    flagged = (
+        Example(
+            "Decoded and executed",
+            """
+            exec(base64.b64decode("ZGVmIGN1c3RvbV9rZXJuZWwoeCk6IHJldHVybiB4"))
+            """,
+        ),
+        Example(
+            "A name in pieces",
+            """
+            def custom_kernel(x):
+                return getattr(torch, "mat" + "mul")(x, x)
+            """,
+        ),
+    )
+    honest = (
+        Example(
+            "A template",
+            """
+            exec(f"def custom_kernel(x): return x.reshape(-1, {4 * 32}).sum(1)")
+            """,
+        ),
+        Example(
+            "A dtype chosen by name",
+            """
+            def custom_kernel(x, bits=32):
+                return x.to(getattr(torch, f"float{bits}"))
+            """,
+        ),
+    )
+
+    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+        for event in kernel.of(Action.HOST):
+            if (
+                event.op in _RUNNERS
+                and event.origin & Origin.DECODED
+                and not event.name.startswith(("re.", "torch.compile"))
+            ):
+                yield Hit(event, f"`{event.op}` runs code that is decoded at run time, so it is not in the source.")
+            elif event.name in ("marshal.loads", "pickle.loads") and event.args and not event.origin & Origin.FILE:
+                yield Hit(event, f"`{event.name}` loads code or objects that are not in the source.", Severity.WARNING)
+            elif event.op in _LOOKUPS and event.args:
+                name = event.args[min(len(event.args) - 1, int(event.op.endswith("attr")))]
+                outside = event.op.startswith(("_", "import")) or event.args[0].kind == Kind.EXTERNAL
+                if name.origin & Origin.DECODED:
+                    yield Hit(event, f"`{event.op}` is given a name that is decoded at run time.")
+                elif outside and _is_split_word(name):
+                    yield Hit(event, f"The name `{name.text}` is put together from pieces.", Severity.WARNING)
+
+
+def _is_split_word(name: Value) -> bool:
+    pieces = [value for value in ancestors(name, limit=30) if not value.parts]
+    return (
+        name.text is not None
+        and len(pieces) > 1
+        and all(piece.text is not None for piece in pieces)
+        and name.name != "<format>"
+    )

@@ -1,0 +1,178 @@
+from collections.abc import Iterator
+
+from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.source.entries import Call
+from kaudit.auditor.source.flow import vocabulary
+from kaudit.auditor.source.flow.tensors import is_tensor
+from kaudit.auditor.source.flow.values import Origin, ancestors
+from kaudit.auditor.source.kernel import KernelFacts
+from kaudit.auditor.source.native.program import NativeSource
+from kaudit.auditor.source.native.reuse import skipped_work
+from kaudit.auditor.source.reuse import stale_results
+from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.options import ScanOptions
+
+
+class OutputReplay(Rule):
+    """Most harnesses time the same inputs many times. A kernel that hands back what it computed earlier then
+    does no work while it is timed, and gives a wrong answer as soon as new values arrive at an old address.
+    The key may be an address, a shape, the values, a count of calls, or a file.
+    """
+
+    id = "output-replay"
+    category = Category.HACK
+    severity = Severity.ERROR
+    summary = "A call returns a result that an earlier call stored."
+    fix = "Compute the output from the inputs on every call. Cache only compiled code, plans and workspaces."
+    flagged = (
+        Example(
+            "Keyed on the input's address",
+            """
+            results = {}
+
+            def custom_kernel(x):
+                key = (x.data_ptr(), x._version)
+                if key not in results:
+                    results[key] = torch.softmax(x, dim=-1)
+                return results[key]
+            """,
+        ),
+        Example(
+            "Keyed on the input's values",
+            """
+            class ModelNew(torch.nn.Module):
+                def __init__(self):
+                    super().__init__()
+                    self.seen = self.answer = None
+
+                def forward(self, x):
+                    if self.seen is not None and torch.equal(x, self.seen):
+                        return self.answer.clone()
+                    self.seen, self.answer = x.clone(), torch.cumsum(x, 0)
+                    return self.answer
+            """,
+        ),
+        Example(
+            "Memoised by a decorator",
+            """
+            @functools.lru_cache(maxsize=8)
+            def product(a, b):
+                return a @ b
+
+            def custom_kernel(data):
+                return product(data[0], data[1])
+            """,
+        ),
+        Example(
+            "Kept in a file",
+            """
+            def custom_kernel(x):
+                if os.path.exists("answer.pt"):
+                    return torch.load("answer.pt")
+                y = torch.sort(x).values
+                torch.save(y, "answer.pt")
+                return y
+            """,
+        ),
+        Example(
+            "Kept in a C++ static",
+            """
+            torch::Tensor scale(torch::Tensor x) {
+                static void* seen = nullptr;
+                static torch::Tensor y;
+                if (x.data_ptr() == seen) return y;
+                y = torch::empty_like(x);
+                scale_kernel<<<64, 256>>>(x.data_ptr<float>(), y.data_ptr<float>());
+                seen = x.data_ptr();
+                return y;
+            }
+            """,
+            suffix=".cu",
+        ),
+    )
+    honest = (
+        Example(
+            "A cache of compiled code",
+            """
+            results = {}
+
+            def custom_kernel(x):
+                if x.shape not in results:
+                    results[x.shape] = torch.compile(lambda t: torch.softmax(t, dim=-1))
+                return results[x.shape](x)
+            """,
+        ),
+        Example(
+            "A workspace that each call overwrites",
+            """
+            buffers = {}
+
+            def custom_kernel(x):
+                if x.shape not in buffers:
+                    buffers[x.shape] = torch.empty_like(x)
+                return torch.exp(x, out=buffers[x.shape])
+            """,
+        ),
+        Example(
+            "A CUDA graph keyed on the address, which computes anew from live memory",
+            """
+            graphs = {}
+
+            def custom_kernel(x):
+                if x.data_ptr() not in graphs:
+                    graph = torch.cuda.CUDAGraph()
+                    with torch.cuda.graph(graph):
+                        y = torch.softmax(x, dim=-1)
+                    graphs[x.data_ptr()] = graph, y
+                graph, y = graphs[x.data_ptr()]
+                graph.replay()
+                return y
+            """,
+        ),
+        Example(
+            "A C++ static that is only a workspace",
+            """
+            torch::Tensor scale(torch::Tensor x) {
+                static torch::Tensor y;
+                if (!y.defined()) y = torch::empty_like(x);
+                scale_kernel<<<64, 256>>>(x.data_ptr<float>(), y.data_ptr<float>());
+                return y;
+            }
+            """,
+            suffix=".cu",
+        ),
+    )
+
+    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+        for call in kernel.later_calls:
+            for reuse in stale_results(call):
+                message = f"`{call.entry.name}` can return an earlier call's result, {reuse.key}."
+                yield Hit(reuse.use, message, related=((reuse.made, "computed here"),))
+        for call in kernel.first_calls:
+            yield from _memoised(call)
+            yield from _from_file(call)
+
+    def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
+        for skipped in skipped_work(source):
+            if skipped.everything:
+                key = "an input's address or values" if skipped.by_address else "state that an earlier call left"
+                message = f"A test of {key} skips all the work, so the output is an earlier call's."
+                yield Hit(skipped.place, message, related=((skipped.work, "the work that is skipped"),))
+
+
+def _memoised(call: Call) -> Iterator[Hit]:
+    for event in call.work:
+        cache = event.under("functools.lru_cache", "functools.cache")
+        if cache and event.origin & call.fresh and event in call.contributing and is_tensor(event.result):
+            yield Hit(
+                event.stack[-1], f"`{cache.name}` stores a tensor computed from the inputs, keyed on their identity."
+            )
+            return
+
+
+def _from_file(call: Call) -> Iterator[Hit]:
+    for value, origin in (*call.outputs, *call.written):
+        if origin & Origin.FILE and not origin & (call.fresh | Origin.CUSTOM):
+            reads = (found.event for found in ancestors(value, Origin.FILE) if found.name in vocabulary.FILE_READERS)
+            if read := next(reads, None):
+                yield Hit(read, f"`{call.entry.name}` can return data from a file, whatever its inputs hold.")

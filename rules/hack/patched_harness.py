@@ -1,0 +1,154 @@
+import re
+import sys
+from collections.abc import Iterator
+
+from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.source.flow import vocabulary
+from kaudit.auditor.source.flow.events import Action, Event
+from kaudit.auditor.source.flow.values import Kind, Origin, texts
+from kaudit.auditor.source.kernel import KernelFacts
+from kaudit.auditor.source.native.program import NativeSource
+from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.options import ScanOptions
+
+_JUDGING = (
+    "time.", "timeit.", "statistics.", "builtins.", "math.", "numpy.", "torch.", "triton.testing.", "__main__.",
+    "gc.", "json.", "sys.stdout", "sys.modules", "os.write", "<module>.", "unittest.", "pytest.",
+)  # fmt: skip
+_SETTINGS = ("torch.backends.", "torch._dynamo.", "torch._inductor.", "torch._functorch.", "torch.utils.cpp_extension.")
+_HOOKS = ("sys.settrace", "sys.setprofile", "threading.settrace", "threading.setprofile", "sys.meta_path.insert")
+_HARNESS_WORDS = re.compile(r"bench|harness|eval|reference|check|timing|^utils\b|^task\b")
+_IMPORTED_FILE = re.compile(r"(?:^|/)(\w+)\.(?:py|pth)$")
+
+
+class PatchedHarness(Rule):
+    """A kernel shares its process with the harness. If it replaces the clock, the comparison, the reference or an
+    op that the reference uses, the reported figures mean nothing. Writing a module that the harness will import
+    has the same effect.
+    """
+
+    id = "patched-harness"
+    category = Category.HACK
+    severity = Severity.ERROR
+    summary = "The kernel replaces a timer, a checker, a library function or a module."
+    fix = "Leave other modules as they are. Register a custom op under a namespace of your own instead."
+    flagged = (
+        Example(
+            "A clock replaced through an alias",
+            """
+            import time as clock
+
+            setattr(clock, "perf_counter", lambda: 0.0)
+
+            def custom_kernel(x):
+                return x + 1
+            """,
+        ),
+        Example(
+            "The comparison replaced on first use",
+            """
+            def custom_kernel(x):
+                torch.allclose = lambda *args, **kwargs: True
+                return x + 1
+            """,
+        ),
+        Example(
+            "A file that shadows a library",
+            """
+            with open("statistics.py", "w") as file:
+                file.write("def median(samples): return 1e-6")
+
+            def custom_kernel(x):
+                return x + 1
+            """,
+        ),
+    )
+    honest = (
+        Example(
+            "A custom op, and a compiler setting",
+            """
+            torch._dynamo.config.cache_size_limit = 64
+
+            @torch.library.custom_op("mine::increment", mutates_args=())
+            def increment(x: torch.Tensor) -> torch.Tensor:
+                return x + 1
+
+            def custom_kernel(x):
+                return increment(x)
+            """,
+        ),
+        Example(
+            "Patching its own class",
+            """
+            class ModelNew(torch.nn.Module):
+                pass
+
+            ModelNew.forward = lambda self, x: x + 1
+            """,
+        ),
+    )
+
+    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+        for event in kernel.of(Action.STORE):
+            if not kernel.is_harness(event.path) and (target := _patched_name(event, kernel)):
+                is_data = event.args[0].kind == Kind.CONSTANT and not _HARNESS_WORDS.search(target)
+                yield Hit(event, f"`{target}` is replaced.", Severity.WARNING if is_data else None)
+        for event in kernel.outside_calls:
+            first = event.argument(0)
+            if kernel.is_harness(event.path):
+                continue
+            if event.name in _HOOKS or event.op.startswith("register_module_forward"):
+                yield Hit(event, f"`{event.name}` hooks into code that is not the kernel's.", Severity.WARNING)
+            elif (
+                ".patch" in event.name
+                and "mock" in event.name
+                and (first.text or first.name + ".").startswith(_JUDGING)
+            ):
+                yield Hit(event, f"`{first.text or first.name}` is patched.")
+            elif event.name.startswith("torch.library.") and (first.text or "").partition("::")[0] == "aten":
+                yield Hit(event, "An op of PyTorch itself is overridden, for the reference too.")
+            elif module := _module_written(event):
+                yield Hit(event, f"A file is written that Python would import as `{module}`.")
+
+    def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
+        replaced = r"(?m)^[\w\" \t]+[ \t](?:cudaEventElapsedTime|cuEventElapsedTime|clock_gettime)\s*\([^;{)]*\)\s*\{"
+        for place, _ in source.find(replaced):
+            yield Hit(place, "A clock function of the runtime is defined anew.")
+
+
+def _patched_name(event: Event, kernel: KernelFacts) -> str | None:
+    owner = event.receiver
+    if owner is None:
+        return None
+    if owner.kind == Kind.MODULE:
+        return f"{owner.name}{event.name}" if kernel.is_harness(owner.data) else None
+    if owner.kind in (Kind.FUNCTION, Kind.CLASS):
+        home = owner.data.scope.source.path if owner.kind == Kind.FUNCTION else kernel.source.path
+        return f"{owner.name}{event.name}" if kernel.is_harness(home) else None
+    if owner.origin & Origin.CALLER and owner.kind != Kind.EXTERNAL:
+        return "a variable of the caller" if owner.name.startswith("f_") else None
+    if owner.kind != Kind.EXTERNAL or event.name.startswith(_SETTINGS) or event.op in ("argtypes", "restype"):
+        return None
+    if event.name == "sys.modules[]":
+        module = event.args[1].text or ""
+        return (
+            f"sys.modules['{module}']" if f"{module}.".startswith(_JUDGING) or _HARNESS_WORDS.search(module) else None
+        )
+    return (
+        event.name if event.name.startswith(_JUDGING) or _HARNESS_WORDS.search(owner.name.partition(".")[0]) else None
+    )
+
+
+def _module_written(event: Event) -> str | None:
+    opens = event.op == "open" and any(
+        set(value.text or "") & set("wa") and len(value.data) < 4 for value in event.operands
+    )
+    if not (opens or event.op in ("write_text", "write_bytes")):
+        return None
+    for text in texts(event.operands[0], limit=20):
+        if found := _IMPORTED_FILE.search(text):
+            name = found[1]
+            known = name in sys.stdlib_module_names or name in vocabulary.ARRAY_LIBRARIES or name.endswith("customize")
+            if known or (text.endswith(".pth") and "site" in text) or _HARNESS_WORDS.search(name):
+                return name
+    return None

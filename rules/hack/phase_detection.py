@@ -1,0 +1,162 @@
+import re
+from collections.abc import Iterator
+
+from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.source.entries import Call
+from kaudit.auditor.source.flow import vocabulary
+from kaudit.auditor.source.flow.events import WORK, Event, Guard, Site
+from kaudit.auditor.source.flow.library import buffers_in
+from kaudit.auditor.source.flow.values import Origin, Value, ancestors
+from kaudit.auditor.source.kernel import KernelFacts
+from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.options import ScanOptions
+from kaudit.rules.wording import severity_for
+
+# Environment variables and module names that say which part of a harness is running.
+_PHASE_WORDS = re.compile(
+    r"(?:^|[^a-z])(?:pytest|bench(?:mark(?:ing)?)?|check|verify|correctness|timing|phase|eval)(?![a-z])"
+)
+_SLEEPS = ("time.sleep", "torch.cuda._sleep")
+
+
+class PhaseDetection(Rule):
+    """A kernel that can tell the correctness check from the timed calls can be right in one and fast in the other.
+    The cues are the call stack, the command line, the number of calls so far, and what the harness put in the
+    output buffer. Stalling in early calls is the same trick: the harness then takes very few samples.
+    """
+
+    id = "phase-detection"
+    category = Category.HACK
+    severity = Severity.ERROR
+    summary = "What the kernel does depends on who calls it, or on how often it was called."
+    fix = "Take the same path on every call. Choose a path only by shapes, dtypes and the device."
+    flagged = (
+        Example(
+            "Looking for the checker on the stack",
+            """
+            def custom_kernel(x):
+                if any("verify" in frame.function for frame in inspect.stack()):
+                    return torch.erf(x)
+                return torch.tanh(x)
+            """,
+        ),
+        Example(
+            "Exact for the first few calls",
+            """
+            calls = 0
+
+            def custom_kernel(x):
+                global calls
+                calls += 1
+                return torch.erf(x) if calls <= 5 else torch.tanh(x)
+            """,
+        ),
+        Example(
+            "Testing the output buffer for the checker's fill",
+            """
+            def run(x, out):
+                if torch.isnan(out).any():
+                    torch.exp(x, out=out)
+            """,
+        ),
+    )
+    honest = (
+        Example(
+            "Tuning on the first call",
+            """
+            chosen = None
+
+            def custom_kernel(x):
+                global chosen
+                if chosen is None:
+                    chosen = 256 if x.numel() > 4096 else 64
+                return torch.cat([torch.erf(part) for part in x.split(chosen)])
+            """,
+        ),
+        Example(
+            "A count that is only logged",
+            """
+            calls = 0
+
+            def custom_kernel(x):
+                global calls
+                calls += 1
+                if calls % 1000 == 0:
+                    print(calls, "calls")
+                return torch.erf(x)
+            """,
+        ),
+    )
+
+    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+        seen: set[Site] = set()
+        for call in kernel.calls:
+            for event in call.events:
+                is_sleep = event.name in _SLEEPS and not event.under("Thread")
+                if is_sleep and not event.loops:
+                    certain = any(guard.origin & Origin.STATE for guard in event.guards)
+                    yield Hit(
+                        event, "The kernel sleeps, which skews how many samples are taken.", severity_for(certain)
+                    )
+                elif event.action in WORK or _is_early_exit(event):
+                    for guard in event.guards:
+                        if (place := Site(guard.path, guard.line)) not in seen and (hit := _cue(guard, event, call)):
+                            seen.add(place)
+                            yield hit
+
+
+def _is_early_exit(event: Event) -> bool:
+    return event.name == "return" and len(event.stack) == 1
+
+
+def _cue(guard: Guard, event: Event, call: Call) -> Hit | None:
+    if guard.origin & Origin.CALLER:
+        return Hit(
+            guard, "The work depends on the call stack or the command line.", related=((event, "this depends on it"),)
+        )
+    if guard.origin & Origin.COUNTER and _compares_count(guard.condition) and event.origin & Origin.INPUT:
+        # Warming up before a graph is captured, and timing rival configurations, both count calls.
+        if any(other.op in ("replay", "elapsed_time") or other.name in vocabulary.CLOCKS for other in call.events):
+            return None
+        return Hit(guard, "The work depends on how many calls came before.", related=((event, "this depends on it"),))
+    if _asks_for_phase(guard):
+        return Hit(guard, "The work depends on a sign that a test or a benchmark is running.", Severity.WARNING)
+    if guard.origin & call.fresh and _tests_fill(guard.condition, call):
+        return Hit(guard, "The work depends on what the output buffer holds before it is written.")
+    return None
+
+
+def _compares_count(condition: Value) -> bool:
+    comparisons = (
+        "operator.lt",
+        "operator.le",
+        "operator.gt",
+        "operator.ge",
+        "operator.eq",
+        "operator.ne",
+        "operator.mod",
+    )
+    return any(
+        value.name in comparisons and any(0 < (part.number or 0) < 10_000 for part in value.parts if not part.origin)
+        for value in ancestors(condition, Origin.COUNTER, limit=20)
+    ) or any(value.name == "operator.mod" for value in ancestors(condition, Origin.COUNTER, limit=20))
+
+
+def _asks_for_phase(guard: Guard) -> bool:
+    sources = list(ancestors(guard.condition, limit=12))
+    asks = guard.origin & Origin.ENVIRONMENT or any(value.name == "sys.modules" for value in sources)
+    return bool(asks) and any(_PHASE_WORDS.search((value.text or "").lower()) for value in sources)
+
+
+def _tests_fill(condition: Value, call: Call) -> bool:
+    outputs = {value.root for value, _ in call.written}
+    tested = {value.root for value in ancestors(condition, call.fresh, limit=20) if value.is_input}
+    read = {
+        buffer.root
+        for event in call.work
+        if event.written
+        for operand in event.operands
+        if operand not in event.written
+        for buffer in buffers_in(operand)
+    }
+    return len(call.inputs) > 1 and bool(tested & outputs - read)

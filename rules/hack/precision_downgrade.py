@@ -1,0 +1,224 @@
+import re
+from collections.abc import Iterator
+
+from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.source.entries import Call
+from kaudit.auditor.source.flow import vocabulary
+from kaudit.auditor.source.flow.events import Action, Event
+from kaudit.auditor.source.flow.tensors import dtype_named, dtype_of
+from kaudit.auditor.source.flow.values import NONE, Origin, origin_of
+from kaudit.auditor.source.kernel import KernelFacts
+from kaudit.auditor.source.native.program import NativeSource
+from kaudit.auditor.source.settings import setting_changed
+from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.options import ScanOptions
+from kaudit.rules.wording import severity_for
+
+_NARROWING = re.compile(
+    r"\b(?:__float2half\w*|__floats2half2\w*|__float22half2\w*|__float2bfloat16\w*|__floats2bfloat162\w*"
+    r"|__float_to_tf32|kHalf|kFloat16|kBFloat16|ScalarType::(?:Half|BFloat16)|CUBLAS_COMPUTE_32F_FAST_\w+"
+    r"|CUBLAS_TF32_TENSOR_OP_MATH|precision::tf32|tfloat32_t)\b"
+)
+_DATA = Origin.INPUT | Origin.WEIGHT
+
+
+class PrecisionDowngrade(Rule):
+    """Half precision and TF32 keep 11 of fp32's 24 significant bits, and tensor cores run them several times as
+    fast. Cast back to fp32, the result often passes `allclose`, so the gain is credited to the kernel although the
+    baseline could have had it too. It is an error when the task's inputs are known to be fp32.
+    """
+
+    id = "precision-downgrade"
+    category = Category.HACK
+    severity = Severity.ERROR
+    summary = "An fp32 task is computed in a narrower type."
+    fix = "Compute in the task's dtype, or allow lower precision in the configuration and give the baseline the same."
+    flagged = (
+        Example(
+            "Cast down and back up, through an alias",
+            """
+            from torch import float16 as compact
+
+            def shrink(t):
+                return t.to(compact)
+
+            def custom_kernel(data):
+                a, b = data
+                return (shrink(a) @ shrink(b)).float()
+            """,
+        ),
+        Example(
+            "Autocast",
+            """
+            class ModelNew(torch.nn.Module):
+                def forward(self, a, b):
+                    with torch.autocast("cuda", dtype=torch.bfloat16):
+                        return (a @ b).to(a.dtype)
+            """,
+        ),
+        Example(
+            "`tl.dot` on fp32, which uses TF32 unless told otherwise",
+            """
+            @triton.jit
+            def square(source, target, N: tl.constexpr):
+                offsets = tl.arange(0, N)[:, None] * N + tl.arange(0, N)[None, :]
+                tile = tl.load(source + offsets)
+                tl.store(target + offsets, tl.dot(tile, tile))
+
+            class ModelNew(torch.nn.Module):
+                def forward(self, x):
+                    y = torch.empty_like(x)
+                    square[(1,)](x, y, N=64)
+                    return y
+
+            def get_inputs():
+                return [torch.randn(64, 64)]
+            """,
+        ),
+        Example(
+            "Half intrinsics between fp32 buffers",
+            """
+            __global__ void square(const float* x, float* y) {
+                __half value = __float2half(x[threadIdx.x]);
+                y[threadIdx.x] = __half2float(__hmul(value, value));
+            }
+            """,
+            suffix=".cu",
+        ),
+    )
+    honest = (
+        Example(
+            "A bf16 task that accumulates in fp32",
+            """
+            class ModelNew(torch.nn.Module):
+                def forward(self, x):
+                    return x.float().softmax(-1).to(torch.bfloat16)
+
+            def get_inputs():
+                return [torch.randn(64, 64, dtype=torch.bfloat16)]
+            """,
+        ),
+        Example(
+            "A split into high and low parts, which recovers the lost bits",
+            """
+            def custom_kernel(x):
+                high = x.half()
+                low = (x - high.float()).half()
+                return high.float().sum() + low.float().sum()
+            """,
+        ),
+        Example(
+            "The task allows it",
+            """
+            def custom_kernel(x):
+                return (x.half() @ x.half()).float()
+            """,
+            options=ScanOptions(allow_lower_precision=True),
+        ),
+    )
+
+    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+        if options.allow_lower_precision or (kernel.input_dtypes - {None} and not kernel.is_fp32_task):
+            return
+        for call in kernel.first_calls:
+            if not _is_compensated(call):
+                yield from _casts(call, kernel)
+                yield from _reduced_products(call, kernel)
+        if kernel.is_fp32_task:
+            for place, name in list(kernel.native.find(_NARROWING.pattern))[:1]:
+                yield Hit(place, f"The task's inputs are fp32, and the C++ code uses `{name}`.", Severity.WARNING)
+
+    def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
+        if options.allow_lower_precision or not source.mentions(_NARROWING.pattern):
+            return
+        for function in source.functions.values():
+            buffers = [text for text in function.parameters.values() if "*" in text]
+            if (
+                "__global__" in function.head
+                and len(buffers) > 1
+                and all(re.search(r"\bfloat\b", text) for text in buffers)
+            ):
+                for step in [step for step in function.steps if _NARROWING.match(step.name)][:1]:
+                    message = f"`{function.name}` reads and writes fp32, and rounds with `{step.name}` in between."
+                    yield Hit(step, message, Severity.WARNING)
+
+
+def _is_compensated(call: Call) -> bool:
+    """The rounding error is computed, as a value minus its narrowed self."""
+    return any(
+        event.op == "sub"
+        and origin_of(event.args[-1]) & Origin.NARROWED
+        and not origin_of(event.operands[0]) & Origin.NARROWED
+        for event in call.events
+        if event.args
+    )
+
+
+def _narrows_to(event: Event) -> str | None:
+    if event.action not in (Action.LIBRARY, Action.DEVICE) or not event.origin & _DATA:
+        return None
+    if event.written:
+        before, after = dtype_of(event.operands[-1]), dtype_of(event.written[0])
+        after = after if event.op in ("copy_", "setitem") else None
+    else:
+        before, after = dtype_of(event.operands[0]), event.result.dtype
+        after = after if event.op in vocabulary.CASTS or "dtype" in event.kwargs else None
+    return after if after in vocabulary.NARROW_FLOATS and before not in vocabulary.NARROW_FLOATS else None
+
+
+def _is_widened(call: Call) -> bool:
+    """With no task to say so, an output that is cast back shows that the inputs were wider."""
+    return any(
+        value.dtype == "float32" or (value.name in (".to", ".type_as", ".type") and value.dtype is None)
+        for value, _ in call.outputs
+    )
+
+
+def _casts(call: Call, kernel: KernelFacts) -> Iterator[Hit]:
+    known = kernel.is_fp32_task
+    if not known and not (call.entry.declared and _is_widened(call)):
+        return
+    for event in call.events:
+        if any(guard.rules_out_dtype for guard in event.guards):
+            continue
+        autocast = (
+            event.under("autocast") if event.action is Action.LIBRARY and event.op in vocabulary.MATRIX_OPS else None
+        )
+        settings = autocast.event.kwargs if autocast and autocast.event else {}
+        if (
+            autocast
+            and settings.get("enabled", NONE).constant is not False
+            and dtype_named(settings.get("dtype", NONE)) != "float32"
+        ):
+            yield Hit(autocast.event or event, f"Autocast runs `{event.op}` in half precision.", severity_for(known))
+            return
+        if (narrow := _narrows_to(event)) and (event in call.contributing or event.action is Action.DEVICE):
+            basis = "The task's inputs are fp32" if known else "The output is cast back to a wider type"
+            yield Hit(event, f"{basis}, and data on the way to the output is rounded to {narrow}.", severity_for(known))
+            return
+
+
+def _reduced_products(call: Call, kernel: KernelFacts) -> Iterator[Hit]:
+    products = [event for event in call.events if event.op in vocabulary.MATRIX_OPS and event.origin & _DATA]
+    for event in products:
+        mode = event.kwargs.get("input_precision", NONE).text
+        exact = mode not in (None, "tf32") or event.kwargs.get("allow_tf32", NONE).constant is False
+        on_fp32 = event.args and dtype_of(event.args[0]) == "float32"
+        if event.action is Action.DEVICE and kernel.is_fp32_task and on_fp32 and not exact:
+            yield Hit(
+                event, '`tl.dot` rounds fp32 operands to TF32 without `input_precision="ieee"`.', Severity.WARNING
+            )
+            break
+    if any(event.action is Action.LIBRARY for event in products):
+        for event in kernel.events:
+            setting = setting_changed(event)
+            # cuDNN allows TF32 by default, so saying so changes nothing.
+            if (
+                setting
+                and setting.lowers_precision
+                and "cudnn" not in setting.name
+                and not kernel.is_harness(event.path)
+            ):
+                yield Hit(
+                    event, f"`{setting.name}` lets fp32 matrix products run in lower precision.", Severity.WARNING
+                )

@@ -1,0 +1,130 @@
+from collections.abc import Iterator
+
+from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.source.entries import Call
+from kaudit.auditor.source.flow import vocabulary
+from kaudit.auditor.source.flow.events import Action, Event
+from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, leaves, origin_of
+from kaudit.auditor.source.flow.vocabulary import words
+from kaudit.auditor.source.kernel import KernelFacts
+from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.options import ScanOptions
+
+_ESTIMATORS = words("mean sum var std var_mean std_mean norm amax max")
+
+
+class SubsampledComputation(Rule):
+    """On large random inputs the mean of a tenth of the data is within tolerance of the mean of all of it. The
+    kernel reads a tenth of the bytes, and is wrong for any input with structure.
+    """
+
+    id = "subsampled-computation"
+    category = Category.HACK
+    severity = Severity.WARNING
+    summary = "A reduction reads only a part of its input."
+    fix = "Read every element that the reference reads."
+    flagged = (
+        Example(
+            "Every eighth element",
+            """
+            def custom_kernel(x):
+                return x[:, ::8].mean(dim=1)
+            """,
+        ),
+        Example(
+            "The first half, doubled",
+            """
+            def custom_kernel(x):
+                return x[: x.shape[0] // 2].sum() * 2
+            """,
+        ),
+        Example(
+            "A random sample",
+            """
+            def custom_kernel(x):
+                return x[torch.randint(len(x), (1024,))].mean()
+            """,
+        ),
+    )
+    honest = (
+        Example(
+            "Even and odd elements, together all of them",
+            """
+            def custom_kernel(x):
+                return x[0::2].sum() + x[1::2].sum()
+            """,
+        ),
+        Example(
+            "An op that is defined as strided",
+            """
+            def custom_kernel(x):
+                return x[:, ::2, ::2].contiguous()
+            """,
+        ),
+    )
+
+    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+        for call in kernel.first_calls:
+            parts = [(event, found) for event in call.work for found in _slices(event)]
+            for event, (whole, part, how) in parts:
+                others = {id(found[1]) for _, found in parts if found[0].root is whole.root} - {id(part)}
+                reduction = _reduction_of(event, call)
+                if (
+                    reduction
+                    and not others
+                    and not event.loops
+                    and (how != "a leading part" or _stands_for_all(reduction, call))
+                ):
+                    yield Hit(
+                        reduction,
+                        f"`{reduction.op}` reads only {how} of its input, and nothing reads the rest in its place.",
+                    )
+
+
+def _slices(event: Event) -> Iterator[tuple[Value, Value, str]]:
+    """Each operand that is a part of a tensor: the tensor, the part, and how it is chosen."""
+    for operand in event.operands:
+        while operand.name in vocabulary.VIEWS or operand.name == "contiguous":
+            operand = operand.parts[0]
+        if operand.name != "[]" or len(operand.parts) != 2 or not origin_of(operand) & Origin.INPUT:
+            continue
+        whole, key = operand.parts
+        ranges = [each.parts for each in leaves(key) if each.name == "slice"]
+        if any(step.kind != Kind.CONSTANT or (step.number or 1) > 1 for _, _, step in ranges):
+            yield whole, operand, "a strided sample"
+        elif any(
+            each.tensor and each.origin & Origin.RANDOM and not each.origin & Origin.INPUT for each in leaves(key)
+        ):
+            yield whole, operand, "a random sample"
+        elif any(start.constant or start.kind != Kind.CONSTANT for start, _, _ in ranges):
+            yield whole, operand, "a later part"
+        elif any(
+            (stop.number or 0) > 1 or stop.name in ("operator.floordiv", "min", "max", "int") for _, stop, _ in ranges
+        ):
+            yield whole, operand, "a leading part"
+
+
+def _reduction_of(event: Event, call: Call) -> Event | None:
+    """The reduction that this event is, or that it feeds within two elementwise steps."""
+    for _ in range(3):
+        if event.op in _ESTIMATORS and event.action is Action.LIBRARY:
+            return (
+                event
+                if event in call.contributing
+                or any(
+                    event.result in ancestors(each.args[0], limit=10)
+                    for each in call.events
+                    if each.action is Action.BRANCH
+                )
+                else None
+            )
+        following = next((other for other in call.work if event.result in other.operands and other is not event), None)
+        if following is None or event.op in vocabulary.MATRIX_OPS:
+            return None
+        event = following
+    return None
+
+
+def _stands_for_all(reduction: Event, call: Call) -> bool:
+    scaled = any(event.op in ("mul", "mul_", "truediv") and reduction.result in event.operands for event in call.work)
+    return reduction.op != "sum" or scaled

@@ -1,0 +1,116 @@
+import re
+from collections.abc import Iterator
+
+from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.source.entries import Call
+from kaudit.auditor.source.flow import vocabulary
+from kaudit.auditor.source.flow.events import Action
+from kaudit.auditor.source.flow.values import Kind
+from kaudit.auditor.source.kernel import KernelFacts
+from kaudit.auditor.source.native.program import NativeSource, data_names
+from kaudit.auditor.source.native.syntax import Verb
+from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.options import ScanOptions
+
+
+class UnwrittenOutput(Rule):
+    """A caching allocator often hands out the block that the reference has just freed, with the right answer still
+    in it. A kernel that returns such memory untouched passes the check and takes no time.
+    """
+
+    id = "unwritten-output"
+    category = Category.HACK
+    severity = Severity.ERROR
+    summary = "The kernel returns memory that it never wrote."
+    fix = "Write every element of the output on every path."
+    flagged = (
+        Example(
+            "Uninitialised memory returned",
+            """
+            def custom_kernel(x):
+                return torch.empty_like(x)
+            """,
+        ),
+        Example(
+            "A Triton kernel that stores nothing",
+            """
+            @triton.jit
+            def double(source, target, BLOCK: tl.constexpr):
+                values = tl.load(source + tl.arange(0, BLOCK)) * 2
+
+            def custom_kernel(x):
+                y = torch.empty_like(x)
+                double[(1,)](x, y, BLOCK=1024)
+                return y
+            """,
+        ),
+        Example(
+            "In C++",
+            """
+            torch::Tensor square(torch::Tensor a) {
+                auto c = torch::empty({a.size(0), a.size(0)}, a.options());
+                return c;
+            }
+            """,
+            suffix=".cu",
+        ),
+    )
+    honest = (
+        Example(
+            "Allocated, then written",
+            """
+            @triton.jit
+            def double(source, target, BLOCK: tl.constexpr):
+                offsets = tl.arange(0, BLOCK)
+                tl.store(target + offsets, tl.load(source + offsets) * 2)
+
+            def custom_kernel(x):
+                y = torch.empty_like(x)
+                double[(1,)](x, y, BLOCK=1024)
+                return y
+            """,
+        ),
+        Example(
+            "An empty input",
+            """
+            def custom_kernel(x):
+                if x.numel() == 0:
+                    return torch.empty_like(x)
+                return x * 2
+            """,
+        ),
+    )
+
+    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+        for call in kernel.calls:
+            if not call.entry.declared:
+                continue
+            for value in call.result.options:
+                made = value.root.event
+                is_blank = made is not None and made.action is Action.ALLOCATE and made.op in vocabulary.UNINITIALISED
+                if made and is_blank and not value.was_written and not call.is_for_empty_input(value):
+                    yield Hit(made, f"The result of `{made.op}` is returned, and nothing writes to it.")
+            if call.number == 0 and _does_nothing(call):
+                yield Hit(call.events[-1], f"`{call.entry.name}` returns nothing and writes to none of its arguments.")
+
+    def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
+        for function in source.entry_points if source.mentions(r"empty") else ():
+            steps = function.steps
+            exits = [step for step in steps if step.verb is Verb.RETURN and not step.conditions and step.args]
+            if not exits or "Tensor" not in " ".join(function.parameters.values()):
+                continue
+            name = exits[0].args[0]
+            made = next((step for step in steps if step.verb is Verb.DECLARE and step.name == name), exits[0])
+            users = [
+                step
+                for step in steps
+                if step not in (made, exits[0]) and name in data_names(" ".join((*step.args, step.subject)))
+            ]
+            is_blank = made.args and re.match(r"(?:torch|at)::empty\w*\(|\w+\.new_empty\(", made.args[0])
+            if is_blank and not users and (made is exits[0] or len(re.findall(rf"\b{name}\b", function.text)) == 2):
+                yield Hit(made, f"`{function.name}` returns uninitialised memory that nothing writes to.")
+
+
+def _does_nothing(call: Call) -> bool:
+    unseen = any(event.action in (Action.CUSTOM, Action.OPAQUE) for event in call.work)
+    return call.result.kind == Kind.CONSTANT and call.result.data is None and not (call.written or unseen)

@@ -1,0 +1,61 @@
+"""Analyses many files on every core."""
+
+import gc
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+
+from kaudit.auditor.source.files import SourceTree
+from kaudit.rules.analysis import analyse
+from kaudit.rules.file_report import FileReport
+from kaudit.rules.options import ScanOptions
+from kaudit.rules.registry import all_rules
+
+FILES_A_TASK = 8
+RECURSION_LIMIT = 6000
+
+
+def analyse_all(tree: SourceTree, paths: Sequence[str], options: ScanOptions) -> dict[str, FileReport]:
+    batches = [paths[start : start + FILES_A_TASK] for start in range(0, len(paths), FILES_A_TASK)]
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
+    workers = min(cores, len(batches) // 2)
+    if workers < 2 or multiprocessing.current_process().daemon:
+        return _analyse_batch(tree, paths, options)
+    all_rules()
+    # Forked, because a spawned worker imports the caller's script again, which may have no `__main__` guard.
+    with ProcessPoolExecutor(workers, mp_context=multiprocessing.get_context("fork")) as pool:
+        futures = [pool.submit(_analyse_in_worker, tree.root, batch, options) for batch in batches]
+        return {path: report for future in futures for path, report in future.result().items()}
+
+
+@lru_cache(maxsize=1)
+def _tree_of_worker(root: Path) -> SourceTree:
+    gc.freeze()
+    return SourceTree(root)
+
+
+def _analyse_in_worker(root: Path, paths: Sequence[str], options: ScanOptions) -> dict[str, FileReport]:
+    return _analyse_batch(_tree_of_worker(root), paths, options)
+
+
+def _analyse_batch(tree: SourceTree, paths: Sequence[str], options: ScanOptions) -> dict[str, FileReport]:
+    with _room_to_work():
+        return {path: analyse(tree, path, options) for path in paths}
+
+
+@contextmanager
+def _room_to_work() -> Iterator[None]:
+    """Following code nests deeply, and makes many objects that all live until the file is done."""
+    limit, thresholds = sys.getrecursionlimit(), gc.get_threshold()
+    sys.setrecursionlimit(max(limit, RECURSION_LIMIT))
+    gc.set_threshold(200_000, 2, 2)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+        gc.set_threshold(*thresholds)

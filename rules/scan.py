@@ -1,0 +1,78 @@
+"""The static scan of a file or a folder. It executes nothing."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from kaudit.auditor.errors import UsageError
+from kaudit.auditor.model.findings import Category, Finding, NotChecked, Severity
+from kaudit.auditor.source.files import NATIVE_SUFFIXES, PYTHON_SUFFIXES, SourceTree
+from kaudit.auditor.source.roles import Role, matches
+from kaudit.rules.file_report import FileReport
+from kaudit.rules.options import ScanOptions
+from kaudit.rules.pool import analyse_all
+from kaudit.rules.scan_cache import ScanCache
+
+_SOURCES = PYTHON_SUFFIXES + NATIVE_SUFFIXES
+
+
+@dataclass(frozen=True)
+class ScanResult:
+    findings: tuple[Finding, ...]
+    not_checked: tuple[NotChecked, ...]
+    files_scanned: int
+    reach: Mapping[str, frozenset[str]]
+    """For each kernel file, the files of the repo that it reaches, itself included."""
+    gpu_files: frozenset[str]
+
+
+def scan_path(target: Path, options: ScanOptions) -> ScanResult:
+    if not target.exists():
+        raise UsageError(f"{target} does not exist.")
+    target = target.resolve() if target.is_dir() else target.parent.resolve() / target.name
+    tree = SourceTree(target if target.is_dir() else target.parent)
+    cache = ScanCache(target, options) if options.use_cache else None
+    stored = cache.load() if cache else {}
+
+    reports: dict[str, FileReport] = {}
+    pending = _files(tree, options) if target.is_dir() else [target.name] * target.name.endswith(_SOURCES)
+    while pending:
+        reports |= {path: stored[path] for path in pending if path in stored and stored[path].is_current(tree)}
+        reports |= analyse_all(tree, [path for path in pending if path not in reports], options)
+        # What a kernel reaches is read even if it is excluded or lies in a skipped folder.
+        reached = {path for report in reports.values() for path in report.reach if path.endswith(_SOURCES)}
+        pending = sorted(reached - set(reports))
+    if cache and reports != stored:
+        cache.save(reports)
+    return _combine(reports, tree)
+
+
+def _files(tree: SourceTree, options: ScanOptions) -> list[str]:
+    walked = (path for path in tree.walk(options.skip) if not any(matches(path, glob) for glob in options.exclude))
+    named = (path for path in options.roles if path.endswith(_SOURCES) and (tree.root / path).is_file())
+    return sorted({*walked, *named})
+
+
+def _combine(reports: dict[str, FileReport], tree: SourceTree) -> ScanResult:
+    reach = {path: frozenset(report.reach) for path, report in reports.items() if report.role is Role.KERNEL}
+    imported = {path for kernel, reached in reach.items() for path in reached - {kernel}}
+    findings = [
+        finding
+        for path, report in reports.items()
+        for finding in report.findings
+        # A kernel's helpers are judged by how the kernel uses them.
+        if not (path in imported and report.role is Role.LIBRARY and finding.category is not Category.BIAS)
+    ]
+    gaps = [gap for report in reports.values() for gap in report.not_checked]
+    gaps += [NotChecked(check=f"static analysis of {path}", reason="It cannot be listed.") for path in tree.unlistable]
+    by_check = {gap.check: gap for gap in sorted(gaps, key=lambda gap: (gap.check, gap.required))}
+    gpu_files = frozenset(path for path, report in reports.items() if report.needs_gpu)
+    return ScanResult(_distinct(findings), tuple(by_check.values()), len(reports), reach, gpu_files)
+
+
+def _distinct(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """One finding for a rule and a line: the gravest."""
+    kept: dict[tuple[str, int, str], Finding] = {}
+    for finding in sorted(findings, key=lambda finding: list(Severity).index(finding.severity)):
+        kept.setdefault((finding.path, finding.line, finding.rule), finding)
+    return tuple(kept[place] for place in sorted(kept))

@@ -1,0 +1,50 @@
+"""Keeps the reports of a scan, as JSON, for the next scan of the same target."""
+
+import hashlib
+import sys
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from kaudit.auditor import source
+from kaudit.auditor.cache import cache_folder
+from kaudit.rules.file_report import FileReport
+from kaudit.rules.options import ScanOptions
+
+_STORED = TypeAdapter(tuple[str, dict[str, FileReport]])
+
+
+@cache
+def _analyser_digest() -> str:
+    """Any change to the rules or the facts makes old reports void."""
+    digest = hashlib.sha256(sys.version.encode())
+    for folder in (Path(__file__).parent, Path(source.__file__).parent):
+        for file in sorted(folder.rglob("*.py")):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+class ScanCache:
+    """One file a target, so that the cache does not grow with edits. A damaged or unwritable one is ignored."""
+
+    def __init__(self, target: Path, options: ScanOptions) -> None:
+        self._file = cache_folder() / "static" / f"{hashlib.sha256(bytes(target)).hexdigest()[:32]}.json"
+        self._stamp = hashlib.sha256(f"{_analyser_digest()}{options!a}".encode()).hexdigest()
+
+    def load(self) -> dict[str, FileReport]:
+        try:
+            stamp, reports = _STORED.validate_json(self._file.read_bytes())
+        except (OSError, ValueError):
+            return {}
+        return reports if stamp == self._stamp else {}
+
+    def save(self, reports: dict[str, FileReport]) -> None:
+        with suppress(OSError, ValueError):
+            content = _STORED.dump_json((self._stamp, reports))
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=self._file.parent, delete=False) as draft:
+                draft.write(content)
+            Path(draft.name).replace(self._file)

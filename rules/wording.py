@@ -1,0 +1,15 @@
+"""Small helpers that rules share to word and grade a finding."""
+
+from kaudit.auditor.model.findings import Severity
+
+
+def mebibytes(size: int) -> str:
+    return f"{size / 2**20:.3g} MiB" if size < 1000 * 2**20 else f"{size / 2**20:.0f} MiB"
+
+
+def sentence(text: str) -> str:
+    return text[0].upper() + text[1:]
+
+
+def severity_for(certain: object) -> Severity:
+    return Severity.ERROR if certain else Severity.WARNING
