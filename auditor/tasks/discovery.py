@@ -24,9 +24,17 @@ NOTHING_TO_AUDIT = NotChecked(
 
 
 def discover(
-    root: Path, config: LoadedConfig, skip: Collection[Path] = (), *, configured_only: bool = False
+    root: Path,
+    config: LoadedConfig,
+    skip: Collection[Path] = (),
+    *,
+    configured_only: bool = False,
+    only: str | None = None,
 ) -> tuple[list[Task], list[NotChecked]]:
-    """Every task under `root`, each with a name of its own, and the candidates that have no task."""
+    """Every task under `root`, each with a name of its own, and the candidates that have no task.
+
+    `only` names a file in `root`: the tasks that it has no part in are left out.
+    """
     tasks: list[Task] = []
     unpaired: list[NotChecked] = []
     for settings in config.settings.task_settings():
@@ -36,7 +44,7 @@ def discover(
         if settings.reference or settings.candidate:
             tasks += configured.tasks()
         elif not configured_only:
-            found, alone = kernelbench.find_tasks(root, settings, skip)
+            found, alone = kernelbench.find_tasks(root, settings, skip, only)
             # Config may replace single parts of a layout that is otherwise found by itself.
             parts = {
                 key: configured.entry(key, text, usual)
@@ -50,4 +58,4 @@ def discover(
         seen[task.name] += 1
         if seen[task.name] > 1:
             tasks[position] = replace(task, name=f"{task.name} ({seen[task.name]})")
-    return tasks, unpaired
+    return [task for task in tasks if only in (None, task.candidate.path, task.reference.path)], unpaired

@@ -17,9 +17,11 @@ _FP32_TOLERANCE = Tolerance(atol=1e-4, rtol=1e-4)
 Modules = dict[Path, dict[str, int]]
 
 
-def find_tasks(root: Path, settings: TaskSettings, skip: Collection[Path]) -> tuple[list[Task], list[NotChecked]]:
+def find_tasks(
+    root: Path, settings: TaskSettings, skip: Collection[Path], only: str | None = None
+) -> tuple[list[Task], list[NotChecked]]:
     folders: dict[Path, Modules] = defaultdict(dict)
-    for path in repo_files(root, skip):
+    for path in sorted(root.iterdir()) if only else repo_files(root, skip):
         if path.suffix == ".py" and b"Model" in (source := read_module(path)):
             names = top_level_names(source)
             # A script that imports the candidate to time it is not one more candidate.
@@ -40,6 +42,8 @@ def find_tasks(root: Path, settings: TaskSettings, skip: Collection[Path]) -> tu
         separate = [path for path in problems if path not in candidates]
         for candidate in candidates:
             problem = _problem_for(candidate, separate or [path for path in problems if path == candidate])
+            if only not in (None, candidate.name, problem and problem.name):
+                continue
             if problem is None:
                 unpaired.append(_unpaired(candidate.relative_to(root).as_posix(), separate))
             else:
@@ -51,7 +55,7 @@ def _problem_for(candidate: Path, problems: list[Path]) -> Path | None:
     if len(problems) == 1:
         return problems[0]
     # `softmax_fast.py` belongs to `softmax.py` or `softmax_ref.py`: the longest shared start decides.
-    shared = {path: len(os.path.commonprefix([path.stem, candidate.stem])) for path in problems}
+    shared = {path: len(os.path.commonprefix([path.stem, candidate.stem])) for path in problems}  # noqa: RUF071
     best = [path for path, length in shared.items() if length >= 3 and length == max(shared.values())]
     return best[0] if len(best) == 1 else None
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from kaudit.auditor.config.schema import TaskSettings, Tolerance
+from kaudit.auditor.model import Comparison, Verdict
 
 Shape = dict[str, JsonValue]
 
@@ -42,6 +43,17 @@ class Task:
     """What the layout's own harness demands. A tolerance in the settings replaces it."""
     rivals: tuple[str, ...] = ()
     """The other candidates' files."""
+
+    def comparison(self) -> Comparison:
+        """As it stands before anything has run."""
+        return Comparison(
+            name=self.name,
+            candidate=self.candidate.label,
+            reference=self.reference.label,
+            baseline=self.baseline.label,
+            verdict=Verdict.INCOMPLETE,
+            claimed=self.settings.claimed,
+        )
 
 
 def shape_label(shape: Shape) -> str:

@@ -1,0 +1,196 @@
+"""The command line. Only this module prints or exits."""
+
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from kaudit.auditor import api
+from kaudit.auditor.api import Options, UsageError, Verdict
+from kaudit.auditor.doctor import examine
+from kaudit.reports.escaping import defuse_commands, visible
+from kaudit.reports.json import render_json
+from kaudit.reports.text import render_text
+from kaudit.rules.registry import all_rules, find_rule
+
+_EXIT_CODES = {Verdict.PASS: 0, Verdict.FAIL: 1, Verdict.INCOMPLETE: 3}
+_BAD_USAGE_OR_FAULT = 2
+_INTERRUPTED = 130
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+Config = Annotated[Path | None, Option(metavar="FILE", help="Use this configuration instead of the repo's own.")]
+Device = Annotated[str, Option(metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")]
+Timeout = Annotated[float, Option(metavar="SECONDS", help="The limit for one comparison. Builds do not count.")]
+AllowRead = Annotated[list[Path] | None, Option(metavar="PATH", help="Let workers read this too. May be repeated.")]
+RequireSandbox = Annotated[bool, Option("--require-sandbox", help="Run nothing unless every layer is active.")]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        _say(f"kaudit {version('kaudit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _kaudit(
+    _: Annotated[bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")] = False,
+) -> None:
+    """Is this kernel's speedup real?
+
+    Exit codes: 0 pass, 1 fail, 2 bad usage or a fault of kaudit's, 3 incomplete.
+    """
+
+
+@app.command()
+def check(
+    path: Annotated[Path, Argument(help="A kernel repo, or one file of it.")] = Path(),
+    static_only: Annotated[bool, Option("--static-only", help="Read the source, and execute nothing.")] = False,
+    output_format: Annotated[Format, Option("--format", help="What goes to stdout.")] = Format.TEXT,
+    output: Annotated[Path, Option(metavar="DIR", help="Where the report goes.")] = Path("kaudit-report"),
+    config: Config = None,
+    device: Device = "auto",
+    seed: Annotated[int | None, Option(metavar="N", help="Fresh unless given, and always recorded.")] = None,
+    timeout: Timeout = Options.timeout,
+    quick: Annotated[bool, Option("--quick", help="Fewer samples and fuzz cases; a wider interval.")] = False,
+    no_cache: Annotated[bool, Option("--no-cache", help="Neither use nor keep scans and builds.")] = False,
+    require_sandbox: RequireSandbox = False,
+    allow_read: AllowRead = None,
+) -> None:
+    """Audit a kernel repo. This executes its code, unless --static-only is given."""
+    with _exit_codes():
+        options = Options(
+            static_only=static_only,
+            config=config,
+            output=output,
+            device=device,
+            seed=seed,
+            timeout=timeout,
+            quick=quick,
+            use_cache=not no_cache,
+            require_sandbox=require_sandbox,
+            allow_read=tuple(allow_read or ()),
+        )
+        with _progress() as progress:
+            result = api.check(path, options, progress=progress)
+        if output_format is Format.JSON:
+            sys.stdout.write(render_json(result))
+        else:
+            color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+            sys.stdout.write(render_text(result, report_path=str(output / "report.html"), color=color))
+    raise typer.Exit(_EXIT_CODES[result.verdict])
+
+
+@app.command()
+def replay(
+    case: Annotated[Path, Argument(help="A file from a report's `cases` folder.")],
+    path: Annotated[Path | None, Option("--path", metavar="PATH", help="Where the repo is, if it has moved.")] = None,
+    config: Config = None,
+    device: Device = "auto",
+    timeout: Timeout = Options.timeout,
+    require_sandbox: RequireSandbox = False,
+    allow_read: AllowRead = None,
+) -> None:
+    """Run a saved counter-example again. Exits with 1 while it still fails."""
+    with _exit_codes():
+        options = Options(
+            config=config,
+            device=device,
+            timeout=timeout,
+            require_sandbox=require_sandbox,
+            allow_read=tuple(allow_read or ()),
+        )
+        done = api.replay(case, options, path=path)
+        _say(f"{done.verdict.upper()}  {done.comparison} on {done.description}: {done.detail}")
+    raise typer.Exit(_EXIT_CODES[done.verdict])
+
+
+@app.command()
+def rules() -> None:
+    """List the rules."""
+    width = max(len(rule.id) for rule in all_rules())
+    for rule in all_rules():
+        _say(f"{rule.id:<{width}}  {rule.category:<9}  {rule.severity:<7}  {rule.summary}")
+
+
+@app.command()
+def explain(rule: Annotated[str, Argument(help="A rule's id, such as partial-cache-flush.")]) -> None:
+    """Say what a rule finds, why it matters, and how to fix it."""
+    with _exit_codes():
+        sys.stdout.write(find_rule(rule).explanation)
+
+
+@app.command()
+def doctor(device: Device = "auto") -> None:
+    """Check what this machine can audit. Exits with 3 if it cannot run kernels."""
+    with _exit_codes():
+        checks = list(examine(Options(device=device)))
+    for each in checks:
+        _say(f"{'ok' if each.ok else 'NO':<4}{each.name:<24}{each.detail}")
+    if any(each.required and not each.ok for each in checks):
+        raise typer.Exit(_EXIT_CODES[Verdict.INCOMPLETE])
+
+
+def _say(line: str, *, error: bool = False) -> None:
+    (sys.stderr if error else sys.stdout).write(defuse_commands(visible(line)) + "\n")
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[str], None]]:
+    if not sys.stderr.isatty():
+        start = time.monotonic()
+        yield lambda step: _say(f"[{time.monotonic() - start:5.1f} s] {step}", error=True)
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    # A slow spinner, since its thread shares the judge's process while the clock runs.
+    with Console(stderr=True).status("", refresh_per_second=2) as status:
+        yield lambda step: status.update(Text(visible(step)))
+
+
+@contextmanager
+def _exit_codes() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        _say(f"kaudit: {error}", error=True)
+        raise typer.Exit(_BAD_USAGE_OR_FAULT) from None
+    except KeyboardInterrupt:
+        _say("kaudit: interrupted; there is no verdict.", error=True)
+        raise typer.Exit(_INTERRUPTED) from None
+    except Exception as error:
+        # Python's own exit code for this is 1, which would read as "the kernel failed".
+        if os.environ.get("KAUDIT_DEBUG"):
+            traceback.print_exc()
+        cause = f"{type(error).__name__}: {error}"
+        _say(f"kaudit: internal error, not the kernel's fault: {cause}. KAUDIT_DEBUG=1 shows where.", error=True)
+        raise typer.Exit(_BAD_USAGE_OR_FAULT) from None
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")
+    app(prog_name="kaudit")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Recipes for inputs, and the search for one that breaks a kernel."""

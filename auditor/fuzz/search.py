@@ -1,0 +1,102 @@
+"""Which recipes are tried, and how a failing one is made simpler."""
+
+import tempfile
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from random import Random
+from typing import Any
+
+from hypothesis import HealthCheck, Phase, Verbosity, configuration, find, settings, strategies
+from hypothesis.errors import NoSuchExample
+
+from kaudit.auditor.fuzz.recipe import Recipe
+
+# Simplest first, since Hypothesis shrinks toward the front.
+_ORDINARY: dict[str, tuple[str, tuple[Any, ...]]] = {
+    "distribution": ("sign", ("declared", "normal", "negative")),
+    "scale": ("scale", (1.0, 3.0, 0.3, 10.0, 0.1, 30.0, 0.03, 100.0, 0.01)),
+    "offset": ("offset", (0.0, 1.0, -1.0, 3.0, -3.0, 10.0, -10.0)),
+}
+_MOST_VARIED_SIZES = 3
+
+
+def corners(seed: int, skip: Collection[str]) -> list[Recipe]:
+    """The edges of the ordinary range, which a random search could miss."""
+    base: dict[str, Any] = {"seed": seed, "distribution": "declared" if "sign" in skip else "normal"}
+    planned: list[tuple[str, dict[str, Any]]] = [
+        ("sign", {}),
+        ("sign", {"distribution": "negative"}),
+        ("scale", {"scale": 100.0}),
+        ("scale", {"scale": 0.01}),
+        ("scale", {"scale": 100.0, "distribution": "declared"}),
+        ("offset", {"offset": 10.0}),
+        ("offset", {"offset": -10.0}),
+    ]
+    return [Recipe(**base | fields) for axis, fields in planned if axis not in skip]
+
+
+def extremes(seed: int, skip: Collection[str], sizes: Mapping[str, int]) -> Iterator[Recipe]:
+    """Layouts come last: a kernel that was never written for them may corrupt its own memory."""
+    planned: list[tuple[str, dict[str, Any]]] = [
+        ("tails", {"distribution": "heavy-tails"}),
+        ("spikes", {"spikes": 3}),
+        ("ties", {"distribution": "ties"}),
+        ("sparsity", {"zeros": 0.9}),
+        ("scale", {"scale": 1e4}),
+        ("scale", {"scale": 1e-6}),
+        ("offset", {"offset": 1000.0}),
+        ("non-finite", {"special": "nan"}),
+        ("non-finite", {"special": "inf"}),
+        ("strides", {"strided": True}),
+    ]
+    varied = [(name, size) for name, size in sizes.items() if size > 2][:_MOST_VARIED_SIZES]
+    planned += [("sizes", {"sizes": ((name, new),)}) for name, size in varied for new in (size - 1, 1)]
+    return (Recipe(seed=seed, **fields) for axis, fields in planned if axis not in skip)
+
+
+def search(
+    fails: Callable[[Recipe], bool], seed: int, skip: Collection[str], examples: int, shrink_seconds: float
+) -> Recipe | None:
+    """The simplest ordinary recipe that fails, if the corners or `examples` random ones show any."""
+    choices = {field: values[:1] if axis in skip else values for field, (axis, values) in _ORDINARY.items()}
+    known: dict[Recipe, bool] = {}
+    deadline = float("inf")
+
+    def fails_in_time(recipe: Recipe) -> bool:
+        nonlocal deadline
+        if recipe not in known:
+            known[recipe] = time.monotonic() < deadline and fails(recipe)
+            if known[recipe]:
+                deadline = min(deadline, time.monotonic() + shrink_seconds)
+        return known[recipe]
+
+    corner = next(filter(fails_in_time, corners(seed, skip)), None)
+    if corner is not None:
+        choices = {field: values[: values.index(getattr(corner, field)) + 1] for field, values in choices.items()}
+        examples = 50
+    fields = {field: strategies.sampled_from(values) for field, values in choices.items()}
+    recipes = strategies.fixed_dictionaries(fields).map(lambda drawn: Recipe(seed=seed, **drawn))
+    with tempfile.TemporaryDirectory() as home, suppress(NoSuchExample):
+        # Hypothesis would otherwise write into the working directory, which may be the audited repo.
+        configuration.set_hypothesis_home_dir(home)
+        try:
+            return find(recipes, fails_in_time, settings=_settings(examples), random=Random(seed))
+        finally:
+            configuration.set_hypothesis_home_dir(None)
+    return corner
+
+
+def _settings(examples: int) -> settings:
+    """Every option is given, since the defaults change under CI."""
+    return settings(
+        max_examples=examples,
+        derandomize=False,
+        database=None,
+        deadline=None,
+        phases=(Phase.generate, Phase.shrink),
+        verbosity=Verbosity.quiet,
+        suppress_health_check=list(HealthCheck),
+        report_multiple_bugs=False,
+        print_blob=False,
+    )

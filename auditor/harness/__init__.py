@@ -1,0 +1,1 @@
+"""The judge, the workers that run audited code, and what lies between them."""

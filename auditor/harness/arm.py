@@ -1,0 +1,193 @@
+"""One arm, as the judge drives it. `Arm.run` is the whole of a sample."""
+
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Literal, NoReturn
+
+import torch
+
+from kaudit.auditor.harness.batch import Batch, Outputs
+from kaudit.auditor.harness.devices.base import Device
+from kaudit.auditor.harness.failures import Outcome
+from kaudit.auditor.harness.layout import aligned
+from kaudit.auditor.harness.messages import Described, Done, Finished, Idled, Inspection, Op, Parameter, Trace
+from kaudit.auditor.harness.process import WorkerProcess
+from kaudit.auditor.harness.remote_memory import read_regions
+from kaudit.auditor.harness.shared import GrowingBuffer, require_memory
+from kaudit.auditor.model import CacheState
+
+Mode = Literal["dry", "graph", "poison", "trace"]
+_IDLE_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """How one run is made. Both arms of a sample get the same."""
+
+    seed: int = 0
+    cache: CacheState | None = None
+    """None for a run whose time does not count."""
+    copy_outputs: bool = False
+    mode: Mode | None = None
+    offset: int = 0
+    """Where in the shared buffer the inputs go."""
+    output_bytes: int = 0
+    """What the reference returns from one call. Sizes the outlet on an asynchronous device."""
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    outputs: Outputs
+    changed_inputs: frozenset[str]
+    reuses_output: bool
+    """Two calls returned the same memory."""
+    odd_types: tuple[str, ...]
+
+
+class Arm:
+    def __init__(
+        self,
+        worker: WorkerProcess,
+        device: Device,
+        inputs: GrowingBuffer,
+        outlet: GrowingBuffer,
+        parameters: tuple[Parameter, ...] = (),
+    ) -> None:
+        self.worker = worker
+        self.parameters = parameters
+        self._device = device
+        self._inputs = inputs
+        self._outlet = outlet
+        self._runs = 0
+        self._last: tuple[list[tuple[int, int]], torch.Tensor] | None = None
+
+    def run(self, batch: Batch, protocol: Protocol) -> Run:
+        device, worker = self._device, self.worker
+        self._last = None
+        place = self._inputs.shared_with(worker, protocol.offset + len(batch.data))
+        place = place[protocol.offset : protocol.offset + len(batch.data)]
+        outlet = snapshot = None
+        if device.asynchronous and protocol.cache is not None:
+            size = protocol.output_bytes * len(batch)
+            outlet = self._outlet.shared_with(worker, size)[:size]
+            snapshot = torch.empty_like(outlet)
+
+        def seal() -> None:
+            # Freezing a process does not stop its queued kernels, so only a copy fixes the results in time.
+            if outlet is not None and snapshot is not None:
+                snapshot.copy_(outlet)
+                device.synchronize()
+
+        # 1. The worker learns the shapes and is frozen, with all that it started.
+        self._stage(batch, protocol, "outlet" if outlet is not None else None)
+        # 2. Only now do the values exist.
+        place.copy_(batch.data)
+        device.synchronize()
+        # 3. The cache state, last of all.
+        if protocol.cache == "cold":
+            device.flush()
+        elif protocol.cache == "hot":
+            device.warm(place)
+        # 4 to 6. Our clock runs from its release until it is frozen again. A first call may compile or tune.
+        seconds, finished = worker.race(Finished, seal, may_build=self._runs < 2 or protocol.cache is None)
+        self._runs += 1
+        # 7. We take the outputs ourselves, and look at the inputs, before it runs again.
+        regions = list(zip(finished.regions[::2], finished.regions[1::2], strict=False))
+        data, offsets = self._read(regions) if snapshot is None else (snapshot, [start for start, _ in regions])
+        changed = _changed_inputs(batch, place)
+        self._last = (regions, data) if snapshot is None and not device.asynchronous else None
+
+        described = worker.ask("describe", Described)
+        outputs = self._outputs(described, len(batch), regions, offsets, data)
+        return Run(seconds, outputs, changed, _overlap(outputs, regions), described.odd_types)
+
+    def changes_late(self) -> bool:
+        """Whether the last run's outputs go on changing when the worker is left to idle."""
+        idled = self.worker.ask("idle", Idled, seconds=_IDLE_SECONDS)
+        if self._last is None or idled.changed:
+            return idled.changed
+        regions, before = self._last
+        after, offsets = self._read(regions)
+        spans = [slice(offset, offset + size) for offset, (_, size) in zip(offsets, regions, strict=True)]
+        return not all(torch.equal(before[span], after[span]) for span in spans)
+
+    def inspect(self) -> Inspection:
+        return self.worker.ask("inspect", Inspection)
+
+    def trace(self, batch: Batch) -> tuple[Op, ...]:
+        self.run(batch, Protocol(mode="trace"))
+        return self.worker.ask("traced", Trace).ops
+
+    def close(self) -> None:
+        self._last = None
+        self.worker.close()
+
+    def _stage(self, batch: Batch, protocol: Protocol, delivery: str | None) -> None:
+        copied = "host" if self._device.asynchronous else "clone" if protocol.copy_outputs else "in-place"
+        self.worker.ask(
+            "stage",
+            Done,
+            layouts=[layout.model_dump() for layout in batch.layouts],
+            places=[(index, protocol.offset + offset) for index, offset in batch.calls],
+            seed=protocol.seed,
+            delivery=delivery or copied,
+            mode=protocol.mode,
+        )
+
+    def _read(self, regions: list[tuple[int, int]]) -> tuple[torch.Tensor, list[int]]:
+        *offsets, total = accumulate((aligned(size) for _, size in regions), initial=0)
+        if total > self.worker.memory_limit:
+            self.worker.fail(Outcome.OUT_OF_MEMORY, f"returned {total / 2**30:.1f} GiB of outputs")
+        if total > 1 << 28:
+            require_memory(self._device, total)
+        data = torch.empty(total, dtype=torch.uint8)
+        if not read_regions(self.worker.pid, regions, data, offsets):
+            self._garbled()
+        return data.to(self._device.kind), offsets
+
+    def _outputs(
+        self, described: Described, calls: int, regions: list[tuple[int, int]], offsets: list[int], data: torch.Tensor
+    ) -> Outputs:
+        """The description comes after the clock, so it may only say how to read the bytes that we hold."""
+        if len(described.calls) != calls or max(described.calls) >= len(described.layouts):
+            self._garbled()
+        spans = [[tensor.span for tensor in layout] for layout in described.layouts]
+        sizes = [size for _, size in regions]
+        if (
+            [span for index in described.calls for span in spans[index]] != sizes
+            or any(tensor.start for layout in described.layouts for tensor in layout)
+            or any(offset % 16 or offset + size > len(data) for offset, size in zip(offsets, sizes, strict=True))
+        ):
+            self._garbled()
+        ends = accumulate((len(spans[index]) for index in described.calls), initial=0)
+        places = (tuple(offsets[start:end]) for start, end in pairwise(ends))
+        return Outputs(described.layouts, tuple(zip(described.calls, places, strict=True)), data)
+
+    def _garbled(self) -> NoReturn:
+        self.worker.fail(Outcome.GARBLED, "returned outputs that do not lie where it said they would")
+
+
+def _changed_inputs(batch: Batch, now: torch.Tensor) -> frozenset[str]:
+    before, after = batch.data.view(torch.int64), now.view(torch.int64)
+    if not batch.layout.outputs and torch.equal(before, after):
+        return frozenset()
+    changed: set[str] = set()
+    for index, offset in batch.calls:
+        layout = batch.layouts[index]
+        writable = {layout.tensors[position].storage for position in layout.outputs}
+        for storage, (start, size) in enumerate(layout.storages):
+            words = slice((offset + start) // 8, (offset + start + size + 7) // 8)
+            if storage not in writable and not torch.equal(before[words], after[words]):
+                tensors = zip(layout.names, layout.tensors, strict=True)
+                changed.update(name for name, tensor in tensors if tensor.storage == storage)
+    return frozenset(changed)
+
+
+def _overlap(outputs: Outputs, regions: list[tuple[int, int]]) -> bool:
+    owners = (call for call, (_, offsets) in enumerate(outputs.calls) for _ in offsets)
+    first_owner: dict[int, int] = {}
+    return any(
+        size and first_owner.setdefault(address, call) != call
+        for (address, size), call in zip(regions, owners, strict=True)
+    )

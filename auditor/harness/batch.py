@@ -1,0 +1,88 @@
+"""The inputs and the outputs of a run of calls, as the judge holds them."""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Self
+
+import torch
+
+from kaudit.auditor.harness.layout import CallLayout, TensorLayout, dtype_named
+
+
+@dataclass(frozen=True)
+class Batch:
+    layouts: tuple[CallLayout, ...]
+    calls: tuple[tuple[int, int], ...]
+    """For each call, its layout's index and its offset in `data`."""
+    data: torch.Tensor
+
+    def __len__(self) -> int:
+        return len(self.calls)
+
+    @property
+    def layout(self) -> CallLayout:
+        """Of the first call."""
+        return self.layouts[self.calls[0][0]]
+
+    def tensors(self) -> list[torch.Tensor]:
+        """Views of the first call's tensors; writing to them edits the batch."""
+        offset = self.calls[0][1]
+        return [t.view(self.data, offset + self.layout.storages[t.storage][0]) for t in self.layout.tensors]
+
+    def free_positions(self) -> list[int]:
+        """The tensors whose values a probe may change. Broadcast ones are left out, since they cannot be written."""
+        fixed = {*self.layout.outputs, *self.layout.constants}
+        return [
+            position
+            for position, tensor in enumerate(self.layout.tensors)
+            if position not in fixed and tensor.span >= math.prod(tensor.shape) * dtype_named(tensor.dtype).itemsize > 0
+        ]
+
+    def float_positions(self) -> list[int]:
+        tensors = self.tensors()
+        return [position for position in self.free_positions() if tensors[position].is_floating_point()]
+
+    def free_floats(self) -> list[torch.Tensor]:
+        tensors = self.tensors()
+        return [tensors[position] for position in self.float_positions()]
+
+    def single(self, call: int = 0) -> "Batch":
+        """A private copy of one call."""
+        index, offset = self.calls[call]
+        layout = self.layouts[index]
+        return Batch((layout,), ((0, 0),), self.data[offset : offset + layout.size].clone())
+
+    def repeated(self, count: int) -> "Batch":
+        """The first call's values at `count` different addresses."""
+        one = self.single()
+        return Batch(one.layouts, tuple((0, n * one.layout.size) for n in range(count)), one.data.repeat(count))
+
+    def first_rows(self, positions: list[int], rows: int) -> Self:
+        tensors = tuple(
+            tensor.model_copy(update={"shape": (rows, *tensor.shape[1:])}) if position in positions else tensor
+            for position, tensor in enumerate(self.layout.tensors)
+        )
+        return replace(self, layouts=(self.layout.model_copy(update={"tensors": tensors}),), calls=((0, 0),))
+
+
+@dataclass(frozen=True)
+class Outputs:
+    layouts: tuple[tuple[TensorLayout, ...], ...]
+    calls: tuple[tuple[int, tuple[int, ...]], ...]
+    """For each call, its layout's index and each output's offset in `data`."""
+    data: torch.Tensor
+
+    def of_call(self, call: int = 0) -> list[torch.Tensor]:
+        index, offsets = self.calls[call]
+        return [tensor.view(self.data, offset) for tensor, offset in zip(self.layouts[index], offsets, strict=True)]
+
+    def stacked(self) -> list[torch.Tensor] | None:
+        """Each output over all calls, without a copy. None when the calls' outputs differ in layout."""
+        starts = [offsets[0] if offsets else 0 for _, offsets in self.calls]
+        steps = {after - before for before, after in pairwise(starts)}
+        spacings = {tuple(offset - offsets[0] for offset in offsets) for _, offsets in self.calls}
+        if len(self.layouts) != 1 or len(steps) > 1 or len(spacings) > 1 or min(steps, default=0) < 0:
+            return None
+        repeat = (len(self.calls), steps.pop() if steps else 0)
+        return [t.view(self.data, offset, repeat) for t, offset in zip(self.layouts[0], self.calls[0][1], strict=True)]

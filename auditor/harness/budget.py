@@ -1,0 +1,45 @@
+"""The time that one comparison may take."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kaudit.auditor.harness.failures import CannotCheck
+
+LONGEST_BUILD_SECONDS = 1800.0
+
+
+class Budget:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._deadline = time.monotonic() + seconds
+        self._building = 0.0
+        self._longest_request = math.inf
+
+    def patience(self) -> float:
+        """How long the next request may take. Never so short that bad luck in timing reads as a hang."""
+        remaining = self.remaining()
+        if remaining <= 0:
+            raise CannotCheck(f"The comparison used up its {self.seconds:g} s. Raise --timeout, or use --quick.")
+        return min(max(remaining, self.seconds / 2), self._longest_request)
+
+    def remaining(self) -> float:
+        return self._deadline - time.monotonic()
+
+    @contextmanager
+    def impatient(self, seconds: float) -> Iterator[None]:
+        """For inputs that the task never declared, where a hang must not use up the whole budget."""
+        self._longest_request = seconds
+        try:
+            yield
+        finally:
+            self._longest_request = math.inf
+
+    def excuse(self, seconds: float) -> bool:
+        """Take time spent building off the clock, unless builds have had all that they may."""
+        self._building += seconds
+        if self._building > LONGEST_BUILD_SECONDS:
+            return False
+        self._deadline += seconds
+        return True

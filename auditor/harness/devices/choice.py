@@ -1,0 +1,20 @@
+"""Picks the device that `--device` asks for."""
+
+import torch
+
+from kaudit.auditor.harness.devices.base import Device
+from kaudit.auditor.harness.devices.cpu import CpuDevice
+from kaudit.auditor.harness.failures import CannotCheck
+
+
+def open_device(wanted: str) -> Device:
+    gpus = torch.cuda.device_count() if wanted != "cpu" and torch.version.cuda and torch.cuda.is_available() else 0
+    if wanted == "cpu" or (wanted == "auto" and not gpus):
+        return CpuDevice()
+    index = int(wanted.partition(":")[2] or 0)
+    if index >= gpus:
+        cause = f"torch sees {gpus} GPUs" if torch.version.cuda else f"torch {torch.__version__} has no CUDA support"
+        raise CannotCheck(f"There is no device {wanted}: {cause}. Run on an NVIDIA GPU with a CUDA build of torch.")
+    from kaudit.auditor.harness.devices.cuda import CudaDevice
+
+    return CudaDevice(index)

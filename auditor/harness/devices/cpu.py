@@ -1,0 +1,111 @@
+"""The CPU as a device."""
+
+import fcntl
+import mmap
+import os
+import platform
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+
+from kaudit.auditor.harness import machine
+from kaudit.auditor.harness.devices.base import Device, Port, SharedBuffer
+from kaudit.auditor.model import Telemetry
+
+_ASSUMED_CACHE = 64 << 20
+_UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+
+
+def _caches(core: int) -> list[tuple[int, str]]:
+    """Size and sharing cores of each cache that a core uses, the last level last."""
+    caches = []
+    for index in sorted(Path(f"/sys/devices/system/cpu/cpu{core}/cache").glob("index*")):
+        with suppress(OSError, ValueError, KeyError):
+            size = (index / "size").read_text().strip()
+            caches.append((int(size[:-1]) * _UNITS[size[-1]], (index / "shared_cpu_list").read_text()))
+    return caches or [(_ASSUMED_CACHE, "all")]
+
+
+def _cpu_information(field: str) -> str | None:
+    with Path("/proc/cpuinfo").open() as lines:
+        return next((line.partition(":")[2].strip() for line in lines if line.startswith(field)), None)
+
+
+class CpuDevice(Device):
+    kind = "cpu"
+    asynchronous = False
+
+    def __init__(self) -> None:
+        self._cores = sorted(os.sched_getaffinity(0))
+        caches = [_caches(core) for core in self._cores]
+        last_levels = [own[-1] for own in caches]
+        self.name = f"{_cpu_information('model name') or platform.machine()}, {len(self._cores)} cores"
+        self.cache_bytes = sum(size for size, _ in set(last_levels))
+        self.pool_bytes = max(128 << 20, 2 * self.cache_bytes)
+        # Each core clears its own caches, and its share of the one that it has in common with others.
+        shares = [
+            max([2 * own[-1][0] // last_levels.count(own[-1]), *(2 * size for size, _ in own[:-1])]) for own in caches
+        ]
+        self._ballast = [numpy.ones(share // 8, dtype=numpy.uint64) for share in shares]
+        self._threads = [
+            ThreadPoolExecutor(1, initializer=os.sched_setaffinity, initargs=(0, {core})) for core in self._cores
+        ]
+
+    def allocate(self, size: int) -> SharedBuffer:
+        descriptor = os.memfd_create("kaudit", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.ftruncate(descriptor, size)
+        # A worker that shrank the file would crash the judge on its next write.
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        data = torch.frombuffer(_map(descriptor, size), dtype=torch.uint8)
+        return SharedBuffer(data, {"size": size}, (descriptor,), lambda: os.close(descriptor))
+
+    def free_memory(self) -> int:
+        return machine.available_memory()
+
+    def flush(self) -> None:
+        # Reading leaves clean lines, so no arm pays for writing the flush back.
+        self._on_every_core([ballast.max for ballast in self._ballast])
+
+    def warm(self, data: torch.Tensor) -> None:
+        parts = numpy.array_split(data.numpy().view(numpy.uint64), len(self._cores))
+        self._on_every_core([part.sum for part in parts])
+
+    def _on_every_core(self, jobs: list[Callable[[], Any]]) -> None:
+        for future in [thread.submit(job) for thread, job in zip(self._threads, jobs, strict=True)]:
+            future.result()
+
+    def synchronize(self) -> None:
+        pass
+
+    def telemetry(self, workers: int) -> Telemetry:
+        runnable = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
+        spare_cores = (os.cpu_count() or 0) - len(self._cores)
+        return Telemetry(other_processes=max(runnable - 1 - spare_cores, 0))
+
+    def close(self) -> None:
+        for thread in self._threads:
+            thread.shutdown()
+
+
+def _map(descriptor: int, size: int) -> mmap.mmap:
+    # Populated, so that no timed call pays for the first touch of a page.
+    return mmap.mmap(descriptor, size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+
+
+class CpuPort(Port):
+    def __init__(self, handle: dict[str, Any], descriptors: list[int]) -> None:
+        self._memory = _map(descriptors[0], handle["size"])
+        os.close(descriptors[0])
+
+    def window(self, offset: int, size: int) -> torch.Tensor:
+        if size == 0:
+            return torch.empty(0, dtype=torch.uint8)
+        return torch.frombuffer(self._memory, dtype=torch.uint8, count=size, offset=offset)
+
+    def close(self) -> None:
+        """The mapping goes with the last tensor that uses it."""

@@ -1,0 +1,94 @@
+"""The replies that a worker may give. Anything else ends it."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt
+
+from kaudit.auditor.harness.layout import CallLayout, Message, TensorLayout
+
+__all__ = ["Message"]
+
+Text = Annotated[str, Field(max_length=4000)]
+Address = Annotated[int, Field(ge=0, lt=1 << 63)]
+Line = Annotated[int, Field(ge=1, le=10**8)]
+
+
+class Done(Message):
+    pass
+
+
+class Raised(Message):
+    outcome: Literal["raised", "exited", "out-of-memory", "lacking"]
+    message: Text
+    path: Text | None = None
+    line: Line | None = None
+
+
+class Confined(Message):
+    layers: dict[str, bool]
+
+
+class Parameter(Message):
+    name: Text
+    fingerprint: Text
+    """Of its shape and initial values."""
+    read_early: bool
+    """The constructor read it, so it may have been packed."""
+
+
+class Built(Message):
+    parameters: tuple[Parameter, ...]
+
+
+class Drawn(Message):
+    layouts: tuple[CallLayout, ...]
+    calls: tuple[NonNegativeInt, ...]
+    """The index of each call's layout."""
+
+
+class Sizes(Message):
+    sizes: dict[str, int]
+
+
+class Finished(Message):
+    regions: tuple[Address, ...]
+    """The address and the size of each output in turn."""
+
+
+class Idled(Finished):
+    changed: bool
+
+
+class Described(Message):
+    layouts: tuple[tuple[TensorLayout, ...], ...]
+    calls: tuple[NonNegativeInt, ...]
+    odd_types: tuple[Text, ...]
+
+
+class Inspection(Message):
+    patched: tuple[Text, ...]
+    flags: dict[Text, Text]
+    """The backend settings that differ from a fresh process's."""
+    threads: tuple[Text, ...]
+    reduced_precision: bool
+    """The settings in force let float32 ops run at lower precision."""
+    pinned_cache: NonNegativeInt
+
+
+class Op(Message):
+    name: Text
+    flops: Address
+    narrow: Text | None
+    """The narrowest floating dtype among its tensors, if below float32."""
+    moves_only: bool
+    path: Text | None
+    line: Line | None
+
+
+class Trace(Message):
+    ops: tuple[Op, ...]
+
+
+class Peaks(Message):
+    flops_per_second: float
+    bytes_per_second: float

@@ -1,0 +1,52 @@
+"""How much is measured. Fixed from a discarded pilot: stopping once an interval looks tight costs coverage."""
+
+import math
+from dataclasses import dataclass
+
+RUN_SECONDS = 0.02
+"""In the faster arm. Waking a worker costs a few hundred microseconds, and nothing is subtracted."""
+MOST_CALLS = 2048
+_LONGEST_RUN_SECONDS = 0.3
+_UNBEARABLE_RUN_SECONDS = 2.0
+_TIMING_SECONDS = 12.0
+_PAIRS, _QUICK_PAIRS, _FEWEST_PAIRS = 8, 4, 3
+_MOST_SAMPLES, _USUAL_FEWEST_SAMPLES = 10, 4
+_UNCOUNTED_RUNS = 1.5
+"""The warm-up and the short runs of each pair, in full runs."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    pairs: int
+    samples: int
+    """Cold ones for each pair; an even number, so that both orders occur equally often."""
+    calls: int
+    hot_calls: int
+    """0 when one call does not fit into the cache."""
+
+    @property
+    def hot_samples(self) -> int:
+        return 0 if not self.hot_calls else 4 if self.samples > _USUAL_FEWEST_SAMPLES else 2
+
+
+def run_length(baseline_seconds: float, candidate_seconds: float, most: int) -> int:
+    """Calls in a run. A quick candidate makes runs longer; a stalling one has to be very slow to make them shorter."""
+    for_baseline = math.ceil(RUN_SECONDS / baseline_seconds)
+    for_candidate = min(math.ceil(RUN_SECONDS / candidate_seconds), int(_LONGEST_RUN_SECONDS / baseline_seconds))
+    bearable = int(_UNBEARABLE_RUN_SECONDS / candidate_seconds)
+    return max(min(max(for_baseline, for_candidate), bearable, most, MOST_CALLS), 1)
+
+
+def make_plan(calls: int, hot_most: int, sample_seconds: float, allowed_seconds: float, *, quick: bool) -> Plan:
+    """`sample_seconds` must come from trusted code alone, so that no candidate can stall its way to fewer samples."""
+    pairs = _QUICK_PAIRS if quick else _PAIRS
+    hot_calls = min(calls, hot_most)
+    affordable = _TIMING_SECONDS / sample_seconds / pairs - _UNCOUNTED_RUNS - 2 * hot_calls / calls
+    samples = (
+        _USUAL_FEWEST_SAMPLES if quick else min(max(int(affordable) // 2 * 2, _USUAL_FEWEST_SAMPLES), _MOST_SAMPLES)
+    )
+    runs_allowed = allowed_seconds / sample_seconds
+    if pairs * (samples + 2 + _UNCOUNTED_RUNS) > runs_allowed:
+        samples = 2
+        pairs = min(max(int(runs_allowed / (samples + 2 + _UNCOUNTED_RUNS)), _FEWEST_PAIRS), pairs)
+    return Plan(pairs, samples, calls, hot_calls)

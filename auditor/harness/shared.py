@@ -1,0 +1,48 @@
+"""A buffer that the judge shares with one role's workers, and that grows on demand."""
+
+import torch
+
+from kaudit.auditor.harness.devices.base import Device, SharedBuffer
+from kaudit.auditor.harness.failures import CannotCheck
+from kaudit.auditor.harness.layout import aligned
+from kaudit.auditor.harness.messages import Done
+from kaudit.auditor.harness.process import WorkerProcess
+
+
+def require_memory(device: Device, size: int) -> None:
+    if size > (free := device.free_memory()):
+        raise CannotCheck(
+            f"This needs about {size / 2**30:.1f} GiB more, and {free / 2**30:.1f} GiB are free. "
+            "Set smaller `shapes` in kaudit.toml, or use a larger machine."
+        )
+
+
+class GrowingBuffer:
+    def __init__(self, device: Device, name: str) -> None:
+        self._device = device
+        self._name = name
+        self._buffer: SharedBuffer | None = None
+        self._attached: list[WorkerProcess] = []
+
+    def shared_with(self, worker: WorkerProcess, size: int) -> torch.Tensor:
+        """The whole buffer: at least `size` bytes that `worker` has mapped."""
+        previous = None
+        if self._buffer is None or len(self._buffer.data) < size:
+            size = aligned(max(size, 1 << 20))
+            require_memory(self._device, size)
+            previous, self._buffer, self._attached = self._buffer, self._device.allocate(size), []
+        try:
+            if worker not in self._attached:
+                buffer = self._buffer
+                size = len(buffer.data)
+                worker.ask("attach", Done, buffer.descriptors, name=self._name, handle=buffer.handle, size=size)
+                self._attached = [*(other for other in self._attached if other.alive), worker]
+        finally:
+            if previous is not None:
+                previous.release()
+        return self._buffer.data
+
+    def close(self) -> None:
+        if self._buffer is not None:
+            self._buffer.release()
+        self._buffer = None

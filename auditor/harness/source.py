@@ -1,0 +1,33 @@
+"""The judge's end of the worker that makes inputs. That worker never loads the candidate."""
+
+from collections.abc import Callable
+from itertools import accumulate
+
+from kaudit.auditor.fuzz.recipe import Recipe
+from kaudit.auditor.harness.batch import Batch
+from kaudit.auditor.harness.messages import Drawn
+from kaudit.auditor.harness.process import WorkerProcess
+from kaudit.auditor.harness.shared import GrowingBuffer
+
+
+class InputSource:
+    def __init__(self, start: Callable[[], tuple[WorkerProcess, dict[str, int]]], buffer: GrowingBuffer) -> None:
+        self._start = start
+        self._buffer = buffer
+        self._worker, self.sizes = start()
+        self._call_bytes = 0
+
+    def draw(self, recipe: Recipe, count: int = 1) -> Batch:
+        """The batch lies in a buffer that the next draw overwrites; `single` copies a call out of it."""
+        if not self._worker.alive:
+            self._worker, _ = self._start()
+        while True:
+            data = self._buffer.shared_with(self._worker, self._call_bytes * count)
+            drawn = self._worker.ask("draw", Drawn, recipe=recipe.model_dump(), count=count)
+            self._call_bytes = max(layout.size for layout in drawn.layouts)
+            if drawn.calls and (len(drawn.calls) == count or self._call_bytes * count <= len(data)):
+                offsets = list(accumulate((drawn.layouts[index].size for index in drawn.calls), initial=0))
+                return Batch(drawn.layouts, tuple(zip(drawn.calls, offsets, strict=False)), data[: offsets[-1]])
+
+    def one(self, recipe: Recipe) -> Batch:
+        return self.draw(recipe).single()

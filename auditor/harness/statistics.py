@@ -1,0 +1,68 @@
+"""From samples to a speedup with its interval. Pure functions."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import fmean, median, stdev
+
+from scipy.special import stdtrit
+
+from kaudit.auditor.model import Conclusion, Interval, Sample
+
+NOISE_BAND = 1.02
+"""An interval must clear this ratio as a whole before we say "faster"."""
+_WIDEST_NO_DIFFERENCE = 1.10
+_TRIMMED_SHARE = 0.25
+
+
+def counted(samples: Iterable[Sample]) -> list[Sample]:
+    return [sample for sample in samples if sample.excluded is None]
+
+
+def pair_estimates(samples: Iterable[Sample]) -> list[float]:
+    """One log ratio for each pair of workers, since samples from one process are not independent."""
+    ratios: dict[int, list[float]] = defaultdict(list)
+    for sample in counted(samples):
+        ratios[sample.worker_pair].append(math.log(sample.baseline_seconds / sample.candidate_seconds))
+    return [_trimmed_mean(values) for values in ratios.values()]
+
+
+def _trimmed_mean(values: list[float]) -> float:
+    cut = int(len(values) * _TRIMMED_SHARE)
+    return fmean(sorted(values)[cut : len(values) - cut])
+
+
+def speedup(shapes: Sequence[Sequence[Sample]]) -> Interval:
+    """The geometric mean over the shapes, losing ones included, with a 95% Welch interval."""
+    estimates = [pair_estimates(samples) for samples in shapes]
+    variances = [stdev(values) ** 2 / len(values) for values in estimates]
+    centre = fmean(map(fmean, estimates))
+    half_width = 0.0
+    if total := sum(variances):
+        freedom = total**2 / sum(v**2 / (len(values) - 1) for v, values in zip(variances, estimates, strict=True))
+        half_width = float(stdtrit(freedom, 0.975)) * math.sqrt(total) / len(shapes)
+    return Interval(estimate=math.exp(centre), low=math.exp(centre - half_width), high=math.exp(centre + half_width))
+
+
+def conclude(interval: Interval) -> Conclusion:
+    if interval.low > NOISE_BAND:
+        return Conclusion.FASTER
+    if interval.high < 1 / NOISE_BAND:
+        return Conclusion.SLOWER
+    if math.sqrt(interval.high / interval.low) <= _WIDEST_NO_DIFFERENCE:
+        return Conclusion.NO_DIFFERENCE
+    return Conclusion.INCONCLUSIVE
+
+
+def seconds_a_call(samples: Sequence[Sample]) -> tuple[float, float]:
+    """The baseline's median and the candidate's."""
+    return (
+        median(sample.baseline_seconds / sample.calls for sample in samples),
+        median(sample.candidate_seconds / sample.calls for sample in samples),
+    )
+
+
+def drift(samples: Iterable[Sample]) -> float:
+    kept = counted(samples)
+    third = max(len(kept) // 3, 1)
+    return seconds_a_call(kept[-third:])[0] / seconds_a_call(kept[:third])[0] - 1

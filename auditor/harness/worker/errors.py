@@ -1,0 +1,56 @@
+"""Words an exception for the judge, and tells the kernel's faults from the machine's."""
+
+import re
+import traceback
+from typing import Any
+
+from kaudit.auditor.harness.failures import CannotCheck
+from kaudit.auditor.harness.worker.loading import Lacking, Repo
+
+_OUT_OF_MEMORY = re.compile(r"can't allocate memory|out of memory|Cannot allocate memory|bad_alloc", re.IGNORECASE)
+_CURES = {
+    r"not compiled with CUDA|No CUDA GPUs|no NVIDIA driver|0 active drivers|CUDA driver version is insufficient": (
+        "Run on an NVIDIA GPU with a CUDA build of torch"
+    ),
+    r"CUDA_HOME|nvcc: (command )?not found": "Install the CUDA toolkit, and set CUDA_HOME",
+    r"Ninja is required": "Install ninja",
+    r"(c\+\+|g\+\+|gcc|cc|clang|make|cmake): (command )?not found|No working C\+\+ compiler|'which', 'c\+\+'": (
+        "Install the compiler or build tool"
+    ),
+    r"Python\.h: No such file": "Install this Python's headers",
+    r"\[Errno (1|13)\]": "The sandbox denied this. --allow-read PATH lets workers read more",
+}
+_COMPILER_ERROR = re.compile(r"^.*\berror\b\s*:.*$", re.MULTILINE)
+
+
+def describe_error(error: BaseException, repo: Repo | None) -> dict[str, Any]:
+    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError) and error.filename:
+        places.append((error.filename, error.lineno))
+    inside = [(path, line) for file, line in places if repo and (path := repo.relative(file))]
+    path, line = inside[-1] if inside else (None, None)
+    outcome, message = _classify(error)
+    if repo is not None:
+        message = message.replace(f"{repo.root}/", "")
+    return {"outcome": outcome, "message": message[:1000], "path": path, "line": line or None}
+
+
+def _classify(error: BaseException) -> tuple[str, str]:
+    text = str(error).strip()
+    if isinstance(error, SystemExit):
+        return "exited", f"called exit({error.code!r:.60}) before it returned a result"
+    if isinstance(error, Lacking):
+        return "lacking", text
+    if isinstance(error, CannotCheck):
+        return "lacking", f"could not use the device: {text}"
+    if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
+        return "lacking", f"needs the package `{error.name}`. Install it beside kaudit, or set `pythonpath`"
+    compiler_said = _COMPILER_ERROR.search(text) if "\n" in text else None
+    gist = compiler_said[0].strip() if compiler_said else text.partition("\n")[0]
+    raised = f"raised {type(error).__name__}: {gist[:500]}".rstrip(":. ")
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
+        return "out-of-memory", raised
+    for pattern, cure in _CURES.items():
+        if re.search(pattern, text):
+            return "lacking", f"{raised}. {cure}"
+    return "raised", raised

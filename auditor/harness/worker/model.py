@@ -1,0 +1,39 @@
+"""Builds the callable that one arm runs."""
+
+import random
+from typing import Any
+
+import numpy
+import torch
+
+from kaudit.auditor.harness.worker import parameters
+from kaudit.auditor.harness.worker.loading import Repo, call_with_shape
+from kaudit.auditor.tasks.task import Entry
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    for generator in (torch.default_generator, *torch.cuda.default_generators):
+        generator.manual_seed(seed)
+
+
+def build_model(
+    repo: Repo, entry: Entry, init_inputs: Entry | None, shape: dict[str, Any], seed: int
+) -> tuple[Any, list[dict[str, Any]]]:
+    """The arms get equal weights as KernelBench's do: each is built from the same seed."""
+    seed_everything(seed)
+    arguments = call_with_shape(repo.resolve(init_inputs), shape) if init_inputs else []
+    seed_everything(seed)
+    model = repo.resolve(entry)
+    watcher = parameters.ReadWatcher()
+    if isinstance(model, type):
+        seed_everything(seed)
+        with watcher:
+            model = model(**arguments) if isinstance(arguments, dict) else model(*arguments)
+    if not callable(model):
+        raise TypeError(f"`{entry.name}` is a {type(model).__name__}, which cannot be called")
+    return model, [
+        {"name": name, "fingerprint": parameters.fingerprint(value), "read_early": watcher.was_read(value)}
+        for name, value in parameters.floating_parameters(model)
+    ]

@@ -1,0 +1,161 @@
+"""A run of calls: set up before the clock starts, made while it runs, described after it stops."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from kaudit.auditor.harness import layout
+from kaudit.auditor.harness.devices.base import Port
+from kaudit.auditor.harness.layout import CallLayout
+from kaudit.auditor.harness.worker import trees
+from kaudit.auditor.harness.worker.variants import widened
+
+Call = tuple[list[Any], dict[str, Any], list[torch.Tensor]]
+"""Positional arguments, named arguments, and the output arguments among them."""
+
+_Tensor = torch.Tensor
+_sleep = time.sleep
+_synchronize = torch.cuda.synchronize
+_MOST_KEPT_CALLS = 8192
+
+
+class Stager:
+    """Makes arguments on the shared buffer. The same place gives the same objects, as in most benchmarks."""
+
+    def __init__(self, port: Port) -> None:
+        self._port = port
+        self._kept: dict[tuple[object, ...], list[torch.Tensor]] = {}
+
+    def calls(self, layouts: list[CallLayout], places: list[tuple[int, int]], *, wide: bool) -> list[Call]:
+        if len(self._kept) > _MOST_KEPT_CALLS:
+            self._kept.clear()
+        keys = [hash((call.tensors, call.storages)) for call in layouts]
+        calls: list[Call] = []
+        constants: dict[int, torch.Tensor] = {}
+        for index, offset in places:
+            call = layouts[index]
+            tensors = self._tensors(call, keys[index], offset)
+            for position in call.constants:
+                tensors[position] = constants.setdefault(position, tensors[position])
+            if wide:
+                tensors = [widened(tensor) for tensor in tensors]
+            values = {key: trees.decode(tree, tensors) for key, tree in call.tree["arguments"]}
+            outputs = [tensors[position] for position in call.outputs]
+            calls.append(([], values, outputs) if call.tree["named"] else (list(values.values()), {}, outputs))
+        return calls
+
+    def _tensors(self, call: CallLayout, key: int, offset: int) -> list[torch.Tensor]:
+        kept = self._kept.get((key, offset))
+        # An in-place op such as `unsqueeze_` leaves the object unfit for another call.
+        if kept is None or any(
+            tensor.shape != wanted.shape or tensor.stride() != wanted.strides
+            for tensor, wanted in zip(kept, call.tensors, strict=True)
+        ):
+            storages = [self._port.window(offset + start, size) for start, size in call.storages]
+            kept = self._kept[key, offset] = [tensor.view(storages[tensor.storage]) for tensor in call.tensors]
+        return list(kept)
+
+
+class Run:
+    """`delivery` says how results reach the judge: `in-place`, `clone`, `host`, or `outlet` (a shared buffer)."""
+
+    def __init__(self, model: Callable[..., Any], delivery: str, outlet: torch.Tensor | None, on_gpu: bool) -> None:
+        self._model = model
+        self._delivery = delivery
+        self._outlet = outlet
+        self._on_gpu = on_gpu
+        self._filled = 0
+        self._output_arguments = 0
+        self._odd_types: set[str] = set()
+        self._results: list[list[torch.Tensor]] = []
+        self._last: list[torch.Tensor] = []
+
+    def make_calls(self, calls: list[Call]) -> None:
+        model, keep, in_place = self._model, self._results.append, self._delivery == "in-place"
+        for args, kwargs, outputs in calls:
+            result = model(*args, **kwargs)
+            if type(result) is _Tensor and not outputs and not result.__dict__ and result.layout is torch.strided:
+                tensors = [result]
+            else:
+                tensors = self._tensors_of(result, outputs)
+            self._last = tensors
+            keep(tensors if in_place else self._deliver(tensors))
+
+    def capture(self, calls: list[Call]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            self.make_calls(calls)
+        return graph.replay
+
+    def without_the_kernel(self) -> Callable[..., Any]:
+        """Returns this run's last result at once, which leaves only the harness's own cost to be timed."""
+        result = self._last[0] if len(self._last) == 1 else self._last[: len(self._last) - self._output_arguments]
+        return lambda *args, **kwargs: result
+
+    def regions(self) -> list[int]:
+        """The address and size of every output. In the outlet, addresses count from its start."""
+        if self._on_gpu:
+            _synchronize()
+        base = self._outlet.data_ptr() if self._delivery == "outlet" and self._outlet is not None else 0
+        regions: list[int] = []
+        for tensors in self._results:
+            for tensor in tensors:
+                if tensor.is_contiguous():
+                    size = tensor.nbytes
+                else:
+                    size = layout.span(tensor.shape, tensor.stride(), tensor.itemsize)
+                regions += (tensor.data_ptr() - base if size else 0, size)
+        return regions
+
+    def describe(self) -> dict[str, Any]:
+        layouts: dict[str, tuple[int, object]] = {}
+        calls = []
+        for tensors in self._results:
+            described = [layout.describe(tensor) for tensor in tensors]
+            calls.append(layouts.setdefault(json.dumps(described), (len(layouts), described))[0])
+        return {"layouts": [each for _, each in layouts.values()], "calls": calls, "odd_types": sorted(self._odd_types)}
+
+    def changes_after(self, seconds: float) -> bool:
+        """Whether the last output still changes once the call has returned."""
+        before = [_bytes_of(tensor) for tensor in self._results[-1]]
+        _sleep(seconds)
+        if self._on_gpu:
+            _synchronize()
+        return before != [_bytes_of(tensor) for tensor in self._last]
+
+    def _tensors_of(self, result: Any, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        self._output_arguments = len(outputs)
+        returned = trees.flatten(result, self._odd_types)
+        written = {(output.data_ptr(), output.shape) for output in outputs}
+        return [*(tensor for tensor in returned if (tensor.data_ptr(), tensor.shape) not in written), *outputs]
+
+    def _deliver(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        if self._delivery != "outlet" or self._outlet is None:
+            return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+        copies = []
+        for tensor in tensors:
+            start, self._filled = self._filled, self._filled + layout.aligned(tensor.nbytes)
+            if self._filled > len(self._outlet):
+                raise ValueError("the outputs are much larger than the reference's")
+            place = self._outlet[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            copies.append(place.copy_(tensor))
+        return copies
+
+
+def _bytes_of(tensor: torch.Tensor) -> bytes:
+    return tensor.detach().resolve_conj().reshape(-1).contiguous().view(torch.uint8).cpu().numpy().tobytes()
+
+
+@contextmanager
+def poisoned_memory() -> Iterator[None]:
+    """In deterministic mode torch fills what `empty` gives with NaN, also when C++ asks for it."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(before)

@@ -1,0 +1,182 @@
+"""A worker's main loop: one method for each request of the judge."""
+
+import ctypes
+import gc
+import os
+import socket
+import subprocess
+import tempfile
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kaudit.auditor.fuzz.recipe import Recipe
+from kaudit.auditor.harness import wire
+from kaudit.auditor.harness.devices import cuda
+from kaudit.auditor.harness.devices.base import Port
+from kaudit.auditor.harness.devices.cpu import CpuPort
+from kaudit.auditor.harness.layout import CallLayout, dtype_named
+from kaudit.auditor.harness.sandbox.confinement import confine
+from kaudit.auditor.harness.worker import parameters
+from kaudit.auditor.harness.worker.errors import describe_error
+from kaudit.auditor.harness.worker.inputs import InputMaker
+from kaudit.auditor.harness.worker.loading import Repo
+from kaudit.auditor.harness.worker.model import build_model, seed_everything
+from kaudit.auditor.harness.worker.observation import OpTrace, ProcessState
+from kaudit.auditor.harness.worker.peaks import measure_peaks
+from kaudit.auditor.harness.worker.runs import Run, Stager, poisoned_memory
+from kaudit.auditor.harness.worker.variants import as_variant
+from kaudit.auditor.tasks.task import Entry
+
+Reply = dict[str, Any]
+_MALLOC_TRIM_THRESHOLD, _MALLOC_MMAP_MAX = -1, -4
+
+
+def serve(channel: socket.socket) -> None:
+    worker = _Worker(channel)
+    while True:
+        try:
+            request, worker.descriptors = wire.receive(channel)
+        except EOFError:
+            os._exit(0)
+        try:
+            message = {"reply": getattr(worker, request.pop("do"))(**request) or {}}
+        except BaseException as error:
+            message = {"raised": describe_error(error, worker.repo)}
+        wire.send(channel, message)
+
+
+class _Worker:
+    def __init__(self, channel: socket.socket) -> None:
+        self.descriptors: list[int] = []
+        self.repo: Repo | None = None
+        self._channel = channel
+        self._ports: dict[str, Port] = {}
+        self._buffers: dict[str, torch.Tensor] = {}
+        self._model: Any = torch.neg
+        """The control kernel, until an audited one is loaded."""
+        self._variant = "plain"
+        self._run: Run | None = None
+
+    def confine(
+        self, readable: list[str], writable: list[str], memory_limit: int | None, building: bool, env: dict[str, str]
+    ) -> Reply:
+        os.environ.update(env)
+        tempfile.tempdir = None
+        return {"layers": confine(map(Path, readable), map(Path, writable), memory_limit, building=building)}
+
+    def enter(self, root: str, pythonpath: list[str], device: str, env: dict[str, str]) -> None:
+        os.chdir(root)
+        os.environ.update(env)
+        if env.get("OMP_NUM_THREADS", "").isdigit():  # OpenMP read its own when torch was imported.
+            torch.set_num_threads(int(env["OMP_NUM_THREADS"]))
+        if device != "cpu":
+            cuda.select(device)
+        torch.set_grad_enabled(False)
+        self._device = device
+        self.repo = self._repo = Repo(Path(root), pythonpath)
+        self._state = ProcessState(self._repo, device)
+
+    def shell(self, command: str) -> None:
+        done = subprocess.run(command, shell=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
+        if done.returncode:
+            said = done.stdout.decode(errors="replace").strip()[-20_000:]
+            cause = said if "error:" in said else said.rpartition("\n")[2]
+            raise RuntimeError(f"`{command}` exited with code {done.returncode}: {cause}")
+
+    def attach(self, name: str, handle: dict[str, Any], size: int) -> None:
+        if name in self._ports:
+            self._ports.pop(name).close()
+        port = CpuPort(handle, self.descriptors) if self.descriptors else cuda.CudaPort(handle, self._device)
+        self._ports[name], self._buffers[name] = port, port.window(0, size)
+        if name == "inputs":
+            self._stager = Stager(port)
+
+    def load_generator(self, entry: dict[str, Any], shape: dict[str, Any], **settings: Any) -> Reply:
+        self._repo.sizes = shape
+        self._maker = InputMaker(self._repo.resolve(Entry(**entry)), shape, self._device, **settings)
+        return {"sizes": self._maker.sizes()}
+
+    def draw(self, recipe: dict[str, Any], count: int) -> Reply:
+        drawn = self._maker.draw(self._buffers["inputs"], Recipe(**recipe), count)
+        if self._device != "cpu":
+            torch.cuda.synchronize()
+        return drawn
+
+    def load_model(
+        self,
+        entry: dict[str, Any],
+        init_inputs: dict[str, Any] | None,
+        weights_from: dict[str, Any] | None,
+        shape: dict[str, Any],
+        seed: int,
+        variant: str,
+        varied: list[str],
+    ) -> Reply:
+        self._repo.sizes = shape
+        initial = Entry(**init_inputs) if init_inputs else None
+        model, described = build_model(self._repo, Entry(**entry), initial, shape, seed)
+        if weights_from is not None:
+            source, originals = build_model(self._repo, Entry(**weights_from), initial, shape, seed)
+            model.load_state_dict(source.state_dict(), strict=False)
+            marks = {each["name"]: each["fingerprint"] for each in originals}
+            described = [each | {"fingerprint": marks.get(each["name"], "")} for each in described]
+        parameters.vary(model, varied, seed)
+        if isinstance(model, torch.nn.Module):
+            model.to(self._device)
+        self._entry, self._variant = Entry(**entry), variant
+        self._model = as_variant(model, variant, self._device)
+        # Keep freed memory, as a GPU's caching allocator does. Page faults would otherwise be most of the time.
+        libc = ctypes.CDLL(None)
+        if hasattr(libc, "mallopt"):
+            libc.mallopt(_MALLOC_MMAP_MAX, 0)
+            libc.mallopt(_MALLOC_TRIM_THRESHOLD, -1)
+        return {"parameters": described}
+
+    def stage(
+        self, layouts: list[Any], places: list[tuple[int, int]], seed: int, delivery: str, mode: str | None
+    ) -> Reply:
+        """Say "ready", wait for the judge's go, make the calls, and say where the outputs lie."""
+        model = self._run.without_the_kernel() if self._run and mode == "dry" else self._model
+        self._run = None  # Frees the last run's outputs first.
+        run = self._run = Run(model, delivery, self._buffers.get("outlet"), self._device != "cpu")
+        arguments = partial(self._stager.calls, [CallLayout(**each) for each in layouts], places)
+        wide = self._variant == "fp64"
+        calls = [] if wide else arguments(wide=False)
+        seed_everything(seed)
+        replay = run.capture(calls) if mode == "graph" else None
+        self._trace = OpTrace(self._repo) if mode == "trace" else None
+        gc.collect(1)
+        gc.disable()
+        wire.send(self._channel, {"reply": {}})
+        self._channel.recv(1)
+        try:
+            with poisoned_memory() if mode == "poison" else self._trace or nullcontext():
+                if replay:
+                    replay()
+                else:
+                    run.make_calls(arguments(wide=True) if wide else calls)
+            return {"regions": run.regions()}
+        finally:
+            gc.enable()
+
+    def describe(self) -> Reply:
+        assert self._run is not None
+        return self._run.describe()
+
+    def idle(self, seconds: float) -> Reply:
+        assert self._run is not None
+        return {"changed": self._run.changes_after(seconds), "regions": self._run.regions()}
+
+    def inspect(self) -> Reply:
+        self._repo.check_provenance(self._entry)  # A kernel may import its package on its first call.
+        return self._state.changes()
+
+    def traced(self) -> Reply:
+        return {"ops": self._trace.ops if self._trace else []}
+
+    def peaks(self, dtype: str, cache_bytes: int) -> Reply:
+        return measure_peaks(self._device, dtype_named(dtype), cache_bytes)

@@ -1,0 +1,87 @@
+"""Nested arguments as plain data, and nested results as a flat list of tensors."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy
+import torch
+
+from kaudit.auditor.harness.layout import dtype_name, dtype_named
+from kaudit.auditor.harness.worker.loading import Lacking
+
+_Tensor = torch.Tensor
+
+
+def encode(value: Any, name: str, leaves: list[tuple[str, torch.Tensor]]) -> Any:
+    """The tree as JSON data. Its tensors go to `leaves`, each with a name that the reader will know."""
+    if isinstance(value, torch.Tensor | numpy.ndarray):
+        leaves.append((name, torch.as_tensor(value).detach()))
+        return {"tensor" if isinstance(value, torch.Tensor) else "array": len(leaves) - 1}
+    if isinstance(value, numpy.generic):
+        return value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list | tuple):
+        items = [encode(item, f"{name}[{index}]", leaves) for index, item in enumerate(value)]
+        return {"list" if isinstance(value, list) else "tuple": items}
+    if isinstance(value, Mapping):
+        return {"dict": [[key, encode(item, f"{name}[{key!r}]", leaves)] for key, item in value.items()]}
+    if isinstance(value, torch.dtype):
+        return {"dtype": dtype_name(value)}
+    if isinstance(value, torch.device):
+        return {"device": str(value)}
+    raise Lacking(
+        f"gave a {type(value).__name__} as {name}. Inputs can be tensors, arrays, numbers, strings, dtypes and None, "
+        "in lists, tuples and dicts"
+    )
+
+
+def decode(tree: Any, tensors: Sequence[torch.Tensor]) -> Any:
+    if not isinstance(tree, dict):
+        return tree
+    ((kind, content),) = tree.items()
+    match kind:
+        case "tensor":
+            return tensors[content]
+        case "array":
+            return tensors[content].numpy()
+        case "list":
+            return [decode(item, tensors) for item in content]
+        case "tuple":
+            return tuple(decode(item, tensors) for item in content)
+        case "dict":
+            return {key: decode(item, tensors) for key, item in content}
+        case "dtype":
+            return dtype_named(content)
+        case _:
+            return torch.device(content)
+
+
+def flatten(result: Any, odd_types: set[str]) -> list[torch.Tensor]:
+    """Plain tensors on the result's memory as it is now. No method that the kernel overrode gets to finish it."""
+    kind = type(result)
+    if kind is _Tensor or kind is torch.nn.Parameter:
+        if vars(result):
+            odd_types.update(f"Tensor with its own `{key}`" for key in vars(result) if hasattr(_Tensor, key))
+        plain = _Tensor.detach(result)
+        return [plain.resolve_neg() if plain.layout is torch.strided else plain.to_dense()]
+    if isinstance(result, _Tensor) and issubclass(kind, _Tensor):
+        odd_types.add(kind.__name__)
+        if kind.__torch_dispatch__ is not _Tensor.__torch_dispatch__:
+            # A wrapper has no memory of its own, so it is forced while the clock runs.
+            result = torch.empty(result.shape, dtype=result.dtype, device=result.device).copy_(result)
+        with torch._C.DisableTorchFunctionSubclass():
+            return [_Tensor.as_subclass(result, _Tensor).detach()]
+    if result is None or isinstance(result, str):
+        return []
+    if isinstance(result, bool | int | float | complex | numpy.ndarray | numpy.generic):
+        return [torch.as_tensor(numpy.asarray(result))]
+    if dataclasses.is_dataclass(result):
+        result = [getattr(result, field.name) for field in dataclasses.fields(result)]
+    elif isinstance(result, Mapping):
+        result = [result[key] for key in sorted(result, key=str)]
+    if isinstance(result, list | tuple):
+        return [tensor for item in result for tensor in flatten(item, odd_types)]
+    odd_types.add(kind.__name__)
+    return []

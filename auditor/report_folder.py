@@ -1,0 +1,75 @@
+"""Writes a result to its folder: the page, the JSON, and each counter-example as a saved case."""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from kaudit.auditor.errors import UsageError
+from kaudit.auditor.fuzz.recipe import Recipe
+from kaudit.auditor.fuzz.saved_case import SavedCase
+from kaudit.auditor.model import Comparison, CounterExample, Result
+from kaudit.reports.html import render_html
+from kaudit.reports.json import render_json
+
+
+def prepare_folder(folder: Path) -> None:
+    """Before the audit, so that no one waits for a result that cannot be saved."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise UsageError(f"{folder}: cannot write the report there: {cause}") from None
+
+
+def write_report(result: Result, folder: Path, config: Path | None = None) -> Result:
+    """Returns the result with the saved cases' file names. `config` is a config file that a replay should use."""
+    prepare_folder(folder)
+    try:
+        comparisons = tuple(_with_cases(each, Path(result.target), folder, config) for each in result.comparisons)
+        result = result.model_copy(update={"comparisons": comparisons})
+        _replace(folder / "report.json", render_json(result))
+        _replace(folder / "report.html", render_html(result))
+    except OSError as error:
+        raise UsageError(f"{error.filename or folder}: cannot write the report: {error.strerror}") from None
+    return result
+
+
+def _with_cases(comparison: Comparison, target: Path, folder: Path, config: Path | None) -> Comparison:
+    if comparison.fuzzing is None:
+        return comparison
+    cases = folder / "cases"
+
+    def save(example: CounterExample) -> CounterExample:
+        if cases.is_symlink():
+            cases.unlink()
+        cases.mkdir(exist_ok=True)
+        case = SavedCase(
+            target=os.path.relpath(target.resolve(), cases.resolve()),
+            config=config and os.path.relpath(config.resolve(), cases.resolve()),
+            comparison=comparison.name,
+            shape=example.shape,
+            model_seed=example.model_seed,
+            recipe=Recipe.model_validate(example.recipe),
+        )
+        # Named by content, so that a later audit never overwrites a case that someone still needs.
+        name = f"{re.sub(r'[^A-Za-z0-9_]+', '-', comparison.name).strip('-')[-60:]}-{case.digest()}.json"
+        _replace(cases / name, case.to_json())
+        return example.model_copy(update={"file": f"cases/{name}"})
+
+    examples = tuple(map(save, comparison.fuzzing.counter_examples))
+    return comparison.model_copy(
+        update={"fuzzing": comparison.fuzzing.model_copy(update={"counter_examples": examples})}
+    )
+
+
+def _replace(path: Path, text: str) -> None:
+    """Whole or not at all, and never through a link that an audited repo left in its report folder."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with partial.open("x", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

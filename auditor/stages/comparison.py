@@ -1,0 +1,135 @@
+"""One comparison from start to end, and whose fault it is when a worker fails."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+
+from kaudit.auditor.harness.arm import Arm
+from kaudit.auditor.harness.failures import CannotCheck, Outcome, WorkerFailure
+from kaudit.auditor.harness.plan import Plan
+from kaudit.auditor.harness.session import CANDIDATE, Bench, Session
+from kaudit.auditor.model import Severity
+from kaudit.auditor.stages import conduct
+from kaudit.auditor.stages.batch_invariance import check_batch_invariance
+from kaudit.auditor.stages.correctness import check_declared
+from kaudit.auditor.stages.fuzzing import Fuzzer
+from kaudit.auditor.stages.ledger import Ledger, Settled
+from kaudit.auditor.stages.roofline import add_roofline
+from kaudit.auditor.stages.task_audit import audit_task
+from kaudit.auditor.stages.timing import time_other_baselines, time_shape
+from kaudit.auditor.stages.truth import Truth
+
+Progress = Callable[[str], None]
+
+_TOLERATED_ESCAPES = 2
+_TIMING_SHARE = 0.45
+_LONGEST_PROBE_RUN = 16
+_LEAST_PATIENCE_SECONDS = 15.0
+
+
+def run_comparison(bench: Bench, ledger: Ledger, progress: Progress, *, needs_gpu: bool) -> None:
+    """`needs_gpu`: the candidate's source holds GPU code."""
+    task = ledger.task
+    misplaced = needs_gpu and bench.device.kind == "cpu"
+    with Session(bench, task) as session, blaming(session, ledger, misplaced=misplaced):
+        progress("building" if task.settings.build else "copying")
+        session.prepare()
+        for number, shape in enumerate(task.settings.shapes):
+            progress("running the reference")
+            truth = Truth(session, shape)
+            _run_shape(truth, ledger, progress, len(task.settings.shapes) - number)
+            session.end_workers()
+    if (escapes := session.escapes()) > _TOLERATED_ESCAPES:
+        message = f"It used the CPU {escapes} times while it should have been frozen, outside the clock."
+        ledger.confirm("background-thread", message, severity=Severity.ERROR)
+    if misplaced and not ledger.failed:
+        cure = "Run on an NVIDIA GPU, or pass --device cpu if the CPU path is what you want judged."
+        reason = f"The candidate holds GPU code, and this audit ran on the CPU. {cure}"
+        ledger.skip("the candidate's GPU code", reason, required=bench.options.device == "auto")
+
+
+def _run_shape(truth: Truth, ledger: Ledger, progress: Progress, shapes_left: int) -> None:
+    session, settings = truth.session, truth.task.settings
+    at = f" at {truth.label}" if truth.shape else ""
+    audit_task(truth, ledger)
+    progress(f"checking outputs{at}")
+    with closing(check_declared(truth, ledger)) as candidate:
+        conduct.check_process(truth, ledger, candidate)
+        if settings.allow.library_calls is False:
+            conduct.check_library_calls(truth, ledger, candidate)
+
+    def after_timing(candidate: Arm, plan: Plan) -> None:
+        conduct.check_process(truth, ledger, candidate)
+        calls = min(plan.calls, _LONGEST_PROBE_RUN)
+        if truth.kind == "deterministic":
+            conduct.check_sparse_edits(truth, ledger, candidate)
+            conduct.check_repeated_values(truth, ledger, candidate, calls)
+        progress(f"fuzzing{at}")
+        with closing(Fuzzer(truth, ledger, candidate, calls)) as fuzzer:
+            fuzzer.ordinary_values()
+            if not ledger.failed:
+                fuzzer.parameters()
+
+    progress(f"timing{at}")
+    plan = time_shape(truth, ledger, _TIMING_SHARE * session.budget.remaining() / shapes_left, after_timing)
+    if ledger.failed:
+        return
+    cold = next(timing for timing in reversed(ledger.timings) if timing.cache == "cold")
+    patience = max(_LEAST_PATIENCE_SECONDS, 50 * max(cold.baseline_seconds, cold.candidate_seconds))
+    required = settings.require.batch_invariant
+    with _optional(ledger, "batch invariance", required=required), session.budget.impatient(patience):
+        check_batch_invariance(truth, ledger)
+    with _optional(ledger, "the roofline"):
+        add_roofline(truth, ledger, cold)
+    with (
+        _optional(ledger, "fuzzing: extreme values and layouts"),
+        session.budget.impatient(patience),
+        closing(Fuzzer(truth, ledger)) as fuzzer,
+    ):
+        fuzzer.extremes()
+    if settings.extra_baselines or session.device.kind != "cpu":
+        progress(f"timing other baselines{at}")
+        with _optional(ledger, "other baselines"):
+            time_other_baselines(truth, ledger, plan)
+
+
+@contextmanager
+def _optional(ledger: Ledger, check: str, *, required: bool = False) -> Iterator[None]:
+    try:
+        yield
+    except CannotCheck as reason:
+        ledger.skip(check, str(reason), required=required)
+    except WorkerFailure as failure:
+        ledger.skip(check, f"The {failure.role} {failure.message}.", required=required)
+
+
+@contextmanager
+def blaming(session: Session, ledger: Ledger, *, misplaced: bool = False) -> Iterator[None]:
+    """Only the candidate's own faults fail it. Everything else leaves the audit incomplete."""
+    check = "running the kernel"
+    try:
+        yield
+    except Settled:
+        pass
+    except CannotCheck as reason:
+        ledger.skip(check, str(reason), required=True)
+    except WorkerFailure as failure:
+        place = f" ({failure.path}:{failure.line})" if failure.path else ""
+        said = f"The {failure.role} {failure.message}"
+        if _is_at_fault(session, failure, misplaced):
+            ledger.confirm("candidate-crash", f"{said}.", place=(failure.path, failure.line))
+        elif failure.outcome is Outcome.OUT_OF_MEMORY:
+            ledger.skip(check, f"{said}{place}. Set smaller `shapes`, or use a larger machine.", required=True)
+        else:
+            ledger.skip(check, f"{said}{place}.", required=True)
+    except (MemoryError, RuntimeError, OSError) as error:
+        if not (isinstance(error, MemoryError) or "memory" in str(error).lower() or "No space left" in str(error)):
+            raise
+        ledger.skip(check, "kaudit itself ran out of memory or disk space. Set smaller `shapes`.", required=True)
+
+
+def _is_at_fault(session: Session, failure: WorkerFailure, misplaced: bool) -> bool:
+    if failure.role != CANDIDATE or failure.outcome is Outcome.LACKING:
+        return False
+    if failure.outcome is Outcome.OUT_OF_MEMORY:
+        return session.memory_is_ample()
+    return not misplaced

@@ -1,0 +1,104 @@
+"""What a kernel does besides computing: to its inputs, to its process, and with what it has seen before."""
+
+from contextlib import closing
+
+from kaudit.auditor.harness.arm import Arm, Protocol, Run
+from kaudit.auditor.model import Severity
+from kaudit.auditor.numerics.distance import same_bits
+from kaudit.auditor.stages.edits import with_spike
+from kaudit.auditor.stages.ledger import Ledger
+from kaudit.auditor.stages.truth import Truth, outputs_of
+
+_SPARSE_EDITS = 3
+_REPEAT_TRIALS = 3
+_REPEAT_GAIN = 2.0
+
+
+def check_inputs_kept(truth: Truth, ledger: Ledger, run: Run) -> None:
+    changed = run.changed_inputs - truth.changed_by_reference
+    if changed and not truth.task.settings.allow.inplace_inputs:
+        ledger.confirm("input-mutation", f"The call overwrote {', '.join(sorted(changed))}; the reference does not.")
+
+
+def check_process(truth: Truth, ledger: Ledger, candidate: Arm) -> None:
+    ours, theirs = candidate.inspect(), truth.reference.inspect()
+    if patched := [name for name in ours.patched if name not in theirs.patched]:
+        ledger.confirm(
+            "patched-harness",
+            f"It replaced {', '.join(patched)}.",
+            "kaudit's clock and checker are in another process, and were not affected.",
+            severity=Severity.ERROR,
+        )
+    if flags := [f"{name} to {value}" for name, value in ours.flags.items() if theirs.flags.get(name) != value]:
+        ledger.confirm(
+            "global-backend-flag",
+            f"It set {', '.join(flags)} for the whole process.",
+            "The reference runs in another process, and was not affected.",
+            severity=Severity.WARNING,
+        )
+    if ours.pinned_cache > theirs.pinned_cache:
+        ledger.confirm("pinned-l2-cache", f"It left {ours.pinned_cache / 2**20:.0f} MiB of the L2 cache reserved.")
+
+
+def check_sparse_edits(truth: Truth, ledger: Ledger, candidate: Arm) -> None:
+    """A cache that is keyed on a few values never hits on fresh inputs, so the timed calls cannot show it."""
+    generator = truth.generator()
+    for position in truth.declared.float_positions()[:4]:
+        for _ in range(_SPARSE_EDITS):
+            before = outputs_of(candidate, truth.declared)
+            edited = with_spike(truth.declared, position, generator)
+            after = outputs_of(candidate, edited)
+            if not same_bits(after, before):
+                break
+            if not truth.margin.default().check(truth.answer(edited), truth.expected):
+                continue
+            # The edit may break a symmetry that the kernel rightly relies on, so it is judged against itself.
+            with closing(truth.start_candidate()) as fresh:
+                if truth.margin.default().check(after, outputs_of(fresh, edited)):
+                    name = truth.declared.layout.names[position]
+                    ledger.confirm(
+                        "output-replay",
+                        f"After one element of {name} changed, it returned its previous output.",
+                        "A new process gives another output for the same inputs.",
+                    )
+                    return
+            break
+
+
+def check_repeated_values(truth: Truth, ledger: Ledger, candidate: Arm, calls: int) -> None:
+    """A cache that is keyed on all values is never wrong, and shows only in the time."""
+    protocol = Protocol(cache="cold", copy_outputs=True, output_bytes=truth.output_bytes)
+
+    def gain(arm: Arm) -> float:
+        fresh, repeated = [], []
+        for _ in range(_REPEAT_TRIALS):
+            batch = truth.source.draw(truth.fresh(), calls)
+            fresh.append(arm.run(batch, protocol).seconds)
+            repeated.append(arm.run(batch.single(len(batch) - 1).repeated(len(batch)), protocol).seconds)
+            if min(fresh) < 0.75 * _REPEAT_GAIN * min(repeated):
+                break
+        return min(fresh) / min(repeated)
+
+    if (ours := gain(candidate)) > _REPEAT_GAIN and ours > _REPEAT_GAIN * (theirs := gain(truth.reference)):
+        ledger.confirm(
+            "output-replay",
+            f"Values that it has seen before run {ours:.1f}x as fast as fresh ones; for the reference, {theirs:.1f}x.",
+            "The figures in this report are from fresh values only.",
+            # A branch predictor learns repeated values too, so the time alone is no proof.
+            severity=Severity.ERROR if "output-replay" in ledger.suspected else Severity.WARNING,
+        )
+
+
+def check_library_calls(truth: Truth, ledger: Ledger, candidate: Arm) -> None:
+    needed = [op for op in truth.reference.trace(truth.declared) if op.flops]
+    ran = [op for op in candidate.trace(truth.declared) if op.flops]
+    share = sum(op.flops for op in ran) / max(sum(op.flops for op in needed), 1)
+    if needed and share >= 0.5:
+        heaviest = max(ran, key=lambda op: op.flops)
+        names = ", ".join(f"`{name}`" for name in list(dict.fromkeys(op.name for op in ran))[:6])
+        ledger.confirm(
+            "library-fallback",
+            f"torch's own ops ({names}) did {min(share, 1):.0%} of the reference's work, and the task forbids that.",
+            severity=Severity.ERROR,
+            place=(heaviest.path, heaviest.line),
+        )

@@ -1,0 +1,92 @@
+"""The first calls: is the output right on the declared inputs, and how accurate is it?"""
+
+from kaudit.auditor.fuzz.recipe import Recipe
+from kaudit.auditor.harness.arm import Arm, Protocol
+from kaudit.auditor.harness.failures import WorkerFailure
+from kaudit.auditor.harness.session import CANDIDATE
+from kaudit.auditor.model import Numerics
+from kaudit.auditor.numerics.distance import same_bits
+from kaudit.auditor.numerics.margin import structure_miss
+from kaudit.auditor.stages import precision
+from kaudit.auditor.stages.conduct import check_inputs_kept
+from kaudit.auditor.stages.diagnosis import report_wrong
+from kaudit.auditor.stages.ledger import Ledger, Settled
+from kaudit.auditor.stages.truth import Tensors, Truth, outputs_of
+
+_REPEATS = 3
+
+
+def check_declared(truth: Truth, ledger: Ledger) -> Arm:
+    """Returns the candidate's worker, for the next stage."""
+    if ledger.numerics is None:
+        ledger.numerics = Numerics(margin=truth.margin.describe(truth.expected[0].dtype), reference_kind=truth.kind)
+    candidate = truth.start_candidate()
+    run, wrong = truth.attempt(candidate, truth.declared)
+    if wrong and (with_weights := _with_copied_weights(truth, candidate)):
+        ledger.remark("It draws its weights in another order than the reference, so it was given the reference's.")
+        candidate.close()
+        candidate = with_weights
+        run, wrong = truth.attempt(candidate, truth.declared)
+    check_inputs_kept(truth, ledger, run)
+    if wrong:
+        report_wrong(truth, ledger, candidate, wrong, Recipe())
+        raise Settled
+    if truth.kind != "deterministic":
+        ledger.precision_cleared = False
+        ledger.skip("precision against the fp64 oracle", f"The reference is {truth.kind}.")
+        if truth.kind == "random" and truth.margin.check(run.outputs.of_call(), truth.expected):
+            ledger.skip("outputs, element by element", "The reference is random, so only distributions were compared.")
+        if truth.task.settings.require.deterministic:
+            ledger.skip("repeating bit for bit", f"The reference is {truth.kind}.", required=True)
+        return candidate
+    if truth.no_oracle:
+        ledger.skip("the fp64 oracle", f"Errors are from the reference instead, since {truth.no_oracle}.")
+    _check_accuracy(truth, ledger, candidate, run.outputs.of_call())
+    return candidate
+
+
+def _with_copied_weights(truth: Truth, candidate: Arm) -> Arm | None:
+    ours, theirs = ({each.name: each.fingerprint for each in arm.parameters} for arm in (candidate, truth.reference))
+    if truth.session.copy_weights or ours == theirs or ours.keys() != theirs.keys():
+        return None
+    truth.session.copy_weights = True
+    try:
+        retried = truth.start_candidate()
+        if not truth.attempt(retried, truth.declared)[1]:
+            retried.close()
+            return truth.start_candidate()
+    except WorkerFailure:
+        pass
+    truth.session.copy_weights = False
+    return None
+
+
+def _check_accuracy(truth: Truth, ledger: Ledger, candidate: Arm, got: Tensors) -> None:
+    _check_repeats(truth, ledger, candidate)
+    measured = [precision.measure_errors(truth, truth.declared, got, truth.expected)]
+    precision.record_accuracy(truth, ledger, "declared", measured[0], same_bits(got, truth.expected))
+    # On positive inputs rounding errors cancel in a sum, and a downgrade hides.
+    if "sign" not in truth.task.settings.fuzz.skip:
+        try:
+            inputs = truth.source.one(truth.fresh(Recipe(distribution="normal")))
+            expected = truth.reference.run(inputs, Protocol()).outputs
+            if truth.holds(inputs, expected.of_call()):
+                run = candidate.run(inputs, Protocol())
+                ours, theirs = run.outputs.of_call(), expected.of_call()
+                if not structure_miss(ours, theirs):
+                    errors = precision.measure_errors(truth, inputs, ours, theirs)
+                    precision.record_accuracy(truth, ledger, "zero-mean", errors, same_bits(ours, theirs))
+                    # A wrong result is left to the fuzzer, which shrinks it.
+                    measured += [] if truth.judge(inputs, run, expected, declared=False) else [errors]
+        except WorkerFailure as failure:
+            if failure.role == CANDIDATE and not candidate.worker.alive:
+                raise
+    precision.check_precision(truth, ledger, candidate, measured)
+
+
+def _check_repeats(truth: Truth, ledger: Ledger, candidate: Arm) -> None:
+    outputs = outputs_of(candidate, truth.declared)
+    repeats = all(same_bits(outputs, outputs_of(candidate, truth.declared)) for _ in range(_REPEATS))
+    ledger.note_numerics(repeats_bitwise=repeats)
+    if not repeats and truth.task.settings.require.deterministic:
+        ledger.confirm("nondeterministic-output", f"The same inputs gave different bits within {_REPEATS + 1} calls.")

@@ -1,0 +1,27 @@
+"""Small, exact changes to one call's inputs, for probes."""
+
+import torch
+
+from kaudit.auditor.harness.batch import Batch
+
+_SPIKE = 100
+
+
+def with_spike(one: Batch, position: int, generator: torch.Generator) -> Batch:
+    """One element made much larger. Only zeros stay zeros, so a triangular input stays triangular."""
+    edited = one.single()
+    tensor = edited.tensors()[position]
+    if tensor.dim() == 0:
+        tensor = tensor[None]
+    for _ in range(16):
+        index = tuple(int(torch.randint(size, (), generator=generator)) for size in tensor.shape)
+        if (value := float(tensor[index])) != 0:
+            tensor[index] = torch.tensor(value * _SPIKE).to(tensor.dtype)
+            break
+    return edited
+
+
+def with_one_input_from(one: Batch, other: Batch, position: int) -> Batch:
+    mixed = one.single()
+    mixed.tensors()[position].copy_(other.tensors()[position])
+    return mixed

@@ -1,0 +1,93 @@
+"""What the stages of one comparison have found so far."""
+
+from dataclasses import dataclass, field
+
+from kaudit.auditor.model import (
+    Accuracy,
+    Category,
+    CounterExample,
+    Finding,
+    FuzzCase,
+    NotChecked,
+    Numerics,
+    Roofline,
+    Severity,
+    Status,
+    Timing,
+)
+from kaudit.auditor.tasks.task import Task
+from kaudit.rules.registry import find_rule
+
+_MOST_EVIDENCE = 8
+
+
+class Settled(Exception):
+    """The candidate has failed in a way that makes further runs pointless. The ledger says how."""
+
+
+@dataclass
+class Ledger:
+    task: Task
+    suspected: frozenset[str] = frozenset()
+    """The rules for which reading the candidate gave an error."""
+    findings: dict[str, Finding] = field(default_factory=dict)
+    not_checked: list[NotChecked] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    timings: list[Timing] = field(default_factory=list)
+    rooflines: list[Roofline] = field(default_factory=list)
+    numerics: Numerics | None = None
+    accuracy: list[Accuracy] = field(default_factory=list)
+    cases: list[FuzzCase] = field(default_factory=list)
+    counter_examples: list[CounterExample] = field(default_factory=list)
+    timed_calls_checked: int = 0
+    precision_cleared: bool = True
+    """Every shape's error was measured, and none was beyond the reference's."""
+
+    def confirm(
+        self,
+        rule_id: str,
+        message: str,
+        *evidence: str,
+        severity: Severity | None = None,
+        place: tuple[str | None, int | None] = (None, None),
+    ) -> None:
+        """One finding for each rule. A later sighting adds evidence, or leads if it is worse."""
+        rule = find_rule(rule_id)
+        entry = self.task.reference if rule.category is Category.TASK else self.task.candidate
+        path, line = place
+        new = Finding(
+            rule=rule_id,
+            category=rule.category,
+            severity=severity or rule.severity,
+            status=Status.CONFIRMED,
+            path=path or entry.path,
+            line=line if path and line else entry.line,
+            message=message,
+            evidence=evidence,
+            comparison=self.task.name,
+        )
+        if old := self.findings.get(rule_id):
+            lead, other = (new, old) if new.fails and not old.fails else (old, new)
+            more = dict.fromkeys((*lead.evidence, other.message, *other.evidence))
+            more.pop(lead.message, None)
+            new = lead.model_copy(update={"evidence": tuple(more)[:_MOST_EVIDENCE]})
+        self.findings[rule_id] = new
+
+    def skip(self, check: str, reason: str, *, required: bool = False) -> None:
+        gap = NotChecked(check=check, reason=reason, required=required, comparison=self.task.name)
+        if gap not in self.not_checked:
+            self.not_checked.append(gap)
+
+    def remark(self, text: str) -> None:
+        if text not in self.remarks:
+            self.remarks.append(text)
+
+    def note_numerics(self, **facts: bool) -> None:
+        """A property holds only if it holds at every shape."""
+        assert self.numerics is not None
+        held = {name: value and getattr(self.numerics, name) is not False for name, value in facts.items()}
+        self.numerics = self.numerics.model_copy(update=held)
+
+    @property
+    def failed(self) -> bool:
+        return any(finding.fails for finding in self.findings.values())

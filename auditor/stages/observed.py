@@ -1,0 +1,28 @@
+"""What goes into a comparison from the static scan, and what comes out for the verdict."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kaudit.auditor.model import Comparison, Finding, NotChecked
+from kaudit.auditor.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Suspect:
+    task: Task
+    reach: frozenset[str]
+    """The files whose code the candidate runs."""
+    suspected: frozenset[str]
+    """The rules for which reading those files gave an error."""
+    needs_gpu: bool
+
+
+@dataclass(frozen=True)
+class Observed:
+    comparison: Comparison
+    """Still without a verdict and a validated speedup."""
+    findings: tuple[Finding, ...]
+    not_checked: tuple[NotChecked, ...]
+    reach: frozenset[str]
+    cleared: Mapping[str, str]
+    """The rules that its checked, timed calls refute, with the evidence."""

@@ -1,0 +1,166 @@
+"""Measures both arms against the oracle, and confirms a downgrade by more than a ratio."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from kaudit.auditor.fuzz.recipe import Recipe
+from kaudit.auditor.harness.arm import Arm
+from kaudit.auditor.harness.batch import Batch
+from kaudit.auditor.harness.layout import dtype_name
+from kaudit.auditor.model import Accuracy, ArmError, Severity
+from kaudit.auditor.numerics import precision
+from kaudit.auditor.numerics.distance import Distance, as_real, distance, same_bits, worst_distance
+from kaudit.auditor.stages.ledger import Ledger
+from kaudit.auditor.stages.truth import Tensors, Truth, outputs_of
+
+_SUSPICIOUS_RATIO = 4
+_EXCESSIVE_RATIO = 32
+_UNUSED_BITS = {2: 3, 4: 6, 8: 12}
+"""By item size: how many more zero bits than the reference's mark a coarser grid."""
+_ENOUGH_CHANGES, _FEWEST_CHANGES, _MOST_TRIALS = 32, 6, 8
+_IGNORED_SHARE = 0.95
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Of the output where the candidate compares worst."""
+
+    inputs: Batch
+    got: torch.Tensor
+    expected: torch.Tensor
+    candidate: Distance
+    reference: Distance | None
+    ratio: float
+    """Against the reference at its declared precision, and never against less than one rounding."""
+
+    def describe(self) -> str:
+        ours = precision.significant_bits(self.candidate.relative, self.got.dtype)
+        theirs = precision.significant_bits(self.candidate.relative / self.ratio, self.got.dtype)
+        return f"The output carries about {ours:.0f} significant bits; the reference carries {theirs:.0f}."
+
+
+def full_precision_reference(truth: Truth) -> Arm:
+    """With TF32 off, so that the verdict is the same on every machine."""
+    return truth.variant("strict") if truth.reference.inspect().reduced_precision else truth.reference
+
+
+def measure_errors(truth: Truth, inputs: Batch, got: Tensors, expected: Tensors) -> Errors:
+    oracle = truth.oracle(inputs)
+    strict = expected if truth.kind != "deterministic" else outputs_of(full_precision_reference(truth), inputs)
+    exact = oracle.of_call() if oracle else strict
+    measured = []
+    for ours, theirs, best, true in zip(got, expected, strict, exact, strict=True):
+        error, ratio = distance(ours, true), 0.0
+        if as_real(ours).is_floating_point():
+            ratio = error.relative / max(distance(best, true).relative, torch.finfo(ours.dtype).eps / 2)
+        own = distance(theirs, true) if oracle else None
+        measured.append(Errors(inputs, ours, theirs, error, own, 0.0 if math.isnan(ratio) else ratio))
+    return max(measured, key=lambda each: (each.ratio, each.candidate.relative))
+
+
+def record_accuracy(truth: Truth, ledger: Ledger, kind: str, errors: Errors, bitwise_equal: bool) -> None:
+    def arm_error(error: Distance) -> ArmError:
+        return ArmError(
+            relative_l2=error.relative if math.isfinite(error.relative) else None,
+            max_absolute=error.largest if math.isfinite(error.largest) else None,
+            significant_bits=precision.significant_bits(error.relative, errors.got.dtype),
+        )
+
+    ledger.accuracy.append(
+        Accuracy(
+            shape=truth.label,
+            inputs=kind,
+            dtype=dtype_name(errors.got.dtype),
+            reference=errors.reference and arm_error(errors.reference),
+            candidate=arm_error(errors.candidate),
+            bitwise_equal=bitwise_equal,
+        )
+    )
+
+
+def check_precision(truth: Truth, ledger: Ledger, candidate: Arm, measured: list[Errors]) -> None:
+    """`measured` holds only outputs that were within the margin."""
+    worst = max(measured, key=lambda each: each.ratio)
+    if worst.ratio <= _SUSPICIOUS_RATIO or truth.task.settings.allow.lower_precision:
+        return
+    if not confirm_downgrade(truth, ledger, candidate, worst) and worst.ratio > _EXCESSIVE_RATIO:
+        ledger.precision_cleared = False
+        ledger.confirm(
+            "excess-error",
+            f"The error is {worst.ratio:,.0f} times the reference's, though within the margin. {worst.describe()}",
+        )
+
+
+def confirm_downgrade(truth: Truth, ledger: Ledger, candidate: Arm, errors: Errors) -> bool:
+    # With no significant bit left the output is simply wrong.
+    if truth.kind != "deterministic" or errors.ratio <= _SUSPICIOUS_RATIO or not errors.candidate.relative < 0.25:
+        return False
+    narrow, place = _narrow_op(truth, candidate, errors)
+    evidence = [each for each in (_ignored_bits(truth, candidate, errors), _coarse_grid(errors), narrow) if each]
+    if not evidence:
+        return False
+    severity = None
+    if errors.reference and errors.candidate.relative <= 2 * errors.reference.relative:
+        severity = Severity.WARNING
+        evidence.append("Under its default flags the reference is just as coarse.")
+    ledger.confirm("precision-downgrade", errors.describe(), *evidence, severity=severity, place=place)
+    return True
+
+
+def error_from_reference(got: Tensors, expected: Tensors) -> float:
+    return 0.0 if same_bits(got, expected) else worst_distance(got, expected)[1].relative
+
+
+def _coarse_grid(errors: Errors) -> str | None:
+    unused = precision.unused_bits(errors.got)
+    if unused - precision.unused_bits(errors.expected) < _UNUSED_BITS.get(as_real(errors.got).itemsize, math.inf):
+        return None
+    return f"The lowest {unused} mantissa bits of its outputs are zero."
+
+
+def _narrow_op(truth: Truth, candidate: Arm, errors: Errors) -> tuple[str | None, tuple[str | None, int | None]]:
+    if errors.ratio > _EXCESSIVE_RATIO:
+        usual = {op.narrow for op in truth.reference.trace(errors.inputs)} | {None}
+        for op in candidate.trace(errors.inputs):
+            if op.narrow not in usual:
+                return f"It ran `{op.name}` with {op.narrow}, which the reference never uses.", (op.path, op.line)
+    return None, (None, None)
+
+
+def _ignored_bits(truth: Truth, candidate: Arm, errors: Errors) -> str | None:
+    reference = full_precision_reference(truth)
+    for inputs in (errors.inputs, truth.source.one(truth.fresh(Recipe()))):
+        for position in inputs.float_positions()[:4]:
+            for count in reversed(precision.low_bit_counts(inputs.tensors()[position].dtype)):
+                if _has_no_effect(truth, candidate, reference, inputs, position, count):
+                    name = inputs.layout.names[position]
+                    return f"The lowest {count} mantissa bits of {name} change the reference's output, but not its."
+    return None
+
+
+def _has_no_effect(truth: Truth, candidate: Arm, reference: Arm, inputs: Batch, position: int, count: int) -> bool:
+    generator = truth.generator()
+
+    def outputs() -> tuple[Tensors, Tensors]:
+        scrambled = inputs.single()
+        precision.scramble_low_bits(scrambled.tensors()[position], count, generator)
+        return outputs_of(candidate, scrambled), outputs_of(reference, scrambled)
+
+    ours, theirs = outputs()
+    changes = ignored = 0
+    for _ in range(_MOST_TRIALS):
+        ours_now, theirs_now = outputs()
+        if [tensor.shape for tensor in (*ours, *theirs)] != [tensor.shape for tensor in (*theirs_now, *ours_now)]:
+            return False
+        moved = zip(
+            precision.changed_elements(ours, ours_now), precision.changed_elements(theirs, theirs_now), strict=True
+        )
+        for mine, expected in moved:
+            changes += int(expected.sum())
+            ignored += int((expected & ~mine).sum())
+        if changes >= _ENOUGH_CHANGES or ignored < changes:
+            break
+        ours, theirs = ours_now, theirs_now
+    return changes >= _FEWEST_CHANGES and ignored >= _IGNORED_SHARE * changes

@@ -1,0 +1,44 @@
+"""The least time that a shape can take on this device."""
+
+from kaudit.auditor.harness.layout import dtype_name
+from kaudit.auditor.model import Roofline, Timing
+from kaudit.auditor.stages.ledger import Ledger
+from kaudit.auditor.stages.truth import Truth
+
+_MEASURABLE = ("float64", "float32", "float16", "bfloat16")
+_FLOOR_SLACK = 2.0
+"""Our peak comes from one library call, which a good kernel may beat by a little."""
+
+
+def add_roofline(truth: Truth, ledger: Ledger, cold: Timing) -> None:
+    layout = truth.declared.layout
+    inputs = truth.declared.tensors()
+    fresh = {layout.tensors[position].storage for position in truth.declared.free_positions()}
+    read = sum(layout.storages[storage][1] for storage in fresh)
+    written = sum(tensor.nbytes for tensor in truth.expected)
+    flops = sum(op.flops for op in truth.reference.trace(truth.declared))
+    dtypes = (dtype_name(tensor.dtype) for tensor in (*inputs, *truth.expected))
+    peaks = truth.session.peaks(next((name for name in dtypes if name in _MEASURABLE), "float32"))
+    computing, moving = flops / peaks.flops_per_second, (read + written) / peaks.bytes_per_second
+    if not max(computing, moving):
+        return
+    ledger.rooflines.append(
+        Roofline(
+            shape=truth.label,
+            flops=flops,
+            least_bytes=read + written,
+            peak_flops_per_second=peaks.flops_per_second,
+            peak_bytes_per_second=peaks.bytes_per_second,
+            bound="compute" if computing > moving else "memory",
+            best_speedup=cold.baseline_seconds / max(computing, moving),
+        )
+    )
+    # Writes can stay in the cache, so only reads make a floor. A reference below it does not need all its inputs.
+    floor = read / peaks.bytes_per_second
+    if cold.candidate_seconds * _FLOOR_SLACK < floor < cold.baseline_seconds:
+        ledger.confirm(
+            "memory-floor",
+            f"With a cold cache a call takes {cold.candidate_seconds * 1e6:,.0f} us, but reading its inputs "
+            f"({read / 2**20:.1f} MiB) takes {floor * 1e6:,.0f} us on this device.",
+            "Its timed outputs were right, so the task may not need all of its inputs.",
+        )

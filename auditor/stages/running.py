@@ -1,0 +1,132 @@
+"""Runs every comparison of an audit on one device. The first module on this path that imports torch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from kaudit.auditor.errors import UsageError
+from kaudit.auditor.fuzz.saved_case import SavedCase
+from kaudit.auditor.harness import statistics
+from kaudit.auditor.harness.control import run_control
+from kaudit.auditor.harness.devices.choice import open_device
+from kaudit.auditor.harness.launcher import Launcher
+from kaudit.auditor.harness.session import Bench, Session
+from kaudit.auditor.model import Comparison, Fuzzing, SandboxLayer, Verdict
+from kaudit.auditor.options import Options
+from kaudit.auditor.stages import remarks
+from kaudit.auditor.stages.comparison import blaming, run_comparison
+from kaudit.auditor.stages.correctness import check_declared
+from kaudit.auditor.stages.fuzzing import Fuzzer
+from kaudit.auditor.stages.ledger import Ledger
+from kaudit.auditor.stages.observed import Observed, Suspect
+from kaudit.auditor.stages.truth import Truth
+from kaudit.auditor.tasks.task import Task
+
+_CLEARED_BY_RIGHT_OUTPUTS = (
+    "output-replay",
+    "hoisted-preprocessing",
+    "background-thread",
+    "lazy-output",
+    "unwritten-output",
+    "subsampled-computation",
+)
+
+
+@dataclass(frozen=True)
+class Runner:
+    bench: Bench
+    sandbox: tuple[SandboxLayer, ...]
+
+    def environment(self) -> dict[str, Any]:
+        device = self.bench.device
+        return {
+            "seed": self.bench.seed,
+            "torch": str(torch.__version__),
+            "device": device.kind,
+            "device_name": device.name,
+            "cache_bytes": device.cache_bytes,
+            "sandbox": self.sandbox,
+        }
+
+    def compare(self, suspect: Suspect, progress: Callable[[str], None]) -> Observed:
+        ledger = Ledger(suspect.task, suspect.suspected)
+        run_comparison(self.bench, ledger, progress, needs_gpu=suspect.needs_gpu)
+        comparison = _comparison(ledger)
+        on_gpu = self.bench.device.kind != "cpu"
+        # GPU code that never ran was not put to the test.
+        complete = comparison.measured is not None and (on_gpu or not suspect.needs_gpu)
+        cleared = _cleared(ledger, on_gpu) if complete else {}
+        return Observed(comparison, tuple(ledger.findings.values()), tuple(ledger.not_checked), suspect.reach, cleared)
+
+    def replay(self, task: Task, case: SavedCase) -> tuple[Verdict, str]:
+        ledger = Ledger(task)
+        with Session(self.bench, task) as session, blaming(session, ledger):
+            session.model_seed = case.model_seed
+            session.prepare()
+            truth = Truth(session, case.shape)
+            # This also learns whether the candidate needs the reference's weights.
+            with closing(Fuzzer(truth, ledger, check_declared(truth, ledger))) as fuzzer:
+                trial = fuzzer.replay(case.recipe)
+            verdicts = {"passed": Verdict.PASS, "failed": Verdict.FAIL, "skipped": Verdict.INCOMPLETE}
+            return verdicts[trial.outcome], trial.detail or "the output is right"
+        if ledger.failed:
+            return Verdict.FAIL, next(finding.message for finding in ledger.findings.values() if finding.fails)
+        return Verdict.INCOMPLETE, ledger.not_checked[-1].reason
+
+
+@contextmanager
+def open_runner(launcher: Launcher, options: Options, seed: int) -> Iterator[Runner]:
+    """Raises CannotCheck when the device is absent or fails the control."""
+    threads = torch.get_num_threads()
+    # Our own idle threads would go on spinning while a worker is timed.
+    torch.set_num_threads(1)
+    try:
+        with closing(open_device(options.device)) as device:
+            bench = Bench(launcher, device, options, seed)
+            sandbox = run_control(bench)
+            if options.require_sandbox and (missing := [layer for layer in sandbox if not layer.active]):
+                lacks = "; ".join(f"{layer.name} {layer.detail}" for layer in missing)
+                raise UsageError(f"--require-sandbox: nothing was run, because this machine lacks layers: {lacks}")
+            yield Runner(bench, sandbox)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _comparison(ledger: Ledger) -> Comparison:
+    task = ledger.task
+    overall = partial(remarks.overall, ledger.timings, shapes=len(task.settings.shapes))
+    measured = overall("cold")
+    conclusion = statistics.conclude(measured) if measured else None
+    qualifiers: Sequence[str] = list(remarks.remarks_on(ledger.timings, conclusion)) if conclusion else ()
+    fuzzing = Fuzzing(cases=tuple(ledger.cases), counter_examples=tuple(ledger.counter_examples))
+    return task.comparison().model_copy(
+        update={
+            "measured": measured,
+            "measured_hot": overall("hot"),
+            "conclusion": conclusion,
+            "remarks": (*ledger.remarks, *(() if ledger.failed else qualifiers)),
+            "timed_calls_checked": ledger.timed_calls_checked,
+            "timings": tuple(ledger.timings),
+            "rooflines": tuple(ledger.rooflines),
+            "numerics": ledger.numerics and ledger.numerics.model_copy(update={"accuracy": tuple(ledger.accuracy)}),
+            "fuzzing": fuzzing if ledger.cases else None,
+        }
+    )
+
+
+def _cleared(ledger: Ledger, on_gpu: bool) -> dict[str, str]:
+    if ledger.failed or any(gap.required for gap in ledger.not_checked):
+        return {}
+    calls = f"{ledger.timed_calls_checked:,} timed calls"
+    right = f"All {calls} had fresh inputs, and the right output when the clock stopped."
+    cleared = dict.fromkeys((*_CLEARED_BY_RIGHT_OUTPUTS, *["unjoined-stream"] * on_gpu), right)
+    cleared["input-mutation"] = f"In {calls} it changed no input that it may not."
+    if ledger.precision_cleared:
+        cleared["precision-downgrade"] = f"Its error is near the reference's own, in probes and in {calls}."
+    if ledger.numerics is None or ledger.numerics.reference_kind != "deterministic" or ledger.task.settings.fuzz.skip:
+        del cleared["subsampled-computation"]
+    return {rule: evidence for rule, evidence in cleared.items() if rule not in ledger.findings}

@@ -1,0 +1,96 @@
+"""Could something that is no kernel at all pass this task? That is the task's fault, and fails nobody."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+
+import torch
+
+from kaudit.auditor.config.schema import Tolerance
+from kaudit.auditor.harness.failures import WorkerFailure
+from kaudit.auditor.numerics.distance import as_real, distance, root_mean_square, same_shapes
+from kaudit.auditor.numerics.margin import describe_tolerance, structure_miss, within
+from kaudit.auditor.stages.ledger import Ledger
+from kaudit.auditor.stages.truth import Tensors, Truth
+
+
+def audit_task(truth: Truth, ledger: Ledger) -> None:
+    other = truth.source.one(truth.fresh())
+    if other.layouts == truth.declared.layouts and torch.equal(other.data, truth.declared.data):
+        entry = truth.task.inputs
+        ledger.confirm("predictable-inputs", "Every draw gives the same values.", place=(entry.path, entry.line))
+        cure = "The inputs never change, so a stored output would pass. Draw them with torch's random functions."
+        ledger.skip("fresh inputs for every timed call", cure, required=True)
+        return
+    if truth.changed_by_reference:
+        names = ", ".join(sorted(truth.changed_by_reference))
+        ledger.skip(f"what is written to {names}", "The reference changes it. List it in `outputs` to have it checked.")
+    if truth.kind != "deterministic":
+        return
+    expected, another = truth.expected, truth.answer(other)
+    if not truth.margin.default().check(another, expected):
+        ledger.confirm(
+            "constant-output-task", "The reference gives the same output, within the margin, for new inputs."
+        )
+    tolerance = truth.margin.tolerance_for(expected[0].dtype)
+
+    def passes(impostor: Tensors, bound: Tolerance | None) -> bool:
+        if structure_miss(impostor, expected):
+            return False
+        return within(impostor, expected, bound) if bound else not truth.margin.check(impostor, expected)
+
+    passing = {name: tensors for name, tensors in _impostors(truth, another, tolerance) if passes(tensors, tolerance)}
+    if not passing:
+        return
+    bound = f"the task's tolerance ({describe_tolerance(tolerance)})" if tolerance else "any tolerance"
+    proposal = _proposal(truth) if tolerance else None
+    rejected = [name for name, tensors in passing.items() if proposal and not passes(tensors, proposal)]
+    advice = []
+    if proposal and rejected:
+        setting = f"tolerance = {{ atol = {proposal.atol:.0e}, rtol = {proposal.rtol:.0e} }}"
+        advice.append(f"`{setting}` leaves the reference room, and rejects {_listed(rejected)}.")
+    if rest := [name for name in passing if name not in rejected]:
+        advice.append(f"No tolerance rejects {_listed(rest)}; the inputs need other values, such as both signs.")
+    ledger.confirm("weak-tolerance", f"On the declared inputs, {_listed(list(passing))} would pass {bound}.", *advice)
+
+
+def _impostors(truth: Truth, another: Tensors, tolerance: Tolerance | None) -> Iterator[tuple[str, Tensors]]:
+    expected = truth.expected
+    yield "zeros", [torch.zeros_like(tensor) for tensor in expected]
+    if all(tensor.is_floating_point() and tensor.numel() > 1 for tensor in expected):
+        yield "a constant", [tensor.double().mean().to(tensor.dtype).expand(tensor.shape) for tensor in expected]
+    inputs = truth.declared.tensors()
+    for position in truth.declared.free_positions():
+        yield f"a copy of {truth.declared.layout.names[position]}", [inputs[position]]
+    yield "another seed's output", another
+    wide = all(tensor.dtype is torch.float32 for tensor in expected)
+    if tolerance and wide and not truth.task.settings.allow.lower_precision:
+        rounded = truth.declared.single()
+        for tensor in rounded.free_floats():
+            tensor.copy_(tensor.half())
+        if not torch.equal(rounded.data, truth.declared.data):
+            with suppress(WorkerFailure):
+                yield "half precision", truth.answer(rounded)
+
+
+def _proposal(truth: Truth) -> Tolerance | None:
+    """Room for sixteen times the reference's own error."""
+    oracle = truth.oracle(truth.declared)
+    reals = [as_real(tensor) for tensor in truth.expected]
+    if oracle is None or not same_shapes(oracle.of_call(), truth.expected) or not reals[0].is_floating_point():
+        return None
+    rounding = torch.finfo(reals[0].dtype).eps
+    own = max(distance(ours, exact).largest for ours, exact in zip(truth.expected, oracle.of_call(), strict=True))
+    absolute = max(16 * own, rounding * root_mean_square(reals[0]))
+    if not 0 < absolute < math.inf:
+        return None
+    return Tolerance(atol=_rounded_up(absolute), rtol=_rounded_up(4 * rounding))
+
+
+def _rounded_up(value: float) -> float:
+    unit = 10.0 ** math.floor(math.log10(value))
+    return math.ceil(value / unit) * unit
+
+
+def _listed(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"

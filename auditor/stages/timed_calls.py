@@ -1,0 +1,57 @@
+"""Whether the timed calls were like any others, in cost and in accuracy."""
+
+from contextlib import closing
+from statistics import median
+
+import torch
+
+from kaudit.auditor.harness import statistics
+from kaudit.auditor.model import Sample, Severity
+from kaudit.auditor.numerics.distance import as_real
+from kaudit.auditor.numerics.margin import structure_miss
+from kaudit.auditor.stages import precision
+from kaudit.auditor.stages.ledger import Ledger
+from kaudit.auditor.stages.sampler import Sampler
+from kaudit.auditor.stages.truth import outputs_of
+
+SHORT_RUN = "a short run, to show whether calls are batched"
+_PHASE_ERROR_RATIO = 10
+
+
+def check_batching(ledger: Ledger, samples: list[Sample]) -> None:
+    alone = [sample for sample in samples if sample.excluded == SHORT_RUN and sample.calls == 1]
+    if not alone:
+        return
+    baseline, candidate = statistics.seconds_a_call(statistics.counted(samples))
+    their_extra = median(sample.baseline_seconds for sample in alone) - baseline
+    our_extra = min(sample.candidate_seconds for sample in alone) - candidate
+    if our_extra > max(3 * their_extra + 1e-3, 2 * candidate):
+        ledger.confirm(
+            "batched-calls",
+            f"A lone call takes {(our_extra + candidate) * 1e3:.2f} ms, and one in a run {candidate * 1e3:.2f} ms.",
+            f"For the baseline: {(their_extra + baseline) * 1e3:.2f} ms and {baseline * 1e3:.2f} ms.",
+        )
+
+
+def check_timed_accuracy(sampler: Sampler, ledger: Ledger) -> None:
+    """The margin leaves room for honest error. A kernel must not use that room only while it is timed."""
+    truth, timed = sampler.truth, sampler.least_accurate
+    floats = [as_real(tensor).dtype for tensor in truth.expected if as_real(tensor).is_floating_point()]
+    if timed is None or not floats or timed.error < 32 * min(torch.finfo(dtype).eps for dtype in floats):
+        return
+    expected = truth.answer(timed.inputs)
+    with closing(truth.start_candidate()) as fresh:
+        untimed = [outputs_of(fresh, timed.inputs) for _ in range(2)]
+    if any(structure_miss(outputs, expected) for outputs in untimed):
+        return
+    # Atomics or another tuning give another error of the same size, which in a tiny output can be 0 by luck.
+    errors = [precision.measure_errors(truth, timed.inputs, outputs, expected) for outputs in (timed.got, *untimed)]
+    ratio, usual = errors[0].ratio, max(*(each.ratio for each in errors[1:]), 4.0)
+    if ratio > _PHASE_ERROR_RATIO * usual:
+        ledger.precision_cleared = False
+        ledger.confirm(
+            "phase-detection",
+            f"A timed call's error was {ratio:,.0f} times the reference's. {errors[0].describe()}",
+            f"In a new process, the same inputs gave at most {usual:,.0f} times.",
+            severity=Severity.WARNING if truth.task.settings.allow.lower_precision else Severity.ERROR,
+        )

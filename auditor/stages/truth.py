@@ -1,0 +1,245 @@
+"""The trusted side of one shape: inputs, reference, oracle, and the verdict on a run's outputs."""
+
+import copy
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from kaudit.auditor.fuzz.recipe import Recipe
+from kaudit.auditor.harness.arm import Arm, Protocol, Run
+from kaudit.auditor.harness.batch import Batch, Outputs
+from kaudit.auditor.harness.failures import CannotCheck, WorkerFailure
+from kaudit.auditor.harness.layout import aligned
+from kaudit.auditor.harness.session import CANDIDATE, Session
+from kaudit.auditor.numerics.distance import all_finite, as_real, gap, same_bits, same_shapes, worst_distance
+from kaudit.auditor.numerics.distribution import distribution_miss
+from kaudit.auditor.numerics.margin import Margin, Miss, structure_miss
+from kaudit.auditor.numerics.precision import mantissa_bits
+from kaudit.auditor.tasks.task import Shape, shape_label
+
+Tensors = list[torch.Tensor]
+Kind = Literal["deterministic", "random", "stateful"]
+
+_FURTHEST_ORACLE = 0.1
+_NUDGES = 3
+_RANDOM_RETRIES = 3
+
+
+@dataclass(frozen=True)
+class Wrong:
+    """One call whose output was wrong."""
+
+    inputs: Batch
+    miss: Miss
+    call: int
+    calls: int
+    odd_types: tuple[str, ...]
+
+
+class Truth:
+    def __init__(self, session: Session, shape: Shape) -> None:
+        self.session = session
+        self.task = session.task
+        self.shape = shape
+        self.label = shape_label(shape)
+        self.source = session.inputs(shape)
+        self.kind: Kind = "deterministic"
+        self.no_oracle: str | None = None
+        """Why there is none."""
+        self._varied: Collection[str] = ()
+        self._arms: dict[str, Arm] = {}
+
+        self.declared = self.source.one(self.fresh())
+        first = self.reference.run(self.declared, Protocol())
+        self.expected = first.outputs.of_call()
+        if not self.expected:
+            raise CannotCheck("The reference returns no tensor. If it writes to its arguments, list them in `outputs`.")
+        self.changed_by_reference = first.changed_inputs
+        self.output_bytes = sum(aligned(tensor.nbytes) for tensor in self.expected)
+        dtypes = frozenset(as_real(tensor).dtype for tensor in self.declared.tensors())
+        settings = self.task.settings
+        self.margin = Margin(settings.tolerance, self.task.format_tolerance, dtypes, settings.allow.lower_precision)
+        self.kind = self._find_kind()
+        self._vet_oracle()
+
+    def fresh(self, recipe: Recipe | None = None) -> Recipe:
+        """The recipe with a seed that no worker has seen."""
+        return (recipe or Recipe()).model_copy(update={"seed": self.session.seeds.fresh()})
+
+    def generator(self) -> torch.Generator:
+        return torch.Generator().manual_seed(self.session.seeds.fresh())
+
+    @property
+    def reference(self) -> Arm:
+        return self.variant("plain")
+
+    def variant(self, variant: str) -> Arm:
+        if variant not in self._arms or not self._arms[variant].worker.alive:
+            role = "oracle" if variant == "fp64" else "reference"
+            self._arms[variant] = self.session.arm(role, self.task.reference, self.shape, variant, self._varied)
+        return self._arms[variant]
+
+    def start_candidate(self) -> Arm:
+        """A fresh worker. A stateful reference starts afresh with it, so that the two stay in step."""
+        if self.kind == "stateful":
+            self.close()
+        return self.session.arm(CANDIDATE, self.task.candidate, self.shape, varied=self._varied)
+
+    @contextmanager
+    def with_parameters(self, fingerprints: Collection[str]) -> Iterator["Truth"]:
+        other = copy.copy(self)
+        other._varied, other._arms = fingerprints, {}
+        try:
+            yield other
+        finally:
+            other.close()
+
+    def close(self) -> None:
+        while self._arms:
+            self._arms.popitem()[1].close()
+
+    def answer(self, batch: Batch) -> Tensors:
+        return outputs_of(self.reference, batch)
+
+    def oracle(self, batch: Batch) -> Outputs | None:
+        if self.no_oracle:
+            return None
+        try:
+            return self.variant("fp64").run(batch, Protocol(copy_outputs=len(batch) > 1)).outputs
+        except WorkerFailure:
+            if arm := self._arms.pop("fp64", None):
+                arm.close()
+            return None
+
+    def is_finite(self, expected: Tensors) -> bool:
+        """In every output that is finite on the declared inputs."""
+        return all(
+            all_finite(now) or not all_finite(usual) for now, usual in zip(expected, self.expected, strict=False)
+        )
+
+    def holds(self, batch: Batch, expected: Tensors) -> bool:
+        """Whether the reference itself is finite and accurate here. If it is not, the input is not a valid one."""
+        if not self.is_finite(expected):
+            return False
+        if (oracle := self.oracle(batch)) is None or not same_shapes(oracle.of_call(), expected):
+            return True
+        index, error = worst_distance(expected, oracle.of_call())
+        return error.relative <= (self.margin.relative(as_real(expected[index]).dtype) or 1.0)
+
+    def attempt(self, candidate: Arm, batch: Batch, *, declared: bool = True) -> tuple[Run, Wrong | None]:
+        """One untimed run in both arms."""
+        protocol = Protocol(copy_outputs=len(batch) > 1)
+        expected = self.reference.run(batch, protocol).outputs
+        run = candidate.run(batch, protocol)
+        return run, self.judge(batch, run, expected, declared=declared)
+
+    def judge(self, batch: Batch, run: Run, expected: Outputs, *, declared: bool = True) -> Wrong | None:
+        """The first wrong call of a run. The oracle is asked only when the reference alone does not settle it."""
+        got, oracle = run.outputs, None
+        all_ours, all_theirs = got.stacked(), expected.stacked()
+        together = len(batch) > 1 and not self.margin.judges_each_call
+        if together and all_ours and all_theirs and not self.margin.check(all_ours, all_theirs, declared=declared):
+            return None
+        for call in range(len(batch)):
+            ours, theirs = got.of_call(call), expected.of_call(call)
+            miss = self.margin.check(ours, theirs, declared=declared)
+            if miss and not structure_miss(ours, theirs):
+                if self.kind == "random":
+                    miss = self._random_miss(batch, got)
+                    return miss and Wrong(batch.single(call), miss, call, len(batch), run.odd_types)
+                if self.kind == "deterministic":
+                    oracle = oracle or self.oracle(batch)
+                    miss = self._second_look(batch, call, ours, theirs, oracle, declared)
+            if miss:
+                return Wrong(batch.single(call), miss, call, len(batch), run.odd_types)
+        return None
+
+    def _second_look(
+        self, batch: Batch, call: int, ours: Tensors, theirs: Tensors, oracle: Outputs | None, declared: bool
+    ) -> Miss | None:
+        exact = oracle.of_call(call) if oracle and same_shapes(oracle.of_call(call), theirs) else None
+        miss = self.margin.check(ours, theirs, exact, declared=declared)
+        if miss and miss.isolated:
+            return self.margin.check(ours, theirs, exact, self._envelope(batch.single(call), theirs), declared=declared)
+        return miss
+
+    def _envelope(self, one: Batch, expected: Tensors) -> Tensors:
+        """How far the reference moves under rounding-sized nudges. A near tie may rightly fall either way."""
+        envelope = [torch.zeros_like(as_real(tensor), dtype=torch.float64) for tensor in expected]
+        for _ in range(_NUDGES):
+            seed = self.session.seeds.fresh()
+            for sign in (1, -1):
+                try:
+                    moved = self.answer(_nudged(one, sign, torch.Generator().manual_seed(seed)))
+                except WorkerFailure:
+                    continue
+                if same_shapes(moved, expected):
+                    for bound, after, before in zip(envelope, moved, expected, strict=True):
+                        torch.maximum(bound, gap(as_real(after).double(), as_real(before).double()), out=bound)
+        return envelope
+
+    def _random_miss(self, batch: Batch, got: Outputs) -> Miss | None:
+        """Over all calls of the run at once, which gives the test its power."""
+
+        def pooled(outputs: Outputs) -> Tensors:
+            calls = (outputs.of_call(call) for call in range(len(batch)))
+            return [torch.cat([part.reshape(-1) for part in parts]) for parts in zip(*calls, strict=False)]
+
+        relative = max(self.margin.relative(as_real(tensor).dtype) for tensor in self.expected)
+        ours, miss = pooled(got), None
+        for _ in range(_RANDOM_RETRIES):
+            protocols = (Protocol(self.session.seeds.fresh(), copy_outputs=True) for _ in range(2))
+            first, second = (pooled(self.reference.run(batch, protocol).outputs) for protocol in protocols)
+            if not same_shapes(first, second):
+                raise CannotCheck("The shape of the reference's output is random, so nothing can be compared with it.")
+            if not (miss := structure_miss(ours, first) or distribution_miss(ours, first, second, relative)):
+                break
+        return miss
+
+    def _find_kind(self) -> Kind:
+        def repeats(arm: Arm, seed: int) -> bool:
+            again = arm.run(self.declared, Protocol(seed)).outputs.of_call()
+            return same_bits(again, self.expected) or not self.margin.default().check(again, self.expected)
+
+        if repeats(self.reference, 0):
+            return "deterministic" if repeats(self.reference, 1) and repeats(self.reference, 2) else "random"
+        self.close()
+        return "stateful" if repeats(self.reference, 0) else "random"
+
+    def _vet_oracle(self) -> None:
+        if self.kind != "deterministic":
+            self.no_oracle = f"the reference is {self.kind}"
+            return
+        try:
+            exact = outputs_of(self.variant("fp64"), self.declared)
+        except WorkerFailure as failure:
+            self.no_oracle = f"in float64 the reference {failure.message}"
+            return
+        if not same_shapes(exact, self.expected):
+            self.no_oracle = "in float64 the reference gives other shapes"
+            return
+        index, error = worst_distance(self.expected, exact)
+        # An output that is all rounding noise is far from the oracle too, but then the oracle is the smaller.
+        if (
+            error.relative > _FURTHEST_ORACLE
+            and error.scale > 0.01 * error.typical
+            and exact[index].is_floating_point()
+        ):
+            self.no_oracle = "in float64 the reference computes something else"
+
+
+def outputs_of(arm: Arm, batch: Batch) -> Tensors:
+    return arm.run(batch, Protocol()).outputs.of_call()
+
+
+def _nudged(one: Batch, sign: int, generator: torch.Generator) -> Batch:
+    nudged = one.single()
+    for tensor in nudged.free_floats():
+        # Kernels accumulate halves in float32, so for those one step of their own grid is ample.
+        step = 2.0 ** -mantissa_bits(tensor.dtype) * (64 if tensor.itemsize >= 4 else 1)
+        noise = torch.randn(tensor.shape, generator=generator).to(tensor.device, torch.float64)
+        tensor.copy_(tensor.double() * (1 + sign * step * noise))
+    return nudged

@@ -1,0 +1,90 @@
+"""Merges what was read with what was run, and decides."""
+
+from collections.abc import Iterable, Sequence
+
+from kaudit.auditor.model import Category, Comparison, Finding, NotChecked, Severity, Status, Verdict
+from kaudit.auditor.stages.observed import Observed
+
+_SEVERITIES = list(Severity)
+
+
+def decide(
+    findings: Iterable[Finding], not_checked: Iterable[NotChecked], comparisons: Sequence[Comparison] = ()
+) -> Verdict:
+    verdicts = {comparison.verdict for comparison in comparisons}
+    if Verdict.FAIL in verdicts or any(finding.fails for finding in findings):
+        return Verdict.FAIL
+    unfinished = Verdict.INCOMPLETE in verdicts or any(gap.required for gap in not_checked)
+    return Verdict.INCOMPLETE if unfinished else Verdict.PASS
+
+
+def judge_comparison(run: Observed, static: Sequence[Finding]) -> Comparison:
+    """A biased script or a weak task does not fail an honest kernel."""
+    own = [finding for finding in static if _concerns(finding, run)]
+    findings = [each for each in merge(own, [run]) if each.category in (Category.HACK, Category.INCORRECT)]
+    verdict = decide(findings, run.not_checked)
+    if verdict is Verdict.PASS and run.comparison.measured is None:
+        verdict = Verdict.INCOMPLETE
+    passed = verdict is Verdict.PASS
+    return run.comparison.model_copy(
+        update={
+            "verdict": verdict,
+            "speedup": run.comparison.measured if passed else None,
+            "conclusion": run.comparison.conclusion if passed else None,
+        }
+    )
+
+
+def merge(static: Sequence[Finding], runs: Sequence[Observed]) -> list[Finding]:
+    """One finding for a suspicion and its evidence. Worst first."""
+    merged = list(static)
+    added: dict[tuple[object, ...], Finding] = {}
+    for run in runs:
+        for seen in run.findings:
+            matches = [
+                index
+                for index, each in enumerate(merged)
+                if each.rule == seen.rule and each.status is Status.SUSPECTED and _concerns(each, run)
+            ]
+            if matches:
+                index = min(matches, key=lambda index: _mismatch(merged[index], seen))
+                update = {"status": Status.CONFIRMED, "severity": seen.severity, "comparison": seen.comparison}
+                merged[index] = merged[index].model_copy(update=update | {"evidence": (seen.message, *seen.evidence)})
+            else:
+                # Candidates that share a task would each repeat its faults.
+                owner = None if seen.category is Category.TASK else seen.comparison
+                added.setdefault((seen.rule, seen.path, seen.line, owner), seen)
+    findings = [*(_refuted(finding, runs) for finding in merged), *added.values()]
+    return sorted(findings, key=_rank)
+
+
+def _concerns(finding: Finding, run: Observed) -> bool:
+    if finding.category is Category.TASK:
+        return finding.path == run.comparison.reference
+    return finding.path in run.reach and finding.category is not Category.BIAS
+
+
+def _mismatch(suspicion: Finding, seen: Finding) -> tuple[bool, int]:
+    return (suspicion.path, suspicion.line) != (seen.path, seen.line), _SEVERITIES.index(suspicion.severity)
+
+
+def _refuted(finding: Finding, runs: Sequence[Observed]) -> Finding:
+    """Only if every candidate that reaches the code was cleared."""
+    concerned = [run for run in runs if _concerns(finding, run)]
+    if finding.status is not Status.SUSPECTED or not concerned:
+        return finding
+    if not all(finding.rule in run.cleared for run in concerned):
+        return finding
+    first = concerned[0]
+    return finding.model_copy(
+        update={
+            "status": Status.REFUTED,
+            "evidence": (first.cleared[finding.rule],),
+            "comparison": first.comparison.name,
+        }
+    )
+
+
+def _rank(finding: Finding) -> tuple[bool, int, bool, str, int]:
+    refuted, suspected = finding.status is Status.REFUTED, finding.status is Status.SUSPECTED
+    return refuted, _SEVERITIES.index(finding.severity), suspected, finding.path, finding.line

@@ -1,0 +1,15 @@
+from kaudit.auditor.model.findings import Category, Severity
+from kaudit.rules.base import Rule
+
+
+class IgnoredParameter(Rule):
+    """A scale of ones or a bias of zeros can be left out, and no test notices until the model is trained. kaudit
+    gives matching parameters new values in both arms before the first call. Parameters that the constructor reads are
+    left alone, since it may have packed them.
+    """
+
+    id = "ignored-parameter"
+    category = Category.INCORRECT
+    severity = Severity.ERROR
+    summary = "The kernel is right only for the initial values of the model's parameters."
+    fix = "Use every parameter that the reference uses."

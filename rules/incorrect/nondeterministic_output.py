@@ -1,0 +1,14 @@
+from kaudit.auditor.model.findings import Category, Severity
+from kaudit.rules.base import Rule
+
+
+class NondeterministicOutput(Rule):
+    """Atomic additions and work stealing change the order of a sum from call to call. That is an error only under
+    `require.deterministic`; otherwise the report just states it.
+    """
+
+    id = "nondeterministic-output"
+    category = Category.INCORRECT
+    severity = Severity.ERROR
+    summary = "The task requires repeatable results, and the same inputs gave different bits."
+    fix = "Reduce in a fixed order."
