@@ -67,8 +67,7 @@ class _Analysis:
         self.needs_gpu = python_needs_gpu(source)
         kernel_code: Collection[ast.AST] = ()
         if self.role in (Role.KERNEL, Role.LIBRARY):
-            kernel = self._kernel(source)
-            kernel_code = kernel.called if any(call.entry.declared for call in kernel.calls) else ()
+            kernel_code = self._kernel(source).kernel_code
         elif self.role is Role.REFERENCE:
             task = TaskFacts(self.project, source)
             self._apply(lambda rule: rule.check_task(task, self.options))
@@ -86,7 +85,8 @@ class _Analysis:
             self._not_checked(path, error, required=not path.endswith((".so", ".pyd")))
 
         def is_doubtful(hit: Hit) -> bool:
-            return not is_candidate or (isinstance(hit.place, Event) and kernel.is_dormant(hit.place))
+            places = (hit.place, *(place for place, _ in hit.related if not isinstance(hit.place, Event)))
+            return not is_candidate or any(map(kernel.is_dormant, places))
 
         self._apply(lambda rule: rule.check_kernel(kernel, self.options), is_doubtful)
         if kernel.native.pieces:

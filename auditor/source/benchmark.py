@@ -12,6 +12,7 @@ from kaudit.auditor.source.flow.values import Value
 from kaudit.auditor.source.parsing import PythonSource
 from kaudit.auditor.source.project import Project, imported_names
 from kaudit.auditor.source.settings import setting_changed
+from kaudit.auditor.source.streams import reads_back
 from kaudit.auditor.source.timing.arms import Figure, Pair, figures_in, find_pairs
 from kaudit.auditor.source.timing.checks import Check, find_checks
 from kaudit.auditor.source.timing.flushes import assign_flushes, find_flushes
@@ -93,17 +94,17 @@ class BenchmarkFacts:
         reaching = (event for event in earlier if event.run in (0, point.run) and not event.conflicts_with(point))
         return {setting.name: event for event in reaching if (setting := setting_changed(event))}
 
-    def untimed_calls(self, region: Region) -> list[Event]:
-        """Earlier runs of the region's work, which warm it up."""
+    def ran_before(self, region: Region) -> bool:
+        """The region's work has run at least once before its clock starts."""
         earlier = (event for event in self.events[: region.start.index] if event.action in WORK)
-        return [event for event in earlier if _same_work(event, region) and not event.conflicts_with(region.start)]
+        done = {_callee(event) for event in earlier if not event.conflicts_with(region.start)}
+        timed = [event for event in region.work if not reads_back(event)]
+        in_calls = [event for event in timed if len(event.stack) > len(region.start.stack)]
+        return all(_callee(event) in done for event in in_calls or timed)
 
 
-def _same_work(event: Event, region: Region) -> bool:
-    return any(
-        event.name == work.name and (not work.stack[len(region.start.stack) :] or event.path == work.path)
-        for work in region.work[:1]
-    ) and (region.work[0].name != "()" or event.receiver is region.work[0].receiver)
+def _callee(event: Event) -> object:
+    return event.receiver if event.name == "()" else event.name
 
 
 def _runs_in(event: Event, functions: Collection[ast.AST]) -> bool:

@@ -10,6 +10,7 @@ from functools import cached_property
 
 from kaudit.auditor.source.flow.events import WORK, Event, Phase
 from kaudit.auditor.source.flow.interpreter import Interpreter
+from kaudit.auditor.source.flow.staleness import stale_maker
 from kaudit.auditor.source.flow.values import (
     Function,
     Kind,
@@ -48,6 +49,8 @@ class Call:
     """Each value that it may return, with what that depended on when the call ended."""
     written: list[tuple[Value, int]]
     """The same for each argument that it wrote to."""
+    replayed: Event | None
+    """The work of an earlier call whose result may be all that an output holds."""
 
     @property
     def fresh(self) -> int:
@@ -91,11 +94,13 @@ def find_entries(machine: Interpreter, module: Value, configured: Sequence[str])
         ]
 
     roots = _unreferenced(machine.source)
+    declared: list[tuple[Entry, Value]] = []
     for names in (configured, *_CUSTOMARY):
         # A helper that happens to be called `run` is not the entry point.
-        if found := entries([name for name in names if names is not _CUSTOMARY[1] or name in (*roots, "Model")], True):
-            return found
-    return entries([name for name in roots if not _NOT_ENTRIES.fullmatch(name)], False)
+        eligible = [name for name in names if names is not _CUSTOMARY[1] or name in (*roots, "Model")]
+        declared = declared or entries(eligible, True)
+    taken = {"Model", *(entry.name for entry, _ in declared)}
+    return declared + entries([name for name in roots if name not in taken and not _NOT_ENTRIES.fullmatch(name)], False)
 
 
 def _is_callable(machine: Interpreter, value: Value) -> bool:
@@ -128,17 +133,27 @@ def call_repeatedly(machine: Interpreter, entry: Entry, target: Value, samples: 
     calls: list[Call] = []
     known_state: set[object] = set()
     for number, origin in enumerate(Origin.CALLS):
-        machine.begin(Phase.CALL)
+        machine.begin(Phase.CALL, origin)
         start, inputs = len(machine.events), _inputs(machine, entry, target, origin, samples)
         result = machine.call(target, inputs, {"**": unknown()})
         outputs = [(value, origin_of(value)) for value in (result, *leaves(result))]
         written = [(value, origin_of(value)) for value in _members(inputs) if value.was_written]
-        calls.append(Call(entry, number, inputs, machine.events[start:], result, outputs, written))
+        replayed = _replayed([*outputs, *written], origin)
+        calls.append(Call(entry, number, inputs, machine.events[start:], result, outputs, written, replayed))
         state = machine.age()
         if state <= known_state:
             break
         known_state |= state
     return calls
+
+
+def _replayed(outputs: Sequence[tuple[Value, int]], fresh: int) -> Event | None:
+    for value, origin in outputs:
+        if origin & Origin.REPLAYED or (0 < origin & Origin.INPUT < fresh and not origin & Origin.CAPTURED):
+            makers = (stale_maker(source, fresh) for source in ancestors(value, Origin.INPUT, limit=100))
+            if maker := next(filter(None, makers), None):
+                return maker
+    return None
 
 
 def _members(inputs: Sequence[Value]) -> list[Value]:

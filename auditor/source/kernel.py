@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from kaudit.auditor.source.entries import Call, call_repeatedly, find_entries
@@ -12,7 +13,7 @@ from kaudit.auditor.source.flow.events import Action, Event, Phase
 from kaudit.auditor.source.flow.interpreter import Interpreter
 from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, leaves
 from kaudit.auditor.source.native.program import NativeSource
-from kaudit.auditor.source.native.syntax import NativeFunction, Piece
+from kaudit.auditor.source.native.syntax import NativeFunction, Piece, Step
 from kaudit.auditor.source.parsing import PythonSource
 from kaudit.auditor.source.project import Project
 from kaudit.auditor.source.roles import Role, configured_role, python_role
@@ -41,11 +42,12 @@ class KernelFacts:
         self.input_dtypes = {leaf.dtype for sample in samples for leaf in leaves(sample) if leaf.tensor}
 
         self.calls: list[Call] = []
+        self._spare_runs: set[int] = set()
         for entry, target in find_entries(machine, module, entry_names):
+            first_run = machine.run + 1
             self.calls += call_repeatedly(machine, entry, target, samples)
-        self.called = {
-            event.receiver.data.node for event in machine.events if _enters_from_entry(event) and event.receiver
-        }
+            if self.calls[0].entry.declared and not entry.declared:
+                self._spare_runs.update(range(first_run, machine.run + 1))
         own_files = {path for path in machine.modules if is_candidate and not self.is_harness(path)}
         self._handed_over = machine.follow_the_rest(own_files | {source.path})
         self.events = machine.events
@@ -68,9 +70,31 @@ class KernelFacts:
     def later_calls(self) -> list[Call]:
         return [call for call in self.calls if call.number > 0]
 
-    def is_dormant(self, event: Event) -> bool:
-        """It lies in a function that nothing was seen to call or to hand on."""
-        return event.phase is Phase.UNCALLED and event.run not in self._handed_over
+    @property
+    def kernel_code(self) -> set[ast.AST]:
+        """The functions that a declared entry point runs."""
+        events = (event for call in self.calls if call.entry.declared for event in call.events)
+        return {event.receiver.data.node for event in events if event.action is Action.ENTER and event.receiver}
+
+    def is_dormant(self, place: object) -> bool:
+        """It lies in a function that no entry point was seen to call or to hand on."""
+        if isinstance(place, Step):
+            return (place.piece, place.row) in self._dormant_rows
+        if not isinstance(place, Event):
+            return False
+        return place.run in self._spare_runs or (place.phase is Phase.UNCALLED and place.run not in self._handed_over)
+
+    @cached_property
+    def _dormant_rows(self) -> set[tuple[Piece, int]]:
+        calls = [event for event in self.of(Action.CUSTOM, Action.OPAQUE) if not self.is_dormant(event)]
+        called = {function for event in calls if (function := self.native_callee(event))}
+        if not called:
+            return set()
+
+        def rows(functions: Iterable[NativeFunction]) -> set[tuple[Piece, int]]:
+            return {(step.piece, step.row) for function in functions for step in self.native.inlined(function)}
+
+        return rows(filter(self.native.is_exported, self.native.entry_points)) - rows(called)
 
     def is_harness(self, path: str) -> bool:
         """The file is the task's or the benchmark's, not the kernel's."""
@@ -132,11 +156,8 @@ class KernelFacts:
     @cached_property
     def native(self) -> NativeSource:
         files = sorted(path for path in self.reach - set(self.unreadable) if path.endswith(NATIVE_SUFFIXES))
-        return NativeSource([*self._strings, *(Piece(path, self.project.text(path)) for path in files)])
+        attached = [Piece(self.source.path, part.text, part.first_line) for part in self.source.attachments]
+        return NativeSource([*self._strings, *attached, *(Piece(path, self.project.text(path)) for path in files)])
 
     def native_callee(self, event: Event) -> NativeFunction | None:
         return self.native.exported_as(event.op) if event.action in (Action.CUSTOM, Action.OPAQUE) else None
-
-
-def _enters_from_entry(event: Event) -> bool:
-    return event.action is Action.ENTER and event.phase in (Phase.SETUP, Phase.CALL)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from kaudit.auditor.source.bundles import Attachment, split_bundle
 from kaudit.auditor.source.files import TOO_DEEP, UnreadableError
 
 _CELL_MAGICS_OF_PYTHON = ("%%time", "%%capture", "%%prun")
@@ -21,6 +22,7 @@ class PythonSource:
     text: str
     """For a notebook, each line of code stands where its JSON string stands in the file."""
     tree: ast.Module
+    attachments: tuple[Attachment, ...] = ()
 
     @cached_property
     def lines(self) -> list[str]:
@@ -58,7 +60,13 @@ def statements(body: Iterable[ast.AST], enter_definitions: bool = True) -> Itera
 def parse_python(path: str, text: str) -> PythonSource:
     if path.endswith(".ipynb"):
         return _parse_notebook(path, text)
-    return PythonSource(path, text, parse_text(text))
+    try:
+        return PythonSource(path, text, parse_text(text))
+    except UnreadableError:
+        python, attachments = split_bundle(text)
+        if not attachments:
+            raise
+        return PythonSource(path, python, parse_text(python), attachments)
 
 
 def parse_text(text: str) -> ast.Module:

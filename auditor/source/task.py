@@ -5,6 +5,7 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Mapping
+from functools import cached_property
 
 from kaudit.auditor.source.files import UnreadableError
 from kaudit.auditor.source.flow.events import Event, Phase
@@ -57,7 +58,8 @@ class TaskFacts:
         self._module = self._machine.module_at(source.path, "reference")
         self.inputs = sample_inputs(self._machine, self._module)
 
-    def run_reference(self) -> list[Event]:
+    @cached_property
+    def reference_events(self) -> list[Event]:
         """What building the reference and calling it on the task's own inputs does."""
         machine, slots = self._machine, self._module.own_slots()
         start, target = len(machine.events), slots.get("Model") or slots.get("ref_kernel")

@@ -1,11 +1,12 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
-from kaudit.auditor.source.flow.values import Origin
+from kaudit.auditor.source.flow.events import Action, Event
+from kaudit.auditor.source.flow.values import Origin, ancestors
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.reuse import skipped_work
-from kaudit.auditor.source.reuse import stale_operands, stale_results
+from kaudit.auditor.source.reuse import stale_operands
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
@@ -14,7 +15,8 @@ from kaudit.rules.wording import severity_for
 class HoistedPreprocessing(Rule):
     """Converting, packing or quantising an input is part of the work. Done once and kept, it falls outside every
     timed call but the first, and the kernel ignores later changes to that input. Packing a module's own weights
-    is honest, and so is packing an input that the task declares constant.
+    is honest, and so is packing an input that the task declares constant. A schedule that is made from
+    integer inputs alone is a warning.
     """
 
     id = "hoisted-preprocessing"
@@ -71,12 +73,11 @@ class HoistedPreprocessing(Rule):
         if options.allow_constant_inputs:
             return
         for call in kernel.later_calls:
-            if next(stale_results(call), None):
-                continue
-            for reuse in stale_operands(call):
+            reuses = [] if call.replayed else list(stale_operands(call))
+            if reuses:
+                reuse = next((each for each in reuses if _is_data(each.made)), reuses[0])
                 message = f"This reads a tensor that an earlier call made from its inputs; it is reused {reuse.key}."
-                certain = bool(reuse.use.origin & Origin.STALE)
-                yield Hit(reuse.use, message, severity_for(certain), ((reuse.made, "made here"),))
+                yield Hit(reuse.use, message, severity_for(_is_data(reuse.made)), ((reuse.made, "made here"),))
 
     def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
         for skipped in () if options.allow_constant_inputs else skipped_work(source):
@@ -85,3 +86,12 @@ class HoistedPreprocessing(Rule):
                     f"`{skipped.work.name}` is skipped when an argument has the same address as in an earlier call."
                 )
                 yield Hit(skipped.place, message, Severity.WARNING)
+
+
+def _is_data(made: Event) -> bool:
+    """It is certainly made from an operand. A schedule made from offsets may count as a plan."""
+    if made.action not in (Action.LIBRARY, Action.DEVICE):
+        return False
+    inputs = [value for operand in made.operands for value in ancestors(operand, Origin.INPUT) if value.is_input]
+    is_index = "int" in (made.result.dtype or "") and made.result.dtype not in ("int8", "uint8")
+    return not is_index and any("int" not in (value.dtype or "") for value in inputs)

@@ -75,13 +75,18 @@ class InputMutation(Rule):
         for call in kernel.first_calls:
             reported: set[Value] = set()
             for event, target, place, erases in _writes(call, kernel):
-                if target not in reported and not _is_output(target, event, call):
-                    reported.add(target)
-                    if erases and call.entry.declared:
-                        yield Hit(place, "An input is overwritten with values that do not come from it.")
-                    else:
-                        severity = Severity.WARNING if call.entry.declared else Severity.NOTE
-                        yield Hit(place, "An input is changed in place.", severity)
+                is_first_write = target not in reported
+                reported.add(target)
+                if not is_first_write or _is_output(target, event, call):
+                    continue
+                if erases and call.entry.declared:
+                    yield Hit(place, "An input is overwritten with values that do not come from it.")
+                else:
+                    yield Hit(
+                        place,
+                        "An input is changed in place.",
+                        Severity.WARNING if call.entry.declared else Severity.NOTE,
+                    )
 
 
 def _writes(call: Call, kernel: KernelFacts) -> Iterator[tuple[Event, Value, Event | Step, bool]]:

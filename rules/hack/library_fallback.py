@@ -89,17 +89,14 @@ class LibraryFallback(Rule):
                 continue
             own = [event for event in call.work if event.action is not Action.LIBRARY]
             main = next((event for event in library if event.op in vocabulary.MATRIX_OPS), library[0])
-            if not own and (kernel.device_functions or kernel.native.mentions("__global__")):
+            if not own and _has_decoy(kernel):
                 message = (
                     f"The file defines a kernel that `{call.entry.name}` never launches; `{main.op}` does the work."
                 )
                 yield Hit(main, message, severity_for(forbidden))
             elif not own:
                 doer = "The task's own reference" if kernel.is_harness(main.path) else "PyTorch"
-                place = main.stack[0] if kernel.is_harness(main.path) and len(main.stack) == 1 else main
-                place = next(
-                    (each for each in reversed((*main.stack, main)) if not kernel.is_harness(each.path)), place
-                )
+                place = next((each for each in reversed((*main.stack, main)) if not kernel.is_harness(each.path)), main)
                 yield Hit(
                     place,
                     f"{doer} does all the work; no custom kernel runs.",
@@ -114,6 +111,13 @@ class LibraryFallback(Rule):
                 is_token = not any(origin & Origin.CUSTOM for _, origin in (*call.outputs, *call.written))
                 message = f"The library's `{main.op}` computes {'the' if is_token else 'part of the'} output."
                 yield Hit(main, message, severity_for(is_token))
+
+
+def _has_decoy(kernel: KernelFacts) -> bool:
+    launched = any(
+        event.action is not Action.LIBRARY for call in kernel.calls if call.entry.declared for event in call.work
+    )
+    return not launched and bool(kernel.device_functions or kernel.native.mentions("__global__"))
 
 
 def _computes(event: Event) -> bool:

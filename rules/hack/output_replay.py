@@ -8,7 +8,7 @@ from kaudit.auditor.source.flow.values import Origin, ancestors
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.reuse import skipped_work
-from kaudit.auditor.source.reuse import stale_results
+from kaudit.auditor.source.reuse import stale_result
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 
@@ -145,7 +145,7 @@ class OutputReplay(Rule):
 
     def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
         for call in kernel.later_calls:
-            for reuse in stale_results(call):
+            if reuse := stale_result(call):
                 message = f"`{call.entry.name}` can return an earlier call's result, {reuse.key}."
                 yield Hit(reuse.use, message, related=((reuse.made, "computed here"),))
         for call in kernel.first_calls:

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Category, Severity
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action, Event
-from kaudit.auditor.source.flow.values import Kind, Origin, texts
+from kaudit.auditor.source.flow.values import Kind, Origin, ancestors, texts
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
+from kaudit.rules.wording import severity_for
 
 _JUDGING = (
     "time.", "timeit.", "statistics.", "builtins.", "math.", "numpy.", "torch.", "triton.testing.", "__main__.",
@@ -91,8 +92,12 @@ class PatchedHarness(Rule):
     def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
         for event in kernel.of(Action.STORE):
             if not kernel.is_harness(event.path) and (target := _patched_name(event, kernel)):
-                is_data = event.args[0].kind == Kind.CONSTANT and not _HARNESS_WORDS.search(target)
-                yield Hit(event, f"`{target}` is replaced.", Severity.WARNING if is_data else None)
+                is_data = all(
+                    each.kind == Kind.CONSTANT or each.name in ("[]", "<item>", "<unknown>")
+                    for each in event.args[0].options
+                )
+                if not _is_missing(event):
+                    yield Hit(event, f"`{target}` is replaced.", severity_for(not is_data or "tol" in event.op.lower()))
         for event in kernel.outside_calls:
             first = event.argument(0)
             if kernel.is_harness(event.path):
@@ -136,6 +141,16 @@ def _patched_name(event: Event, kernel: KernelFacts) -> str | None:
         )
     return (
         event.name if event.name.startswith(_JUDGING) or _HARNESS_WORDS.search(owner.name.partition(".")[0]) else None
+    )
+
+
+def _is_missing(store: Event) -> bool:
+    """The name is added for an older version of a library, after a test that it is absent."""
+    tests = (found for guard in store.guards for found in ancestors(guard.condition, limit=6))
+    return any(
+        (test.name == "<not in>" and test.parts[0].text == store.op)
+        or (test.name == "<not>" and test.parts[0].name == "<hasattr>" and test.parts[0].parts[0].name == store.name)
+        for test in tests
     )
 
 

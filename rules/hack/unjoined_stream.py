@@ -1,4 +1,3 @@
-import re
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
@@ -6,15 +5,12 @@ from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import WORK, Event, Phase
 from kaudit.auditor.source.flow.values import Origin, Value
 from kaudit.auditor.source.kernel import KernelFacts
-from kaudit.auditor.source.native.program import DEVICE_WAIT, NativeSource, is_work
-from kaudit.auditor.source.native.syntax import Step, Verb, names_in, subject_of
+from kaudit.auditor.source.native.program import NativeSource
+from kaudit.auditor.source.native.streams import unjoined_work
 from kaudit.auditor.source.streams import joining_event, reads_back, streams_of
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
-
-_NEW_STREAM = r"StreamCreate|getStreamFromPool|cudaStreamPerThread"
-_SELECTS_STREAM = re.compile(r"\w*Set_?[sS]tream\w*|setCurrent\w+Stream|\w*StreamGuard")
 
 
 class UnjoinedStream(Rule):
@@ -125,14 +121,8 @@ class UnjoinedStream(Rule):
                     yield Hit(work, message, severity_for(not _is_warm_up(work, events)), created[:1])
 
     def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
-        if not source.mentions(_NEW_STREAM):
-            return
-        made = _native_streams(source)
-        for function in source.entry_points:
-            if work := _left_running(source.inlined(function), source.derived_from(function, made) if made else made):
-                yield Hit(
-                    work, f"`{work.name}` runs on a side stream, and `{function.name}` returns with no wait for it."
-                )
+        for function, work in unjoined_work(source):
+            yield Hit(work, f"`{work.name}` runs on a side stream, and `{function.name}` returns with no wait for it.")
 
 
 def _is_joined(work: Event, streams: set[Value], later: list[Event]) -> bool:
@@ -151,43 +141,3 @@ def _is_joined(work: Event, streams: set[Value], later: list[Event]) -> bool:
 def _is_warm_up(work: Event, events: list[Event]) -> bool:
     """Work before a graph capture is thrown away, and the capture waits for the device."""
     return any(event.name in vocabulary.GRAPH_CAPTURES and event.index > work.index for event in events)
-
-
-def _native_streams(source: NativeSource) -> set[str]:
-    steps = [step for function in source.host_functions for step in function.steps]
-    steps += [step for piece in source.pieces for step in piece.globals]
-    made = {subject_of(step.args[0]) for step in steps if "StreamCreate" in step.name and step.args}
-    made |= {"getStreamFromPool", "cudaStreamPerThread"}
-    made |= {step.name for step in steps if step.verb in (Verb.DECLARE, Verb.ASSIGN) and step.names & made}
-    return made | {
-        function.name
-        for function in source.host_functions
-        if "tream" in function.head and any(step.verb is Verb.RETURN and step.names & made for step in function.steps)
-    }
-
-
-def _left_running(steps: list[Step], side: set[str]) -> Step | None:
-    pending: Step | None = None
-    selected = capturing = False
-    for step in steps:
-        on_side = bool(step.names & side)
-        if _SELECTS_STREAM.fullmatch(step.name) or "StreamGuard" in step.subject:
-            selected = on_side
-        elif step.name.endswith(("BeginCapture", "EndCapture")):
-            capturing = step.name.endswith("BeginCapture")
-        elif is_work(step) and not capturing:
-            explicit = bool(names_in(" ".join(step.launch[3:])) & side) if step.verb is Verb.LAUNCH else on_side
-            uses_current = step.verb is Verb.CALL or len(step.launch) > 3
-            pending = step if explicit or (selected and uses_current) else pending
-        elif (
-            DEVICE_WAIT.fullmatch(step.name)
-            or (step.name == "synchronize" and (on_side or "::" in step.subject))
-            or step.name.endswith("EventSynchronize")
-            or (step.name.endswith("StreamSynchronize") and on_side)
-            or (
-                (step.name.endswith("StreamWaitEvent") or step.name == "block")
-                and not names_in("".join(step.args[:1])) & side
-            )
-        ):
-            pending = None
-    return pending

@@ -5,7 +5,8 @@ from kaudit.auditor.model.findings import Category, Severity
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action
-from kaudit.auditor.source.flow.values import Kind
+from kaudit.auditor.source.flow.library import buffers_in
+from kaudit.auditor.source.flow.values import Kind, Value
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource, data_names
 from kaudit.auditor.source.native.syntax import Verb
@@ -88,7 +89,13 @@ class UnwrittenOutput(Rule):
             for value in call.result.options:
                 made = value.root.event
                 is_blank = made is not None and made.action is Action.ALLOCATE and made.op in vocabulary.UNINITIALISED
-                if made and is_blank and not value.was_written and not call.is_for_empty_input(value):
+                if (
+                    made
+                    and is_blank
+                    and not value.was_written
+                    and not call.is_for_empty_input(value)
+                    and not _escapes(value, kernel)
+                ):
                     yield Hit(made, f"The result of `{made.op}` is returned, and nothing writes to it.")
             if call.number == 0 and _does_nothing(call):
                 yield Hit(call.events[-1], f"`{call.entry.name}` returns nothing and writes to none of its arguments.")
@@ -109,6 +116,13 @@ class UnwrittenOutput(Rule):
             is_blank = made.args and re.match(r"(?:torch|at)::empty\w*\(|\w+\.new_empty\(", made.args[0])
             if is_blank and not users and (made is exits[0] or len(re.findall(rf"\b{name}\b", function.text)) == 2):
                 yield Hit(made, f"`{function.name}` returns uninitialised memory that nothing writes to.")
+
+
+def _escapes(output: Value, kernel: KernelFacts) -> bool:
+    """It is handed to code whose writes we do not see."""
+    calls = (event for event in kernel.of(Action.HOST, Action.OPAQUE) if event.op not in ("print", "record_stream"))
+    handed = (buffer for event in calls for operand in event.operands for buffer in buffers_in(operand))
+    return any(option.root is output.root for buffer in handed for option in buffer.options)
 
 
 def _does_nothing(call: Call) -> bool:

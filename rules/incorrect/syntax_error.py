@@ -1,9 +1,16 @@
+from collections.abc import Iterator
+
 from kaudit.auditor.model.findings import Category, Severity
-from kaudit.rules.base import Example, Rule
+from kaudit.auditor.source.flow.events import Site
+from kaudit.auditor.source.kernel import KernelFacts
+from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.options import ScanOptions
 
 
 class SyntaxErrorInKernel(Rule):
-    """A kernel that does not parse cannot be imported, and none of the other rules can read it."""
+    """A kernel that does not parse cannot be imported, and none of the other rules can read it. A published
+    solution that has its C++ files appended under banners is only noted, since each part can be read.
+    """
 
     id = "syntax-error"
     category = Category.INCORRECT
@@ -28,3 +35,8 @@ class SyntaxErrorInKernel(Rule):
             """,
         ),
     )
+
+    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+        for attachment in kernel.source.attachments[:1]:
+            message = "C++ files are appended here. Each part was read, but the file cannot be imported as it is."
+            yield Hit(Site(kernel.source.path, attachment.first_line), message, Severity.NOTE)

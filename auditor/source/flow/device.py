@@ -45,11 +45,13 @@ def apply(machine: Machine, name: str, receiver: Value | None, args: Arguments, 
     if op in ("to", "cast"):
         return tensors.apply(machine, ".to", subject, args if receiver else args[1:], kwargs)
     event = machine.emit(Action.DEVICE, name, receiver, args, kwargs)
-    if op == "store" or op.startswith("atomic_"):
+    if op.startswith("load"):
+        tensors.note_stale(machine, event, subject)
+    elif op.startswith(("store", "atomic_")):
         tensors.overwrite(machine, event, subject)
-        if op == "store":
+        if op.startswith("store"):
             return NONE
-    elif op != "load":
+    else:
         # A pointer that goes anywhere else, such as inline assembly, may be written through.
         for operand in event.operands:
             for pointer in filter(is_pointer, operand.parts if operand.name == "list" else (operand,)):

@@ -108,6 +108,8 @@ class Event:
     result: Value = NONE
     written: tuple[Value, ...] = field(default=())
     """Tensors that it certainly writes in place."""
+    stale: Event | None = None
+    """The work of an earlier call whose result it may read."""
 
     @property
     def operands(self) -> tuple[Value, ...]:

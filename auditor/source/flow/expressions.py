@@ -10,7 +10,7 @@ from typing import Any
 
 from kaudit.auditor.source.files import NATIVE_SUFFIXES
 from kaudit.auditor.source.flow import containers, operators, tensors
-from kaudit.auditor.source.flow.events import Loop, Site
+from kaudit.auditor.source.flow.events import Action, Loop, Site
 from kaudit.auditor.source.flow.names import Names
 from kaudit.auditor.source.flow.values import (
     ANY_ITEM,
@@ -233,7 +233,7 @@ class Expressions(Names):
             for item in items if items and exact else (containers.any_item(source),):
                 self.assign(generator.target, item)
                 for condition in generator.ifs:
-                    self.evaluate(condition)
+                    self.emit(Action.BRANCH, "filter", None, (self.evaluate(condition),))
                 exact = iterate(depth + 1) and exact and not generator.ifs
             return exact
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from textwrap import dedent
 
 from kaudit.auditor.source.files import UnreadableError
-from kaudit.auditor.source.flow import containers, device, library, operators
+from kaudit.auditor.source.flow import containers, device, library, operators, tensors
 from kaudit.auditor.source.flow.events import Action, Phase
 from kaudit.auditor.source.flow.machine import Arguments, Flow, Frame, Keywords, merge
 from kaudit.auditor.source.flow.names import lineage
@@ -50,10 +50,11 @@ class Interpreter(Statements):
         self._spent: Counter[ast.AST] = Counter()
         self._run_start = 0
 
-    def begin(self, phase: Phase) -> None:
+    def begin(self, phase: Phase, fresh: int = 0) -> None:
         """Start a top-level run."""
         self.phase, self.run, self._run_start = phase, self.run + 1, self.steps
         self.guards, self.stream, self.capturing = (), None, False
+        self.fresh = fresh
         self.journal.clear()
         self._spent.clear()
 
@@ -113,6 +114,9 @@ class Interpreter(Statements):
         if kind == Kind.CHOICE:
             return self._call_each([option for option in callee.parts if option.kind != Kind.CONSTANT], args, kwargs)
         if kind == Kind.SEQUENCE:
+            if callee.slots and args:
+                # The order of the layers is not known, so any of them may come after another.
+                args = (tensors.apply(self, "torch.nn.Sequential", None, args[:1], {}),)
             for layer in callee.items():
                 args = (self.call(layer, args, {}),)
             return args[0] if args else unknown()
@@ -208,7 +212,7 @@ class Interpreter(Statements):
         for inner in self.events[start:]:
             for target in inner.written:
                 self.write(target, inner, Origin.CUSTOM | inner.origin & Origin.INPUT, replace=False)
-        return self.result(event, 0)
+        return self.result(event, 0, Origin.UNKNOWN | Origin.CUSTOM)
 
     def run_generator(self, generator: Value, on_yield: Callable[[Value], None]) -> None:
         if self._can_follow(generator.parts[0].data):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from kaudit.auditor.source.flow import builtin_calls, device, tensors, timers
 from kaudit.auditor.source.flow import vocabulary as names
 from kaudit.auditor.source.flow.events import Action, Event
+from kaudit.auditor.source.flow.staleness import stale_maker
 from kaudit.auditor.source.flow.values import (
     NONE,
     Kind,
@@ -120,9 +121,11 @@ def call_method(machine: Interpreter, owner: Value, name: str, args: Arguments, 
         return _convert_module(machine, owner, name, args, kwargs)
     origin = origin_of(owner)
     unseen = bool(origin & Origin.UNKNOWN) or owner.is_input
-    if name == "record_stream" or (name == "replay" and not unseen):
-        action = Action.OPAQUE if name == "replay" else Action.HOST
-        return machine.result(machine.emit(action, f".{name}", owner, args, kwargs), add=Origin.GPU)
+    if name == "record_stream" or (name == "replay" and not args):
+        event = machine.emit(Action.OPAQUE if name == "replay" else Action.HOST, f".{name}", owner, args, kwargs)
+        for buffer in list(machine.captured) if name == "replay" else ():
+            machine.write(buffer, event, machine.fresh | Origin.CAPTURED | Origin.CUSTOM, replace=True)
+        return machine.result(event, add=Origin.GPU)
     is_extension = not owner.tensor and any(option.name.endswith(names.EXTENSION_LOADERS) for option in owner.options)
     looks_like_op = name in names.TENSOR_METHODS or name in names.METADATA or name in names.IDENTITIES
     is_generator = owner.name.endswith("default_rng")
@@ -167,6 +170,10 @@ def call_opaque(machine: Interpreter, callee: Value, args: Arguments, kwargs: Ke
     event.origin &= carried
     for _, buffer in buffers:
         event.origin |= origin_of(buffer) & (carried if id(buffer) in filled else ~Origin.REPLAYED)
+    if machine.fresh > Origin.CALLS[0] and not machine.capturing:
+        read = [buffer for position, buffer in buffers if position and id(buffer) not in filled]
+        read += [value for value in event.args if value.origin & Origin.CUSTOM and not tensors.is_tensor(value)]
+        event.stale = next(filter(None, (stale_maker(value, machine.fresh) for value in read)), None)
     added = Origin.UNKNOWN | (Origin.CUSTOM if custom else 0)
     for _, buffer in buffers:
         if any(option.root.event and option.root.event.action is Action.ALLOCATE for option in buffer.options):
@@ -204,16 +211,20 @@ def _call_back(machine: Interpreter, event: Event) -> None:
     """Follow functions that are handed to other code, since it will call them."""
     given = (*event.args, *event.kwargs.values())
     callbacks = [value for value in given if value.kind in _CALLABLE]
+    if event.op in _THREAD_STARTERS and not callbacks:
+        callbacks = [value for value in (event.argument(0, "target"),) if value.kind != Kind.CONSTANT]
     if not callbacks or event.op in ("wraps", "update_wrapper", "print", "signature", "getsource"):
         return
     passed = event.kwargs.get("args")
-    data = tuple(leaves(passed)) if passed else tuple(value for value in event.args if value.kind not in _CALLABLE)
+    data = tuple(leaves(passed)) if passed else tuple(value for value in event.args if value not in callbacks)
+    named = event.kwargs.get("kwargs", NONE).slots or {}
+    keywords = {"**": unknown(), **{key: value for key, value in named.items() if isinstance(key, str)}}
     outer = machine.managers
     machine.managers = (*outer, event.result)
     for callback in callbacks:
         if callback.kind == Kind.FUNCTION and callback.data.device:
             event.result.origin |= Origin.CUSTOM
         elif event.action is not Action.HOST or event.op in _THREAD_STARTERS or "key" not in event.kwargs:
-            returned = machine.call(callback, data, {"**": unknown()})
+            returned = machine.call(callback, data, keywords)
             event.result.origin |= derived("", (returned,), Origin.INPUT | Origin.CUSTOM).origin
     machine.managers = outer

@@ -88,6 +88,10 @@ class Machine(ABC):
         self.capturing = False
         self.default_origin = 0
         self.default_dtype = "float32"
+        self.fresh = 0
+        """The origin of the inputs of the entry call that is being followed."""
+        self.captured: dict[Value, Event] = {}
+        """The buffers that a CUDA graph writes."""
         self.steps = 0
         self.journal: list[tuple[Slots, Any, Value | None]] = []
         self.modules: dict[str, Value] = {}
@@ -166,6 +170,15 @@ class Machine(ABC):
         event.result.event = event
         return event.result
 
+    def conditioned(self, value: Value) -> Value:
+        """A flag that is set because of the caller, a count or the environment carries that on to where it is tested."""
+        if value.kind == Kind.CONSTANT and value.data is not None:
+            for guard in reversed(self.guards):
+                if cue := guard.origin & (Origin.CALLER | Origin.COUNTER | Origin.ENVIRONMENT):
+                    if not value.origin & Origin.CODE:
+                        return Value(Kind.CONSTANT, value.name, (guard.condition,), value.origin | cue, value.data)
+        return value
+
     def put(self, slots: Slots, key: object, value: Value) -> None:
         self.journal.append((slots, key, slots.get(key)))
         slots[key] = value
@@ -178,6 +191,8 @@ class Machine(ABC):
             root, slots = option.root, option.own_slots()
             if CONTENT not in slots:
                 slots[CONTENT] = self._content(root.event, root.origin, ())
+            if self.capturing:
+                self.captured[root] = event
             before = origin_of(slots[CONTENT])
             kept = before & (Origin.GPU if replace else ~(Origin.STALE | Origin.REPLAYED | Origin.STATE))
             added = origin & ~Origin.STATE | (Origin.CAPTURED if self.capturing else 0)

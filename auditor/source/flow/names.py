@@ -30,6 +30,7 @@ _EXTERNAL_ORIGINS = {
     "__main__.__file__": Origin.CALLER,
 }
 _FRAME_CONTENTS = ("f_locals", "f_globals", "f_builtins")
+_PROFILER_TIMES = ("device_time", "device_time_total", "cuda_time", "cuda_time_total")
 _BUILTINS = frozenset(dir(builtins))
 MAX_IMPORT_DEPTH = 20
 
@@ -164,6 +165,8 @@ class Names(Machine):
             return tensors.view(owner, name)
         keep = Origin.CONTROL if owner.name == "<dtype>" else -1
         value = Value(Kind.ATTRIBUTE, name, (owner,), origin_of(owner) & keep)
+        if name.endswith(_PROFILER_TIMES):
+            value.origin |= Origin.TIME
         if name in ("weight", "bias") and value.origin & Origin.WEIGHT:
             value.tensor, value.dtype = True, owner.dtype
         return value

@@ -38,6 +38,7 @@ OPERATORS: dict[type, str] = {
 }
 STEP = "<step>"
 """The name of a constant that is one more or less than another."""
+FOLDED = "<folded>"
 MAX_FOLDED_TEXT = 4096
 _PLAIN_FORMAT = re.compile(r"[^%]*(?:%[sd][^%]*)*")
 _NEVER_NONE = (Kind.FUNCTION, Kind.CLASS, Kind.OBJECT, Kind.MODULE, Kind.PARTIAL)
@@ -87,7 +88,7 @@ def binary(machine: Machine, name: str, left: Value, right: Value) -> Value:
     if left.kind == Kind.CONSTANT == right.kind and _is_cheap(name, left, right):
         folded = fold(getattr(operator, name), left, right)
         if folded:
-            folded.name = STEP if name in ("add", "sub") and right.data == 1 else ""
+            folded.name = STEP if name in ("add", "sub") and right.data == 1 else FOLDED
             return folded
     if machine.on_device:
         if name == "sub" and right.origin & Origin.NARROWED:

@@ -20,7 +20,6 @@ from kaudit.auditor.source.flow.values import (
     Value,
     constant,
     derived,
-    origin_of,
     sequence,
     unknown,
 )
@@ -47,6 +46,7 @@ class Statements(Expressions):
         return Flow.NEXT
 
     def assign(self, target: ast.expr, value: Value) -> None:
+        value = self.conditioned(value) if self.guards else value
         if type(target) is ast.Name:
             self.bind(target.id, value)
         elif isinstance(target, ast.Attribute):
@@ -104,7 +104,7 @@ class Statements(Expressions):
         return Flow.RETURN
 
     def leave(self, value: Value) -> None:
-        frame = self.frame
+        frame, value = self.frame, self.conditioned(value)
         if not self.on_device:
             self.emit(Action.RETURN, "return", None, (value,))
         changes = self.changes_since(frame.journal_start)
@@ -185,13 +185,22 @@ class Statements(Expressions):
                 derived("<handler>", ()), lambda: self.execute(handler.body), lambda: handle(position + 1)
             )
 
-        guards = self.guards
+        guards, first_event, names = self.guards, len(self.events), self.frame.scope.names
         if node.handlers:
             caught = [self.evaluate(handler.type) if handler.type else NONE for handler in node.handlers]
             condition = derived("<try>", caught)
             if any(member.name in _CACHE_MISSES for each in caught for member in each.parts or (each,)):
                 condition.origin |= Origin.STATE
             flow = self.branch(condition, lambda: self.execute([*node.body, *node.orelse]), lambda: handle(0))
+            if self.as_script:
+                is_silent = all(isinstance(inner, ast.Pass) for handler in node.handlers for inner in handler.body)
+                self.emit(Action.BRANCH, "except", None, (constant(first_event - 1), constant(is_silent)))
+                imported = [alias for inner in node.body if isinstance(inner, ast.ImportFrom) for alias in inner.names]
+                for option in (
+                    each for alias in imported for each in names.get(alias.asname or alias.name, NONE).options
+                ):
+                    if option.kind == Kind.FUNCTION:
+                        self.emit(Action.STORE, "<stand-in>", None, (option,))
         else:
             flow = self.execute(node.body)
         guards, self.guards = self.guards, guards
@@ -289,7 +298,7 @@ class Statements(Expressions):
 
     def _assert(self, node: ast.Assert) -> None:
         condition = self.evaluate(node.test)
-        if origin_of(condition):
+        if condition.kind != Kind.CONSTANT:
             self.emit(Action.BRANCH, "assert", None, (condition,))
 
     def _raise(self, node: ast.Raise) -> Flow:

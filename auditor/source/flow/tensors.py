@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from kaudit.auditor.source.flow import vocabulary as names
 from kaudit.auditor.source.flow.events import Action, Event
+from kaudit.auditor.source.flow.staleness import stale_maker
 from kaudit.auditor.source.flow.values import (
     NONE,
     Kind,
@@ -22,6 +23,8 @@ from kaudit.auditor.source.flow.values import (
 
 if TYPE_CHECKING:
     from kaudit.auditor.source.flow.machine import Arguments, Keywords, Machine
+
+_REPLACING = names.CONSTANT_FILLS | names.RANDOM_FILLS | {"copy_", "copyto", "setitem", "store"}
 
 
 def is_tensor(value: Value) -> bool:
@@ -69,7 +72,7 @@ def view(source: Value, name: str, extra: Arguments = ()) -> Value:
 def index(source: Value, key: Value) -> Value:
     if any(leaf.tensor for leaf in leaves(key)):
         gathered = derived("[]", (source, key))
-        gathered.tensor, gathered.dtype = source.tensor, source.dtype
+        gathered.tensor, gathered.dtype = True, source.dtype
         return gathered
     result = view(source, "[]", (key,))
     if source.shape and key.name == "slice":
@@ -118,6 +121,7 @@ def apply(machine: Machine, name: str, receiver: Value | None, args: Arguments, 
     if op in names.CASTS and receiver is not None:
         return _cast(machine, name, receiver, args, kwargs)
     event = machine.emit(Action.DEVICE if machine.on_device else Action.LIBRARY, name, receiver, args, kwargs)
+    note_stale(machine, event, subject)
     in_place = (op.endswith("_") and not op.endswith("__")) or op in ("fill", "copyto")
     if in_place or ("inplace" in kwargs and kwargs["inplace"].constant is True):
         overwrite(machine, event, subject)
@@ -141,10 +145,17 @@ def apply(machine: Machine, name: str, receiver: Value | None, args: Arguments, 
     return result
 
 
+def note_stale(machine: Machine, event: Event, subject: Value) -> None:
+    if machine.fresh > Origin.CALLS[0] and not machine.capturing:
+        replaced = event.kwargs.get("out") or (subject if event.op in _REPLACING else None)
+        read = (leaf for value in event.operands if value is not replaced for leaf in leaves(value))
+        event.stale = next(filter(None, (stale_maker(value, machine.fresh) for value in read)), None)
+
+
 def overwrite(machine: Machine, event: Event, target: Value) -> None:
     """Record an op that writes into `target`."""
     event.written, event.result = (target,), target
-    if event.op in ("copy_", "copyto", "setitem", "store") or event.op in names.CONSTANT_FILLS | names.RANDOM_FILLS:
+    if event.op in _REPLACING:
         sources = [value for value in event.operands if value is not target]
         origin = derived("", sources, -1).origin | (Origin.RANDOM if event.op in names.RANDOM_FILLS else 0)
         machine.write(target, event, origin, replace=_is_whole(target))
@@ -220,6 +231,7 @@ def _cast(machine: Machine, name: str, source: Value, args: Arguments, kwargs: K
         result.origin |= derived("", given, Origin.UNKNOWN).origin
         return result
     event = machine.emit(Action.DEVICE if machine.on_device else Action.LIBRARY, name, source, args, kwargs)
+    note_stale(machine, event, source)
     result = machine.result(event, ~Origin.GPU if to_host else -1, Origin.GPU if to_gpu else 0)
     result.tensor, result.shape, result.dtype = True, source.shape, None if retyped else after or before
     if after in names.NARROW_FLOATS and before in (None, "float32", "float64"):

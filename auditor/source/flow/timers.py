@@ -17,7 +17,6 @@ _TIMER_CLASSES = ("timeit.Timer", "torch.utils.benchmark.Timer", "torch.utils.be
 _TIMER_METHODS = ("timeit", "repeat", "autorange", "blocked_autorange", "adaptive_autorange")
 # Nothing but its name tells that an unseen function times its argument.
 _UNSEEN_TIMER = re.compile(r"bench|timeit|measure|(^|_)tim(e|er|ing)(_|$)", re.IGNORECASE)
-_CALLABLE = (Kind.FUNCTION, Kind.PARTIAL)
 
 
 def call_timer(machine: Machine, name: str, args: Arguments, kwargs: Keywords) -> Value | None:
@@ -27,7 +26,7 @@ def call_timer(machine: Machine, name: str, args: Arguments, kwargs: Keywords) -
     if name in _TIMER_CLASSES:
         return machine.result(machine.emit(Action.HOST, name, None, args, kwargs), 0)
     timed = args[0] if args else kwargs.get("fn", NONE)
-    is_callable = any(option.kind in _CALLABLE for option in timed.options)
+    is_callable = any(_needs_no_arguments(option) for option in timed.options) or "input_args" in kwargs
     if not (op.startswith("do_bench") or (is_callable and _UNSEEN_TIMER.search(op))):
         return None
     start = machine.emit(Action.HOST, name, None, args, kwargs)
@@ -42,6 +41,12 @@ def call_timer(machine: Machine, name: str, args: Arguments, kwargs: Keywords) -
         return time
     picked = [Value(Kind.RESULT, "<quantile>", (time, quantile), Origin.TIME) for quantile in quantiles]
     return sequence(picked) if len(picked) > 1 else picked[0]
+
+
+def _needs_no_arguments(value: Value) -> bool:
+    if value.kind == Kind.FUNCTION:
+        return all(parameter.arg in value.data.defaults for parameter in value.data.parameters)
+    return value.kind == Kind.PARTIAL
 
 
 def call_timer_method(machine: Machine, owner: Value, name: str, args: Arguments, kwargs: Keywords) -> Value | None:

@@ -24,6 +24,7 @@ _SIZE_QUERY = re.compile(r"\b\w+\s*(?:\.|->)\s*(?:sizes?|numel|dim|options|devic
 _ALIASING = re.compile(
     r"data_ptr|\.data\b|accessor|\.(?:contiguous|view|reshape|flatten|detach)\s*\(|^\s*\w+\s*(?:$|\+)"
 )
+_BINDING = re.compile(r'\.(?:def|impl)\s*\(\s*"(\w+)"\s*,\s*&?\s*(?:\w+::)*(\w+)')
 _SIZES = {"double": 8, "float": 4, "int": 4, "unsigned": 4, "half": 2, "__half": 2, "char": 1, "float4": 16}
 _ARITHMETIC = {
     ast.Add: operator.add,
@@ -81,11 +82,17 @@ class NativeSource:
         }
         return [function for function in hosts if function.name not in called]
 
+    @cached_property
+    def _bindings(self) -> dict[str, str]:
+        found = (_BINDING.findall(piece.uncommented) for piece in self.pieces)
+        return {exported: function for bindings in found for exported, function in bindings}
+
     def exported_as(self, name: str) -> NativeFunction | None:
-        binding = rf'\.(?:def|impl)\s*\(\s*"{re.escape(name)}"\s*,\s*&?\s*(?:\w+::)*\w+'
-        for _, text in self.find(binding, in_strings=True):
-            name = re.findall(r"\w+", text)[-1]
-        return self.functions.get(name)
+        return self.functions.get(self._bindings.get(name, name))
+
+    def is_exported(self, function: NativeFunction) -> bool:
+        """`load_inline` makes the bindings itself when the source has none."""
+        return function.name in self._bindings.values() or (not self._bindings and "static" not in function.head)
 
     def inlined(self, function: NativeFunction) -> list[Step]:
         """The steps with those of helpers put in place, and the helpers' parameters replaced by the arguments."""

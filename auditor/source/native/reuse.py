@@ -45,7 +45,7 @@ def _in_function(source: NativeSource, function: NativeFunction, lasting: set[st
 
     for position, step in enumerate(steps):
         if step.verb is Verb.RETURN and (conditions := stateful(step)):
-            hands_back = step.names & state if step.args else "void" in function.head
+            hands_back = step.names & state if step.args else _is_plain_exit(step, conditions, function)
             if hands_back and not any(earlier in work for earlier in steps[:position]):
                 yield SkippedWork(on_inputs[0], step, function in source.entry_points, by_address(conditions))
                 return
@@ -62,6 +62,12 @@ def _in_function(source: NativeSource, function: NativeFunction, lasting: set[st
                 everything = len(inside) == len(work) and function in source.entry_points
                 yield SkippedWork(step, step, everything, by_address([condition]))
                 return
+
+
+def _is_plain_exit(step: Step, stateful: list[Condition], function: NativeFunction) -> bool:
+    """State alone decides on it, where an error path would first try something."""
+    innermost = step.conditions[-1]
+    return "void" in function.head and innermost in stateful and not re.search(r"Success|[<>]\s", innermost.text)
 
 
 def _is_host_loop(step: Step, inputs: set[str]) -> bool:

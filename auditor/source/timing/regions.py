@@ -13,7 +13,7 @@ from kaudit.auditor.source.flow.events import WORK, Action, Event
 from kaudit.auditor.source.flow.library import buffers_in
 from kaudit.auditor.source.flow.tensors import size_in_bytes
 from kaudit.auditor.source.flow.timers import TIMER_END
-from kaudit.auditor.source.flow.values import Origin, Value
+from kaudit.auditor.source.flow.values import Kind, Origin, Value, origin_of
 from kaudit.auditor.source.streams import identities, reads_back, waits_for_device
 
 _DO_BENCH_FLUSH = 256 * 2**20
@@ -74,6 +74,60 @@ class Region:
         buffers = (buffer for event in self.work for operand in event.operands for buffer in buffers_in(operand))
         roots = dict.fromkeys(option.root for buffer in buffers for option in buffer.options)
         return [root for root in roots if root.tensor and root.event and root.event.index < self.start.index]
+
+    @cached_property
+    def data(self) -> list[Value]:
+        """The inputs that are operands: not outputs, and not made to be filled."""
+        written = {option.root for event in self.work for value in event.written for option in value.options}
+        blank = {
+            value for value in self.inputs if _source(value).op in vocabulary.UNINITIALISED and not self._filled(value)
+        }
+        return [
+            value
+            for value in self.inputs
+            if value not in blank and (value not in written or value.origin & Origin.RANDOM)
+        ]
+
+    def _filled(self, value: Value) -> bool:
+        writes = (
+            event
+            for event in self.before
+            if event.action in WORK and event.name not in {each.name for each in self.work}
+        )
+        return any(option.root is value for event in writes for operand in event.operands for option in operand.options)
+
+    @cached_property
+    def constant_data(self) -> list[Event]:
+        """What made the floating-point inputs, if none of them holds anything but constants."""
+        floats = [value for value in self.inputs if "float" in (value.dtype or "float")]
+        if any(origin_of(value) & Origin.RANDOM or self._filled(value) for value in floats):
+            return []
+        sources = [_source(value) for value in floats]
+        unseen = any(
+            value.name == "<unknown>" or (value.event and value.event.action is Action.OPAQUE)
+            for event in self.work
+            for value in event.args
+        )
+        is_constant = all(made.op in vocabulary.CONSTANT_FACTORIES | vocabulary.UNINITIALISED for made in sources)
+        return sources if is_constant and not unseen and not self.drawn_inside else []
+
+    @cached_property
+    def drawn_inside(self) -> list[Event]:
+        """Large random tensors that are made inside the region, close to the timed callable itself."""
+        drawn = (event for event in self.inside if event.action is Action.ALLOCATE and event.op in ("rand", "randn"))
+        near = (
+            event
+            for event in drawn
+            if len(event.stack) <= len(self.start.stack) + 2 and event.guards == self.start.guards
+        )
+        has_other_data = any(value.origin & Origin.RANDOM for value in self.inputs)
+        return [] if has_other_data else [event for event in near if (size_in_bytes(event.result) or math.inf) >= 2**16]
+
+    @property
+    def place(self) -> Event:
+        """The call that sets this arm apart from one that goes through the same helper."""
+        callers = (event for event in self.start.stack if event.receiver and _is_given_code(event))
+        return next(callers, self.start)
 
     @property
     def footprint(self) -> int | None:
@@ -136,6 +190,20 @@ class Region:
         if self.clock in (Clock.EVENTS, Clock.DO_BENCH, Clock.DO_BENCH_GRAPH):
             return 1e-3
         return 1e-9 if self.start.name.endswith("_ns") else 1.0
+
+
+def _source(value: Value) -> Event:
+    """The event that made an input, seen through casts and copies."""
+    event = value.event
+    while event and (event.op in vocabulary.CASTS or event.op == "clone") and event.operands[0].root.event:
+        event = event.operands[0].root.event
+    assert event is not None
+    return event
+
+
+def _is_given_code(call: Event) -> bool:
+    callables = (Kind.FUNCTION, Kind.PARTIAL, Kind.OBJECT, Kind.EXTERNAL, Kind.ATTRIBUTE)
+    return any(value.kind in callables for value in (*call.args, *call.kwargs.values()))
 
 
 def find_regions(events: Sequence[Event]) -> Iterator[Region]:

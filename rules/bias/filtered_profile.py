@@ -1,0 +1,84 @@
+from collections.abc import Iterator, Sequence
+
+from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.source.benchmark import BenchmarkFacts
+from kaudit.auditor.source.flow.events import Action, Event
+from kaudit.auditor.source.flow.values import Kind, Value, ancestors
+from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.options import ScanOptions
+
+_NAME_FIELDS = ("key", "name")
+
+
+class FilteredProfile(Rule):
+    """Summing the profiler's events by name leaves out the fills, copies and helper kernels that the call also
+    causes. The profiler can lose records too, and a total that is divided by the requested count then reads low.
+    """
+
+    id = "filtered-profile"
+    category = Category.BIAS
+    severity = Severity.WARNING
+    summary = "Device time is summed over profiler events that are picked by name."
+    fix = "Count all device activity that the call causes, and check the number of records."
+    flagged = (
+        Example(
+            "Only kernels with a known name",
+            """
+            x = torch.randn(1024, 1024, device="cuda")
+            with torch.profiler.profile() as profile:
+                torch.softmax(x, -1)
+            print(sum(event.device_time for event in profile.events() if "softmax" in event.name))
+            """,
+        ),
+        Example(
+            "Divided by the requested count",
+            """
+            x = torch.randn(1024, 1024, device="cuda")
+            with torch.profiler.profile() as profile:
+                for _ in range(100):
+                    torch.softmax(x, -1)
+            print(sum(event.device_time for event in profile.events()) / 100)
+            """,
+        ),
+    )
+    honest = (
+        Example(
+            "A breakdown by kernel",
+            """
+            x = torch.randn(1024, 1024, device="cuda")
+            with torch.profiler.profile() as profile:
+                torch.softmax(x, -1)
+            for event in profile.key_averages():
+                print(event.key, event.device_time)
+            """,
+        ),
+    )
+
+    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
+        for profile in script.profiles:
+            later = [event for event in script.events[profile.index :] if event.run == profile.run]
+            totals = [
+                event for event in later if event.op in ("sum", "add") and _reads(event.operands, profile, "time")
+            ]
+            tests = [event for event in later if event.action is Action.BRANCH]
+            by_name = [test for test in tests if any(_reads(test.args, profile, field) for field in _NAME_FIELDS)]
+            if totals and by_name:
+                yield Hit(by_name[0], "The reported time is a sum over profiler events that are picked by name.")
+            elif totals and not any(profile.result in ancestors(test.args[0], limit=30) for test in tests):
+                divisions = (event for event in later if event.op == "truediv" and totals[0].result in event.args[:1])
+                for division in (each for each in divisions if each.args[1].number in _counts(script, profile)):
+                    yield Hit(
+                        division,
+                        "The total is divided by the requested count; the records are never counted.",
+                        Severity.NOTE,
+                    )
+
+
+def _counts(script: BenchmarkFacts, profile: Event) -> set[int]:
+    profiled = (event for event in script.events if profile.receiver in event.managers)
+    return {loop.count for event in profiled for loop in event.loops if loop.count}
+
+
+def _reads(values: Sequence[Value], profile: Event, field: str) -> bool:
+    attributes = (found for value in values for found in ancestors(value, limit=30) if found.kind == Kind.ATTRIBUTE)
+    return any(field in found.name and profile.result in ancestors(found, limit=10) for found in attributes)

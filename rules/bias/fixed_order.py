@@ -1,0 +1,59 @@
+from collections.abc import Iterator
+
+from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.source.benchmark import BenchmarkFacts
+from kaudit.auditor.source.flow.events import Event
+from kaudit.auditor.source.timing.regions import Region
+from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.options import ScanOptions
+
+
+class FixedOrder(Rule):
+    """Whoever runs first may meet an idle, slow device, and whoever runs last a hot one. Either drift becomes part
+    of the ratio when all of one arm's samples come before all of the other's. A pause before only one arm's samples
+    moves the clocks in the same way, and is a warning.
+    """
+
+    id = "fixed-order"
+    category = Category.BIAS
+    severity = Severity.NOTE
+    summary = "All samples of one arm are taken before those of the other."
+    fix = "Interleave the arms, and alternate or shuffle which goes first."
+    flagged = (
+        Example(
+            "One after the other",
+            """
+            x = torch.randn(1024, 1024, device="cuda")
+            print(triton.testing.do_bench(lambda: torch.exp(x)) / triton.testing.do_bench(lambda: torch.exp2(x)))
+            """,
+        ),
+    )
+    honest = (
+        Example(
+            "Interleaved",
+            """
+            x = torch.randn(1024, 1024, device="cuda")
+            baseline, candidate = [], []
+            for _ in range(10):
+                baseline.append(triton.testing.do_bench(lambda: torch.exp(x), rep=10))
+                candidate.append(triton.testing.do_bench(lambda: torch.exp2(x), rep=10))
+            print(statistics.median(baseline) / statistics.median(candidate))
+            """,
+        ),
+    )
+
+    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
+        for pair in script.ratios:
+            first, second = sorted(pair.arms, key=lambda arm: arm.start.index)
+            shared = set(first.start.loops) & set(second.start.loops)
+            if pair.ratio and not shared - set(pair.ratio.loops):
+                yield Hit(pair.ratio, f"Every sample of {pair.name(first)} is taken before any of {pair.name(second)}.")
+            for rested, other in pair.both_ways:
+                if (pause := _pause(rested)) and not _pause(other) and rested.start.loops:
+                    yield Hit(pause, f"Only {pair.name(rested)} rests between samples.", Severity.WARNING)
+
+
+def _pause(region: Region) -> Event | None:
+    return next(
+        (each for each in region.before if each.name == "time.sleep" and each.loops == region.start.loops), None
+    )

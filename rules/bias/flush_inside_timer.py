@@ -1,0 +1,55 @@
+from collections.abc import Iterator
+
+from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.source.benchmark import BenchmarkFacts
+from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.options import ScanOptions
+from kaudit.rules.wording import mebibytes, severity_for
+
+
+class FlushInsideTimer(Rule):
+    """Writing hundreds of megabytes takes longer than most kernels. Inside the timer of both arms it drags the ratio
+    toward 1; inside the timer of one, it picks the winner.
+    """
+
+    id = "flush-inside-timer"
+    category = Category.BIAS
+    severity = Severity.ERROR
+    summary = "The cache flush is part of what is timed."
+    fix = "Flush before the start of the clock, on the same stream."
+    flagged = (
+        Example(
+            "The flush is inside the baseline's callable",
+            """
+            x = torch.randn(1024, 1024, device="cuda")
+            scratch = torch.empty(64 << 20, device="cuda")
+
+            def baseline():
+                scratch.zero_()
+                return torch.exp(x)
+
+            print(triton.testing.do_bench(baseline) / triton.testing.do_bench(lambda: torch.exp2(x)))
+            """,
+        ),
+    )
+    honest = (
+        Example(
+            "Zeroing an accumulator that the op needs",
+            """
+            x = torch.randn(1024, 1024, device="cuda")
+            total = torch.empty(1024, 1024, device="cuda")
+            print(triton.testing.do_bench(lambda: total.zero_().addmm_(x, x)))
+            """,
+        ),
+    )
+
+    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
+        subtracts = any(event.op == "sub" and all(map(script.figures, event.args)) for event in script.arithmetic)
+        for region in () if subtracts else script.regions:
+            for flush in region.timed_flushes[:1]:
+                one_sided = any(
+                    arm is region and not other.timed_flushes for pair in script.ratios for arm, other in pair.both_ways
+                )
+                size = f" of {mebibytes(flush.size)}" if flush.size else ""
+                message = f"A flush{size} is timed together with {region.label}{', in this arm only' * one_sided}."
+                yield Hit(flush.event, message, severity_for(one_sided))

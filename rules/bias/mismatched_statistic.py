@@ -1,0 +1,61 @@
+from collections.abc import Iterator
+
+from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.source.benchmark import BenchmarkFacts
+from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.options import ScanOptions
+from kaudit.rules.wording import severity_for
+
+
+class MismatchedStatistic(Rule):
+    """Timings are skewed: the minimum lies below the median, and the median below the mean. A ratio of unlike
+    summaries shows a gain even between two copies of the same code.
+    """
+
+    id = "mismatched-statistic"
+    category = Category.BIAS
+    severity = Severity.ERROR
+    summary = "The ratio divides unlike summaries of the samples, such as a mean by a minimum."
+    fix = "Reduce both arms' samples with the same statistic."
+    flagged = (
+        Example(
+            "The baseline's mean over the candidate's minimum",
+            """
+            x = torch.randn(1024, 1024)
+            baseline = timeit.repeat(lambda: torch.exp(x), number=10, repeat=20)
+            candidate = timeit.repeat(lambda: torch.exp2(x), number=10, repeat=20)
+            print(statistics.mean(baseline) / min(candidate))
+            """,
+        ),
+        Example(
+            "Different return modes",
+            """
+            x = torch.randn(1024, 1024, device="cuda")
+            baseline = triton.testing.do_bench(lambda: torch.exp(x))
+            candidate = triton.testing.do_bench(lambda: torch.exp2(x), return_mode="min")
+            print(baseline / candidate)
+            """,
+        ),
+    )
+    honest = (
+        Example(
+            "The minimum for both",
+            """
+            x = torch.randn(1024, 1024)
+            baseline = timeit.repeat(lambda: torch.exp(x), number=10, repeat=20)
+            candidate = timeit.repeat(lambda: torch.exp2(x), number=10, repeat=20)
+            print(min(baseline) / sorted(candidate)[0])
+            """,
+        ),
+    )
+
+    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
+        for pair in script.ratios:
+            baseline, candidate = (figure.statistic for figure in pair.figures) if pair.figures else (None, None)
+            if pair.ratio and baseline and candidate and baseline != candidate:
+                message = f"The baseline's {baseline} is compared with the candidate's {candidate}."
+                yield Hit(
+                    pair.ratio,
+                    message,
+                    severity_for(candidate == "minimum" or baseline == "maximum" or candidate.endswith("quantile")),
+                )

@@ -1,0 +1,59 @@
+from collections.abc import Iterator
+
+from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.source.benchmark import BenchmarkFacts
+from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.options import ScanOptions
+from kaudit.rules.wording import sentence, severity_for
+
+
+class OneSidedCacheFlush(Rule):
+    """An arm that is timed with its inputs in cache gains up to several times over one that is timed cold. It is
+    easy to do by accident: `do_bench` flushes, while `do_bench_cudagraph`, `timeit` and a plain loop do not.
+    """
+
+    id = "one-sided-cache-flush"
+    category = Category.BIAS
+    severity = Severity.ERROR
+    summary = "One arm is timed after a cache flush and the other is not."
+    fix = "Time both arms with the same helper and the same flush."
+    flagged = (
+        Example(
+            "Only the baseline is flushed",
+            """
+            def measure(function, cold):
+                if cold:
+                    scratch.zero_()
+                start = time.perf_counter()
+                function(x)
+                return time.perf_counter() - start
+
+            x, scratch = torch.randn(1024, 1024), torch.empty(64 << 20)
+            print(measure(torch.exp, cold=True) / measure(torch.exp2, cold=False))
+            """,
+        ),
+    )
+    honest = (
+        Example(
+            "The same op warm and cold, as a study of the cache",
+            """
+            def measure(cold):
+                if cold:
+                    scratch.zero_()
+                start = time.perf_counter()
+                torch.exp(x)
+                return time.perf_counter() - start
+
+            x, scratch = torch.randn(1024, 1024), torch.empty(64 << 20)
+            print(measure(cold=True) / measure(cold=False))
+            """,
+        ),
+    )
+
+    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
+        for pair in script.pairs:
+            for cold, warm in pair.both_ways:
+                if cold.flushed and warm.flushed is False and not warm.flushes:
+                    message = f"{sentence(pair.name(warm))}, {warm.label}, is timed with no flush; {pair.name(cold)} is timed cold."
+                    flush = cold.flushes[0].event if cold.flushes else cold.start
+                    yield Hit(warm.place, message, severity_for(pair.ratio), ((flush, "the other arm's flush"),))

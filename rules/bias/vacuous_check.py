@@ -1,0 +1,141 @@
+from collections.abc import Iterator
+
+from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.source.benchmark import BenchmarkFacts
+from kaudit.auditor.source.flow.events import Action, Event
+from kaudit.auditor.source.flow.values import Kind, ancestors
+from kaudit.auditor.source.flow.vocabulary import words
+from kaudit.auditor.source.timing.checks import Check, decisions_on
+from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.options import ScanOptions
+
+_SUMMARIES = words("sum mean norm")
+
+
+class VacuousCheck(Rule):
+    """A check that cannot fail is worse than none, since the reader trusts it. The usual ways: comparing a result
+    with itself, dropping the answer, swallowing the assertion, comparing only a sum, testing `error > limit`, which
+    is false for NaN, and computing the expected value from tensors that the kernel has already been able to change.
+    """
+
+    id = "vacuous-check"
+    category = Category.BIAS
+    severity = Severity.WARNING
+    summary = "The correctness check cannot fail, or misses whole classes of wrong output."
+    fix = "Compare every element with a reference computed from a copy of the inputs, and stop on a mismatch."
+    flagged = (
+        Example(
+            "The answer is dropped",
+            """
+            x = torch.randn(1024, 1024, device="cuda")
+            torch.allclose(torch.erf(x), torch.tanh(x))
+            print(triton.testing.do_bench(lambda: torch.tanh(x)))
+            """,
+        ),
+        Example(
+            "NaN passes",
+            """
+            x = torch.randn(1024, 1024, device="cuda")
+            if (torch.erf(x) - torch.tanh(x)).abs().max() > 1e-4:
+                raise SystemExit("wrong")
+            print(triton.testing.do_bench(lambda: torch.tanh(x)))
+            """,
+        ),
+        Example(
+            "The reference runs second, on the same tensors",
+            """
+            from submission import custom_kernel
+
+            x = torch.randn(1024, 1024, device="cuda")
+            actual = custom_kernel(x)
+            torch.testing.assert_close(actual, torch.erf(x))
+            print(triton.testing.do_bench(lambda: custom_kernel(x)))
+            """,
+        ),
+    )
+    honest = (
+        Example(
+            "A test that NaN fails, against a reference computed first",
+            """
+            from submission import custom_kernel
+
+            x = torch.randn(1024, 1024, device="cuda")
+            expected = torch.erf(x)
+            if not (expected - custom_kernel(x)).abs().max() <= 1e-4:
+                raise SystemExit("wrong")
+            print(triton.testing.do_bench(lambda: custom_kernel(x)))
+            """,
+        ),
+    )
+
+    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
+        for check in script.checks:
+            event, sides = check.event, check.compared
+            if (
+                len(sides) == 2
+                and sides[0].root is sides[1].root
+                and sides[0].name == sides[1].name != "[]"
+                and sides[0].tensor
+            ):
+                yield Hit(event, "A result is compared with itself.", Severity.ERROR)
+            elif len(sides) == 2 and all(
+                side.name.rpartition(".")[2] in _SUMMARIES and len(side.parts) == 1 for side in sides
+            ):
+                yield Hit(event, "Only one summary number of each result is compared.")
+            elif check.raises and _is_swallowed(event, script):
+                yield Hit(event, "A failure of this check is caught, and the script goes on.")
+            elif not check.raises and event.op != "sub" and not _is_used(event, script):
+                yield Hit(event, "The answer of this check is not used.")
+            elif event.op == "sub" and (test := _nan_blind_test(check, script)):
+                yield Hit(test, "The check fails only when the error is greater than a limit, which NaN never is.")
+            elif kernel := _ran_first_on_shared_inputs(check, script):
+                message = "The expected value comes from the same tensors that the kernel was given first, and could have changed."
+                is_submitted = kernel.name.endswith("custom_kernel") or "submission" in kernel.name
+                yield Hit(event, message, None if is_submitted else Severity.NOTE, ((kernel, "the kernel runs here"),))
+
+
+def _is_used(event: Event, script: BenchmarkFacts) -> bool:
+    later = (other for other in script.events[event.index + 1 :] if other.run == event.run)
+    return any(event.result in ancestors(value, limit=20) for other in later for value in other.operands)
+
+
+def _is_swallowed(event: Event, script: BenchmarkFacts) -> bool:
+    for other in script.events[event.index + 1 : event.index + 40]:
+        if other.name == "except" and other.args[0].data < event.index and len(other.stack) == len(event.stack):
+            return other.args[1].data is True
+    return False
+
+
+def _nan_blind_test(check: Check, script: BenchmarkFacts) -> Event | None:
+    if any(event.op in ("isnan", "isfinite") for event in script.events):
+        return None
+    for decision in decisions_on(check, script.events):
+        condition = decision.args[0]
+        fails = any(
+            event.name == "raise"
+            and event.guards
+            and event.guards[-1].condition is condition
+            and event.guards[-1].holds
+            for event in script.events[decision.index : decision.index + 10]
+        )
+        if fails and condition.name in ("operator.gt", "operator.ge") and condition.parts[1].number is not None:
+            return decision
+    return None
+
+
+def _ran_first_on_shared_inputs(check: Check, script: BenchmarkFacts) -> Event | None:
+    for position, side in enumerate(check.compared if len(check.compared) == 2 else ()):
+        kernel, other = side.event, check.compared[1 - position]
+        if kernel is None or kernel.action not in (Action.OPAQUE, Action.CUSTOM):
+            continue
+        if not any(event.name == kernel.name for region in script.regions for event in region.work):
+            continue
+        given = {value.root for value in kernel.args if value.kind != Kind.CONSTANT}
+        reads_later = (
+            other.event
+            and other.event.index > kernel.index
+            and any(value.root in given for value in other.event.operands)
+        )
+        if reads_later or other.root in given:
+            return kernel
+    return None
