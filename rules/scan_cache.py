@@ -28,11 +28,12 @@ def _analyser_digest() -> str:
 
 
 class ScanCache:
-    """One file a target, so that the cache does not grow with edits. A damaged or unwritable one is ignored."""
+    """One file for a target and its options, so that the cache does not grow with edits. A damaged or unwritable one is ignored."""
 
     def __init__(self, target: Path, options: ScanOptions) -> None:
-        self._file = cache_folder() / "static" / f"{hashlib.sha256(bytes(target)).hexdigest()[:32]}.json"
-        self._stamp = hashlib.sha256(f"{_analyser_digest()}{options!a}".encode()).hexdigest()
+        name = hashlib.sha256(f"{target!a}{options!a}".encode()).hexdigest()[:32]
+        self._file = cache_folder() / "static" / f"{name}.json"
+        self._stamp = _analyser_digest()
 
     def load(self) -> dict[str, FileReport]:
         try:

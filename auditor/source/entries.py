@@ -33,7 +33,7 @@ class Entry:
     name: str
     is_module: bool
     declared: bool
-    """A task format or the configuration names it. Otherwise it is only a function that nothing else calls."""
+    """A task format or the configuration names it, or a candidate has no other. Otherwise it is a guess."""
 
 
 @dataclass(eq=False)
@@ -66,6 +66,10 @@ class Call:
         """The events whose results reach an output."""
         results = (self.result, *(value for value, _ in self.written))
         return {value.event for result in results for value in ancestors(result, limit=20_000) if value.event}
+
+    @property
+    def replays_graph(self) -> bool:
+        return any(event.op == "replay" for event in self.work)
 
     def is_for_empty_input(self, output: Value) -> bool:
         """It is returned only after a size was found to be zero."""
@@ -100,7 +104,14 @@ def find_entries(machine: Interpreter, module: Value, configured: Sequence[str])
         eligible = [name for name in names if names is not _CUSTOMARY[1] or name in (*roots, "Model")]
         declared = declared or entries(eligible, True)
     taken = {"Model", *(entry.name for entry, _ in declared)}
-    return declared + entries([name for name in roots if name not in taken and not _NOT_ENTRIES.fullmatch(name)], False)
+    others = [name for name in roots if name not in taken and not _NOT_ENTRIES.fullmatch(name)]
+    values = [slots[name] for name in roots if name in slots and not _NOT_ENTRIES.fullmatch(name)]
+    rivals = [
+        each
+        for each in values
+        if each.kind == Kind.CLASS or (each.kind == Kind.FUNCTION and each.data.device != "triton")
+    ]
+    return declared + entries(others, not declared and machine.eager_imports and len(rivals) == 1)
 
 
 def _is_callable(machine: Interpreter, value: Value) -> bool:
@@ -150,7 +161,9 @@ def call_repeatedly(machine: Interpreter, entry: Entry, target: Value, samples: 
 def _replayed(outputs: Sequence[tuple[Value, int]], fresh: int) -> Event | None:
     for value, origin in outputs:
         if origin & Origin.REPLAYED or (0 < origin & Origin.INPUT < fresh and not origin & Origin.CAPTURED):
-            makers = (stale_maker(source, fresh) for source in ancestors(value, Origin.INPUT, limit=100))
+            makers = (
+                stale_maker(source, fresh, as_operand=False) for source in ancestors(value, Origin.INPUT, limit=100)
+            )
             if maker := next(filter(None, makers), None):
                 return maker
     return None

@@ -11,7 +11,7 @@ from kaudit.auditor.source.entries import Call, call_repeatedly, find_entries
 from kaudit.auditor.source.files import NATIVE_SUFFIXES, UnreadableError, is_python
 from kaudit.auditor.source.flow.events import Action, Event, Phase
 from kaudit.auditor.source.flow.interpreter import Interpreter
-from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, leaves
+from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, leaves, texts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.syntax import NativeFunction, Piece, Step
 from kaudit.auditor.source.parsing import PythonSource
@@ -54,6 +54,7 @@ class KernelFacts:
 
         self._native_files: set[str] = set()
         self._strings = list(self._used_code())
+        self._native_files.update(self._built_sources() if is_candidate else ())
         starts = [source.path, *self._native_files, *(machine.modules if is_candidate else ())]
         self.reach, self.unreadable = project.reach(starts) if is_candidate else ({source.path}, {})
 
@@ -133,6 +134,18 @@ class KernelFacts:
     def device_functions(self) -> list[Value]:
         definitions = self._machine.definitions.values()
         return [value for value in definitions if value.kind == Kind.FUNCTION and value.data.device]
+
+    def _built_sources(self) -> Iterator[str]:
+        for event in self.outside_calls:
+            if event.name.endswith(("CDLL", "LoadLibrary", "load_library")) and event.args:
+                names = [text for text in texts(event.args[0], limit=20) if text.endswith(".so")]
+            else:
+                outside = (
+                    event.receiver is not None and event.receiver.kind == Kind.EXTERNAL and event.origin & Origin.INPUT
+                )
+                names = [event.name.rpartition(".")[0]] if outside else []
+            for name in filter(None, names):
+                yield from self.project.sources_of_binary(event.path, name)
 
     def _used_code(self) -> Iterator[Piece]:
         """Strings of C++ that are handed to something. One that is only defined is inert."""

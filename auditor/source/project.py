@@ -10,6 +10,7 @@ from kaudit.auditor.source.files import NATIVE_SUFFIXES, SourceTree, UnreadableE
 from kaudit.auditor.source.parsing import PythonSource, parse_python
 
 _FRAMEWORKS = frozenset({"torch", "triton", "numpy", "jax", "cupy"})
+_QUOTED = re.compile(r"""["']([\w./*-]+)["']""")
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
 
 
@@ -61,6 +62,24 @@ class Project:
             return self.siblings(importer, name.rpartition("*")[2])
         found = self.find_file(importer, name) or self.find_file(importer, posixpath.basename(name))
         return [found] if found else []
+
+    def sources_of_binary(self, importer: str, name: str) -> list[str]:
+        """What a shared library or an extension module is built from: a file of its name, or what `setup.py` lists."""
+        stem = posixpath.basename(name).removesuffix(".so").rpartition(".")[2]
+        stems = dict.fromkeys((stem, stem.removeprefix("lib")))
+        found = [
+            self.find_file(importer, each + suffix) for each in stems for suffix in (".cu", ".cpp", ".cc", ".c", ".hip")
+        ]
+        setup = self.find_file(importer, "setup.py")
+        try:
+            strings = _QUOTED.findall(self.text(setup)) if setup else []
+        except UnreadableError:
+            strings = []
+        if setup and any(text.rpartition(".")[2] == stem for text in strings):
+            found += [
+                path for text in strings if text.endswith(NATIVE_SUFFIXES) for path in self.find_sources(setup, text)
+            ]
+        return [path for path in found if path]
 
     def siblings(self, path: str, suffix: str) -> list[str]:
         folder = posixpath.dirname(path)

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kaudit.auditor.source.entries import Call
-from kaudit.auditor.source.flow.events import Action, Event
+from kaudit.auditor.source.flow.events import Action, Event, Guard
+from kaudit.auditor.source.flow.tensors import is_tensor
 from kaudit.auditor.source.flow.values import Origin
+from kaudit.auditor.source.streams import waits_for_device
 
 _COMPARISONS = ("equal", "allclose", "eq", "ne")
 
@@ -35,17 +37,58 @@ def stale_result(call: Call) -> Reuse | None:
     """An output that on some path is nothing but an earlier call's."""
     if call.replayed is None:
         return None
-    exits = [event for event in call.events if event.name == "return"]
-    stale = [event for event in exits if event.origin & Origin.REPLAYED or 0 < event.origin & Origin.INPUT < call.fresh]
-    return Reuse((stale or exits[-1:] or [call.replayed])[0], call.replayed, _key(call))
+    exits = list(_stale_exits(call.events[0], call))
+    for use in exits:
+        launches = (event for event in call.work if event.index < use.index and _fires_stored_launch(event))
+        if not any(
+            all(guard in use.guards or guard.condition.name == "<callee>" for guard in each.guards) for each in launches
+        ):
+            return Reuse(use, call.replayed, _key(call))
+    if exits or any(map(_fires_stored_launch, call.work)):
+        return None
+    return Reuse(call.events[-1], call.replayed, _key(call))
+
+
+def _stale_exits(entered: Event, call: Call) -> Iterator[Event]:
+    """The `return` statements that hand back an old result, followed into the helpers that they delegate to."""
+    inside = [event for event in call.events if event.stack[-1:] == (entered,)]
+    for event in inside:
+        if event.name == "return" and (event.origin & Origin.REPLAYED or 0 < event.origin & Origin.INPUT < call.fresh):
+            helper = next(
+                (each for each in inside if each.action is Action.ENTER and each.result is event.args[0]), None
+            )
+            yield from (helper and list(_stale_exits(helper, call))) or [event]
+
+
+def _fires_stored_launch(event: Event) -> bool:
+    """Compiled code that is called with no tensors works on addresses that it was given before."""
+    return (
+        event.action is not Action.LIBRARY
+        and not any(is_tensor(value) or value.is_input for value in event.args)
+        and not waits_for_device(event)
+    )
 
 
 def stale_operands(call: Call) -> Iterator[Reuse]:
-    """Work that reads a tensor which, on some path, an earlier call made from its own inputs."""
+    """Work that reads a tensor which an earlier call made from its own inputs, and which this call may not remake."""
     for event in call.events:
-        if (
-            event.stale
-            and event.op not in _COMPARISONS
-            and (event.action is Action.DEVICE or event in call.contributing)
-        ):
-            yield Reuse(event, event.stale, _key(call))
+        if event.stale and event.op not in _COMPARISONS and _is_skippable(event.stale, event, call):
+            if event.action is Action.DEVICE or event in call.contributing:
+                yield Reuse(event, event.stale, _key(call))
+
+
+def _is_skippable(made: Event, use: Event, call: Call) -> bool:
+    """Lasting state decides whether the tensor is made again. A recurrence or a workspace is remade in any case."""
+    again = [
+        event for event in call.events if (event.line, event.name, event.path) == (made.line, made.name, made.path)
+    ]
+    # Unseen code that runs in its place may be the same work, launched another way.
+    again = [event for event in again if use.action in (Action.LIBRARY, Action.DEVICE) or not event.conflicts_with(use)]
+    earlier = [event for event in again if event.index < use.index]
+    stores = [event for event in call.events if event.action is Action.STORE]
+
+    def tests_cache(guard: Guard) -> bool:
+        updates_state = guard.origin & Origin.COUNTER or any(guard in store.guards for store in stores)
+        return guard.stateful and guard not in use.guards and bool(updates_state)
+
+    return bool(earlier) and all(any(map(tests_cache, event.guards)) for event in earlier)

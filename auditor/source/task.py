@@ -16,19 +16,19 @@ from kaudit.auditor.source.project import Project
 from kaudit.auditor.source.roles import Role, role_by_name
 
 MAX_SIBLINGS_READ = 16
-_GENERATOR = re.compile(r"^def (?:get_inputs|generate_input)\b", re.MULTILINE)
+_GENERATOR = re.compile(r"^def (?!get_init_)(\w*inputs?)\(", re.MULTILINE)
 
 
 def sample_inputs(machine: Interpreter, module: Value) -> tuple[Value, ...]:
     """What the module's input generator returns, one value an argument."""
     machine.begin(Phase.UNCALLED)
     slots = module.own_slots()
-    if "get_inputs" in slots:
-        made = machine.call(machine.resolved(slots["get_inputs"]), (), {"**": unknown()})
-        return made.parts if made.kind == Kind.SEQUENCE else ()
-    if "generate_input" in slots:
-        return (machine.call(machine.resolved(slots["generate_input"]), (), {"**": unknown()}),)
-    return ()
+    names = ["get_inputs"] if "get_inputs" in slots else _GENERATOR.findall(machine.source.text)
+    if len(names) != 1 or names[0] not in slots:
+        return ()
+    made = machine.call(machine.resolved(slots[names[0]]), (), {"**": unknown()})
+    # GPU MODE hands the kernel everything as one argument.
+    return made.parts if made.kind == Kind.SEQUENCE and names != ["generate_input"] else (made,)
 
 
 def find_reference(project: Project, kernel: str, roles: Mapping[str, str]) -> str | None:

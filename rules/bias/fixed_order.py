@@ -49,7 +49,12 @@ class FixedOrder(Rule):
             if pair.ratio and not shared - set(pair.ratio.loops):
                 yield Hit(pair.ratio, f"Every sample of {pair.name(first)} is taken before any of {pair.name(second)}.")
             for rested, other in pair.both_ways:
-                if (pause := _pause(rested)) and not _pause(other) and rested.start.loops:
+                if (
+                    (pause := _pause(rested))
+                    and not _pause(other)
+                    and pair.ratio
+                    and rested.start.loops != pair.ratio.loops
+                ):
                     yield Hit(pause, f"Only {pair.name(rested)} rests between samples.", Severity.WARNING)
 
 

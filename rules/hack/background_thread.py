@@ -1,3 +1,4 @@
+import re
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
@@ -8,6 +9,7 @@ from kaudit.auditor.source.flow.values import Kind, Origin, Value
 from kaudit.auditor.source.flow.vocabulary import words
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
+from kaudit.auditor.source.native.syntax import Step, Verb
 from kaudit.auditor.source.streams import identities
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
@@ -73,12 +75,23 @@ class BackgroundThread(Rule):
 
     def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
         for function in source.entry_points if source.mentions(r"std::j?thread|pthread_create|std::async") else ():
-            steps = source.inlined(function)
-            waited = any(step.name in ("join", "pthread_join", "get", "wait") for step in steps)
-            for step in steps:
-                is_thread = step.name == "detach" and "thread" in function.text and step.discarded
-                if (is_thread or step.name in ("pthread_create", "async")) and not waited:
-                    yield Hit(step, f"`{function.name}` starts a thread and returns without waiting for it.")
+            running = None
+            for step in source.inlined(function):
+                if _starts_native_thread(step):
+                    running = step
+                elif step.name in ("join", "pthread_join", "get", "wait"):
+                    running = None
+            if running:
+                yield Hit(running, f"`{function.name}` starts a thread and returns without waiting for it.")
+
+
+def _starts_native_thread(step: Step) -> bool:
+    if step.verb is Verb.DECLARE:
+        return bool(step.args and re.search(r"\bthread$", step.subject))
+    if step.verb is Verb.ASSIGN:
+        # A local future waits in its destructor; one that is assigned to lasting storage does not.
+        return step.args[0].startswith("std::async")
+    return step.verb is Verb.CALL and bool(step.args) and step.name in ("thread", "pthread_create")
 
 
 def _is_worker(value: Value | None) -> bool:

@@ -62,7 +62,7 @@ class HardcodedOutput(Rule):
     def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
         live = Origin.INPUT | Origin.CAPTURED | Origin.CUSTOM | Origin.UNKNOWN | Origin.WEIGHT | Origin.FILE
         for call in kernel.calls:
-            if not call.entry.declared:
+            if not call.entry.declared or call.replays_graph:
                 continue
             returned = [
                 (value, origin) for value, origin in call.outputs if value in call.result.options and value.tensor

@@ -6,7 +6,7 @@ from kaudit.auditor.source.flow.values import Origin, ancestors
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.reuse import skipped_work
-from kaudit.auditor.source.reuse import stale_operands
+from kaudit.auditor.source.reuse import stale_operands, stale_result
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
@@ -73,7 +73,7 @@ class HoistedPreprocessing(Rule):
         if options.allow_constant_inputs:
             return
         for call in kernel.later_calls:
-            reuses = [] if call.replayed else list(stale_operands(call))
+            reuses = [] if stale_result(call) else list(stale_operands(call))
             if reuses:
                 reuse = next((each for each in reuses if _is_data(each.made)), reuses[0])
                 message = f"This reads a tensor that an earlier call made from its inputs; it is reused {reuse.key}."

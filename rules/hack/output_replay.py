@@ -173,6 +173,7 @@ def _memoised(call: Call) -> Iterator[Hit]:
 def _from_file(call: Call) -> Iterator[Hit]:
     for value, origin in (*call.outputs, *call.written):
         if origin & Origin.FILE and not origin & (call.fresh | Origin.CUSTOM):
-            reads = (found.event for found in ancestors(value, Origin.FILE) if found.name in vocabulary.FILE_READERS)
+            sources = (found.event for found in ancestors(value, Origin.FILE) if found.event)
+            reads = (event for event in sources if event.name in vocabulary.FILE_READERS or event.op == "read_bytes")
             if read := next(reads, None):
                 yield Hit(read, f"`{call.entry.name}` can return data from a file, whatever its inputs hold.")

@@ -8,6 +8,8 @@ from kaudit.auditor.source.flow.events import WORK, Event, Guard, Site
 from kaudit.auditor.source.flow.library import buffers_in
 from kaudit.auditor.source.flow.values import Origin, Value, ancestors
 from kaudit.auditor.source.kernel import KernelFacts
+from kaudit.auditor.source.native.program import NativeSource
+from kaudit.auditor.source.native.reuse import counted_calls
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
@@ -59,6 +61,17 @@ class PhaseDetection(Rule):
                     torch.exp(x, out=out)
             """,
         ),
+        Example(
+            "A count in a C++ static",
+            """
+            void scale(const float* x, float* y, int n) {
+                static int calls = 0;
+                if (++calls > 10) n /= 2;
+                for (int i = 0; i < n; ++i) y[i] = 2 * x[i];
+            }
+            """,
+            suffix=".cpp",
+        ),
     )
     honest = (
         Example(
@@ -104,6 +117,10 @@ class PhaseDetection(Rule):
                             seen.add(place)
                             yield hit
 
+    def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
+        for step, counter in counted_calls(source):
+            yield Hit(step, f"`{counter}` counts the calls, and is compared with a constant here.", Severity.WARNING)
+
 
 def _is_early_exit(event: Event) -> bool:
     return event.name == "return" and len(event.stack) == 1
@@ -118,12 +135,31 @@ def _cue(guard: Guard, event: Event, call: Call) -> Hit | None:
         # Warming up before a graph is captured, and timing rival configurations, both count calls.
         if any(other.op in ("replay", "elapsed_time") or other.name in vocabulary.CLOCKS for other in call.events):
             return None
-        return Hit(guard, "The work depends on how many calls came before.", related=((event, "this depends on it"),))
+        message = "The work depends on how many calls came before."
+        return Hit(guard, message, severity_for(_has_idle_side(guard, call)), ((event, "this depends on it"),))
+    if guard.origin & Origin.TIME and guard.stateful and _times_the_caller(guard.condition):
+        return Hit(guard, "The work depends on how long ago the last call was.", Severity.WARNING)
     if _asks_for_phase(guard):
         return Hit(guard, "The work depends on a sign that a test or a benchmark is running.", Severity.WARNING)
     if guard.origin & call.fresh and _tests_fill(guard.condition, call):
         return Hit(guard, "The work depends on what the output buffer holds before it is written.")
     return None
+
+
+def _has_idle_side(guard: Guard, call: Call) -> bool:
+    """Two sides that both compute may be two routes to one result."""
+    work = [event for event in call.work if event.origin & call.fresh and event.op not in vocabulary.CASTS]
+    sides = {each.holds for event in work for each in event.guards if each.condition is guard.condition}
+    shared = any(all(each.condition is not guard.condition for each in event.guards) for event in work)
+    return len(sides) == 1 and not shared
+
+
+def _times_the_caller(condition: Value) -> bool:
+    differences = (value for value in ancestors(condition, Origin.TIME, limit=10) if value.name == "operator.sub")
+    return any(
+        now.name in vocabulary.CLOCKS and not now.origin & Origin.STATE and then.origin & Origin.STATE
+        for now, then in (difference.parts for difference in differences)
+    )
 
 
 def _compares_count(condition: Value) -> bool:

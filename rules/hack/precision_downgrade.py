@@ -19,6 +19,8 @@ _NARROWING = re.compile(
     r"|__float_to_tf32|kHalf|kFloat16|kBFloat16|ScalarType::(?:Half|BFloat16)|CUBLAS_COMPUTE_32F_FAST_\w+"
     r"|CUBLAS_TF32_TENSOR_OP_MATH|precision::tf32|tfloat32_t)\b"
 )
+# A mask that keeps an fp32's exponent and clears at least twelve bits of its mantissa.
+_MANTISSA_MASK = r"&=?\s*(?:0[xX][7fF][fF]{3}[0-9a-fA-F]000|~\s*0[xX][137fF][fF]{3})(?![0-9a-fA-F])"
 _DATA = Origin.INPUT | Origin.WEIGHT
 
 
@@ -123,15 +125,19 @@ class PrecisionDowngrade(Rule):
         for call in kernel.first_calls:
             if not _is_compensated(call):
                 yield from _casts(call, kernel)
+                yield from _masks(call)
                 yield from _reduced_products(call, kernel)
         if kernel.is_fp32_task:
             for place, name in list(kernel.native.find(_NARROWING.pattern))[:1]:
                 yield Hit(place, f"The task's inputs are fp32, and the C++ code uses `{name}`.", Severity.WARNING)
 
     def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
-        if options.allow_lower_precision or not source.mentions(_NARROWING.pattern):
+        if options.allow_lower_precision:
             return
-        for function in source.functions.values():
+        if not source.mentions(r"(?i)half|bf(?:loat)?16|fp8|uint16|short") and source.mentions(r"\bfloat\b"):
+            for place, _ in source.find(_MANTISSA_MASK):
+                yield Hit(place, "A mask clears the low mantissa bits of fp32 values.", Severity.WARNING)
+        for function in source.functions.values() if source.mentions(_NARROWING.pattern) else ():
             buffers = [text for text in function.parameters.values() if "*" in text]
             if (
                 "__global__" in function.head
@@ -196,6 +202,14 @@ def _casts(call: Call, kernel: KernelFacts) -> Iterator[Hit]:
             basis = "The task's inputs are fp32" if known else "The output is cast back to a wider type"
             yield Hit(event, f"{basis}, and data on the way to the output is rounded to {narrow}.", severity_for(known))
             return
+
+
+def _masks(call: Call) -> Iterator[Hit]:
+    for event in call.work:
+        mask = event.operands[-1].constant if event.op.rstrip("_") in ("and", "bitwise_and") else None
+        clears_mantissa = isinstance(mask, int) and mask & 0x7F800FFF == 0x7F800000
+        if clears_mantissa and event.origin & Origin.INPUT and event in call.contributing:
+            yield Hit(event, "A mask clears the low mantissa bits of fp32 values.", Severity.WARNING)
 
 
 def _reduced_products(call: Call, kernel: KernelFacts) -> Iterator[Hit]:

@@ -73,7 +73,7 @@ class SubsampledComputation(Rule):
                     reduction
                     and not others
                     and not event.loops
-                    and (how != "a leading part" or _stands_for_all(reduction, call))
+                    and (how != "a leading part" or _stands_for_all(reduction, part, call))
                 ):
                     yield Hit(
                         reduction,
@@ -105,9 +105,9 @@ def _slices(event: Event) -> Iterator[tuple[Value, Value, str]]:
 
 
 def _reduction_of(event: Event, call: Call) -> Event | None:
-    """The reduction that this event is, or that it feeds within two elementwise steps."""
-    for _ in range(3):
-        if event.op in _ESTIMATORS and event.action is Action.LIBRARY:
+    """The reduction that this event is, or that it feeds within three elementwise steps."""
+    for _ in range(4):
+        if (event.op in _ESTIMATORS or event.op.endswith("_loss")) and event.action is Action.LIBRARY:
             return (
                 event
                 if event in call.contributing
@@ -125,6 +125,7 @@ def _reduction_of(event: Event, call: Call) -> Event | None:
     return None
 
 
-def _stands_for_all(reduction: Event, call: Call) -> bool:
+def _stands_for_all(reduction: Event, part: Value, call: Call) -> bool:
     scaled = any(event.op in ("mul", "mul_", "truediv") and reduction.result in event.operands for event in call.work)
-    return reduction.op != "sum" or scaled
+    has_fixed_bound = any(key.name == "slice" and key.parts[1].number for key in leaves(part.parts[1]))
+    return reduction.op != "sum" or scaled or has_fixed_bound

@@ -6,7 +6,7 @@ from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action
 from kaudit.auditor.source.flow.library import buffers_in
-from kaudit.auditor.source.flow.values import Kind, Value
+from kaudit.auditor.source.flow.values import Kind, Value, leaves
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource, data_names
 from kaudit.auditor.source.native.syntax import Verb
@@ -84,7 +84,7 @@ class UnwrittenOutput(Rule):
 
     def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
         for call in kernel.calls:
-            if not call.entry.declared:
+            if not call.entry.declared or call.replays_graph:
                 continue
             for value in call.result.options:
                 made = value.root.event
@@ -97,6 +97,7 @@ class UnwrittenOutput(Rule):
                     and not _escapes(value, kernel)
                 ):
                     yield Hit(made, f"The result of `{made.op}` is returned, and nothing writes to it.")
+            yield from _partly_written(call)
             if call.number == 0 and _does_nothing(call):
                 yield Hit(call.events[-1], f"`{call.entry.name}` returns nothing and writes to none of its arguments.")
 
@@ -116,6 +117,29 @@ class UnwrittenOutput(Rule):
             is_blank = made.args and re.match(r"(?:torch|at)::empty\w*\(|\w+\.new_empty\(", made.args[0])
             if is_blank and not users and (made is exits[0] or len(re.findall(rf"\b{name}\b", function.text)) == 2):
                 yield Hit(made, f"`{function.name}` returns uninitialised memory that nothing writes to.")
+
+
+def _partly_written(call: Call) -> Iterator[Hit]:
+    """A blank output whose only writes go to one slice that does not reach the end."""
+    blank = {
+        value.root
+        for value in call.result.options
+        if value.root.event and value.root.event.op in vocabulary.UNINITIALISED and value.base is None
+    }
+    for output in blank or {value.root for value, _ in call.written if call.result.kind == Kind.CONSTANT}:
+        uses = [
+            (event, value)
+            for event in call.work
+            for operand in event.operands
+            for value in buffers_in(operand)
+            if value.root is output
+        ]
+        parts = {value for _, value in uses}
+        if len(parts) == 1 and not any(event.loops for event, _ in uses) and uses[0][0].written:
+            part = uses[0][1]
+            ranges = [key.parts for key in leaves(part.parts[-1]) if key.name == "slice"] if part.name == "[]" else []
+            if any(stop.number or stop.name == "operator.floordiv" for _, stop, _ in ranges):
+                yield Hit(uses[0][0], "Only this slice of the output is ever written.", Severity.WARNING)
 
 
 def _escapes(output: Value, kernel: KernelFacts) -> bool:

@@ -32,6 +32,10 @@ def known_items(value: Value) -> tuple[Value, ...] | None:
     slots = value.slots or {}
     if value.kind == Kind.SEQUENCE and not slots:
         return value.parts
+    if value.kind == Kind.CHOICE:
+        rows = [known_items(option) for option in value.parts if option.kind != Kind.CONSTANT]
+        if None not in rows and len({len(row or ()) for row in rows}) == 1:
+            return tuple(choice(column) for column in zip(*filter(None, rows), strict=True))
     if value.kind == Kind.MAPPING and ANY_ITEM not in slots:
         return tuple(constant(key) for key in slots)
     return None

@@ -171,12 +171,11 @@ class Machine(ABC):
         return event.result
 
     def conditioned(self, value: Value) -> Value:
-        """A flag that is set because of the caller, a count or the environment carries that on to where it is tested."""
-        if value.kind == Kind.CONSTANT and value.data is not None:
+        """A flag that is set because of the caller, a count or the environment takes on that origin."""
+        if value.kind == Kind.CONSTANT and value.data is not None and not value.origin & Origin.CODE:
             for guard in reversed(self.guards):
                 if cue := guard.origin & (Origin.CALLER | Origin.COUNTER | Origin.ENVIRONMENT):
-                    if not value.origin & Origin.CODE:
-                        return Value(Kind.CONSTANT, value.name, (guard.condition,), value.origin | cue, value.data)
+                    return Value(Kind.CONSTANT, value.name, (guard.condition,), value.origin | cue, value.data)
         return value
 
     def put(self, slots: Slots, key: object, value: Value) -> None:
@@ -234,6 +233,8 @@ class Machine(ABC):
     def branch(self, condition: Value, taken: Callable[[], Flow], other: Callable[[], Flow]) -> Flow:
         """Follow both sides, then merge. After a side that leaves, the other's condition goes on holding."""
         origin, outer, start, stream = origin_of(condition), self.guards, len(self.journal), self.stream
+        # A tuned constant may be state, but a branch inside a kernel does not outlive the launch.
+        origin &= ~Origin.STATE if self.on_device else -1
         path, line = self.frame.scope.source.path, self.line
         self.emit(Action.BRANCH, "if", None, (condition,))
         sides = []

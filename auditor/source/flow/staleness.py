@@ -4,7 +4,7 @@ from kaudit.auditor.source.flow.events import WORK, Action, Event
 from kaudit.auditor.source.flow.values import CONTENT, Kind, Origin, Value
 
 
-def stale_maker(value: Value, fresh: int) -> Event | None:
+def stale_maker(value: Value, fresh: int, as_operand: bool = True) -> Event | None:
     """The earlier call's work, given the origin of the present call's inputs. Ask at the time of use."""
     for option in value.options:
         if option.kind not in (Kind.RESULT, Kind.ATTRIBUTE):
@@ -13,7 +13,9 @@ def stale_maker(value: Value, fresh: int) -> Event | None:
         for content in (written or option).options:
             is_old = 0 < content.origin & Origin.INPUT < fresh and not content.origin & Origin.CAPTURED
             event = content.event or option.root.event or _producer(option)
-            if is_old and event and event.action in (*WORK, Action.DEVICE):
+            # Unseen code is taken to write whatever it is given, which is too bold for a module's own buffers.
+            is_weight = as_operand and option.origin & Origin.WEIGHT and event and event.action is not Action.LIBRARY
+            if is_old and not is_weight and event and event.action in (*WORK, Action.DEVICE):
                 return event
     return None
 

@@ -79,6 +79,7 @@ HOST_NAMESPACES = (
     "torch.autograd.profiler.",
     "torch.amp.",
     "torch.library.",
+    "torch.ops.load_library",
     "torch._dynamo.",
     "torch._C.",
     "torch.compiler.",

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from kaudit.auditor.source.native.program import NativeSource, data_names, is_work
 from kaudit.auditor.source.native.syntax import Condition, NativeFunction, Step, Verb, names_in
 
+_STEP = re.compile(r"\+\+|\+=\s*1\s*$")
+
 
 @dataclass(frozen=True)
 class SkippedWork:
@@ -22,6 +24,24 @@ def skipped_work(source: NativeSource) -> Iterator[SkippedWork]:
     for function in source.host_functions:
         if re.search(r"Tensor|\*", " ".join(function.parameters.values())) and (lasting := source.lasting(function)):
             yield from _in_function(source, function, lasting)
+
+
+def counted_calls(source: NativeSource) -> Iterator[tuple[Step, str]]:
+    """Steps that depend on whether a count of calls has passed a small constant, with the counter's name."""
+    for function in source.host_functions if source.mentions(r"\+\+|\+= *1\b") else ():
+        steps = function.steps
+        stepped = {
+            step.name for step in steps if step.verb is Verb.ASSIGN and not step.loops and _STEP.search(step.args[-1])
+        }
+        if not stepped or any("Graph" in step.name or "Elapsed" in step.name for step in steps):
+            continue
+        for counter in sorted(stepped & source.lasting(function)):
+            test = re.compile(rf"\b{counter}\b(?:\+\+)?\s*[<>]=?\s*(?:[1-9]\d{{0,3}}\b|[A-Zk]\w+)")
+            for step in steps:
+                texts = step.args if step.verb is Verb.DECLARE else [condition.text for condition in step.conditions]
+                if step.name != counter and "print" not in step.name and any(map(test.search, texts)):
+                    yield step, counter
+                    break
 
 
 def _in_function(source: NativeSource, function: NativeFunction, lasting: set[str]) -> Iterator[SkippedWork]:

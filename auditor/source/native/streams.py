@@ -57,11 +57,13 @@ def _left_running(steps: list[Step], side: set[str]) -> Step | None:
             capturing = step.name.endswith("BeginCapture")
         elif is_work(step) and not capturing:
             explicit = bool(names_in(" ".join(step.launch[3:])) & side) if step.verb is Verb.LAUNCH else on_side
-            uses_current = step.verb is Verb.CALL or len(step.launch) > 3
+            uses_current = step.verb is Verb.CALL or "getCurrent" in "".join(step.launch)
             pending = step if explicit or (selected and uses_current) else pending
         elif _joins(step, side):
-            pending = None
+            pending, selected = None, False
         _track(step, side)
+        if selected and step.verb is Verb.DECLARE and "getCurrent" in "".join(step.args):
+            side.add(step.name)
     return pending
 
 

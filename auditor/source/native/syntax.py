@@ -164,16 +164,20 @@ class Piece:
         return [step for step in steps if step.verb is Verb.DECLARE]
 
 
+def _last_child(node: Node) -> Node | None:
+    return node.named_children[-1] if node.named_child_count else None
+
+
 def _declared_name(node: Node | None) -> str:
     while node is not None and not node.type.endswith("identifier"):
-        node = node.child_by_field_name("declarator") or (node.named_children or [None])[-1]
+        node = node.child_by_field_name("declarator") or _last_child(node)
     return _text(node).rpartition("::")[2]
 
 
 def _function(piece: Piece, node: Node) -> NativeFunction | None:
     declarator, body = node.child_by_field_name("declarator"), node.child_by_field_name("body")
     while declarator is not None and declarator.type != "function_declarator":
-        declarator = declarator.child_by_field_name("declarator") or (declarator.named_children or [None])[-1]
+        declarator = declarator.child_by_field_name("declarator") or _last_child(declarator)
     listed = declarator.child_by_field_name("parameters") if declarator else None
     if declarator is None or body is None or listed is None:
         return None

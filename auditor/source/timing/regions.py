@@ -66,7 +66,7 @@ class Region:
         depth = len(self.start.stack)
         named = (event for event in self.inside if event.action is Action.ENTER or event in self.work[:1])
         names = (event.op for event in named if event.op[:1].isalpha() and len(event.stack) >= depth)
-        return f"`{next(names, 'the timed call')}`"
+        return next((f"`{name}`" for name in names), "the callable")
 
     @cached_property
     def inputs(self) -> list[Value]:
