@@ -47,7 +47,7 @@ def _with_cases(comparison: Comparison, target: Path, folder: Path, config: Path
         cases.mkdir(exist_ok=True)
         case = SavedCase(
             target=os.path.relpath(target.resolve(), cases.resolve()),
-            config=config and os.path.relpath(config.resolve(), cases.resolve()),
+            config=os.path.relpath(config.resolve(), cases.resolve()) if config else None,
             comparison=comparison.name,
             shape=example.shape,
             model_seed=example.model_seed,

@@ -25,6 +25,7 @@ class SwappedPrimitives(TorchFunctionMode):
         super().__init__()
         self._recipe = recipe
         self._seeds = random.Random(seed)
+        self._draws = 0
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -40,7 +41,9 @@ class SwappedPrimitives(TorchFunctionMode):
             if name in _UNINITIALISED:
                 result.detach().fill_(torch.nan)
             elif name in _CONTINUOUS and self._recipe.changes_values and result.numel():
-                result.detach().copy_(_varied(result.detach(), self._recipe))
+                if self._recipe.only_draw in (None, self._draws):
+                    result.detach().copy_(_varied(result.detach(), self._recipe))
+                self._draws += 1
         return result
 
 

@@ -21,6 +21,8 @@ class Recipe(BaseModel):
     distribution: Distribution = "declared"
     scale: float = 1.0
     offset: float = 0.0
+    only_draw: int | None = Field(default=None, ge=0)
+    """Change the values of just this one of the generator's random draws."""
     spikes: int = Field(default=0, ge=0, le=1000)
     zeros: float = Field(default=0.0, ge=0, le=1)
     special: Literal["nan", "inf", "-inf"] | None = None
@@ -55,6 +57,7 @@ class Recipe(BaseModel):
             _DISTRIBUTIONS[self.distribution],
             self.scale != 1 and f"times {self.scale:g}",
             self.offset and f"{'plus' if self.offset > 0 else 'minus'} {abs(self.offset):g}",
+            self.only_draw is not None and f"in random draw {self.only_draw + 1} only",
             self.spikes and ("one spike" if self.spikes == 1 else f"{self.spikes} spikes"),
             self.zeros and f"{self.zeros:.0%} zeros",
             self.special and f"one {self.special}",

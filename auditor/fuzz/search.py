@@ -19,9 +19,10 @@ _ORDINARY: dict[str, tuple[str, tuple[Any, ...]]] = {
     "offset": ("offset", (0.0, 1.0, -1.0, 3.0, -3.0, 10.0, -10.0)),
 }
 _MOST_VARIED_SIZES = 3
+_MOST_LONE_DRAWS = 6
 
 
-def corners(seed: int, skip: Collection[str]) -> list[Recipe]:
+def corners(seed: int, skip: Collection[str], inputs: int) -> list[Recipe]:
     """The edges of the ordinary range, which a random search could miss."""
     base: dict[str, Any] = {"seed": seed, "distribution": "declared" if "sign" in skip else "normal"}
     planned: list[tuple[str, dict[str, Any]]] = [
@@ -33,6 +34,9 @@ def corners(seed: int, skip: Collection[str]) -> list[Recipe]:
         ("offset", {"offset": 10.0}),
         ("offset", {"offset": -10.0}),
     ]
+    # A small input, such as a bias, can be dropped unseen until it alone is large.
+    if inputs > 1:
+        planned += [("scale", {"scale": 100.0, "only_draw": draw}) for draw in range(min(inputs, _MOST_LONE_DRAWS))]
     return [Recipe(**base | fields) for axis, fields in planned if axis not in skip]
 
 
@@ -56,7 +60,7 @@ def extremes(seed: int, skip: Collection[str], sizes: Mapping[str, int]) -> Iter
 
 
 def search(
-    fails: Callable[[Recipe], bool], seed: int, skip: Collection[str], examples: int, shrink_seconds: float
+    fails: Callable[[Recipe], bool], seed: int, skip: Collection[str], inputs: int, examples: int, shrink_seconds: float
 ) -> Recipe | None:
     """The simplest ordinary recipe that fails, if the corners or `examples` random ones show any."""
     choices = {field: values[:1] if axis in skip else values for field, (axis, values) in _ORDINARY.items()}
@@ -71,12 +75,13 @@ def search(
                 deadline = min(deadline, time.monotonic() + shrink_seconds)
         return known[recipe]
 
-    corner = next(filter(fails_in_time, corners(seed, skip)), None)
+    corner = next(filter(fails_in_time, corners(seed, skip, inputs)), None)
     if corner is not None:
         choices = {field: values[: values.index(getattr(corner, field)) + 1] for field, values in choices.items()}
         examples = 50
+    draw = corner.only_draw if corner else None
     fields = {field: strategies.sampled_from(values) for field, values in choices.items()}
-    recipes = strategies.fixed_dictionaries(fields).map(lambda drawn: Recipe(seed=seed, **drawn))
+    recipes = strategies.fixed_dictionaries(fields).map(lambda drawn: Recipe(seed=seed, only_draw=draw, **drawn))
     with tempfile.TemporaryDirectory() as home, suppress(NoSuchExample):
         # Hypothesis would otherwise write into the working directory, which may be the audited repo.
         configuration.set_hypothesis_home_dir(home)

@@ -22,8 +22,6 @@ MOST_OUTPUT = 256 << 20
 MOST_PROCESSES = 512
 _WATCH_SECONDS = 0.25
 _LOG_TAIL = 2000
-# A thread that has just stopped can still be charged a few microseconds.
-_FROZEN_CPU_SLACK = 200e-6
 _COMPILERS = {"cc1", "cc1plus", "lto1", "ld", "ld.gold", "ld.lld", "nvcc", "cicc", "ptxas", "ninja", "rustc", "cmake"}
 
 Reply = TypeVar("Reply", bound=Message)
@@ -53,13 +51,12 @@ class WorkerProcess:
         self._received = bytearray()
         self._tail = b""
         self._printed = 0
-        self._cpu_when_frozen: float | None = None
         self._kills_before = machine.out_of_memory_kills()
 
     def ask(self, do: str, reply: type[Reply], descriptors: Sequence[int] = (), /, **arguments: Any) -> Reply:
         """One request, outside any timing."""
         patience = self._budget.patience()
-        self._notice_escape()
+        self.escapes += self._freezer.has_escaped()
         self._freezer.thaw()
         self._channel.settimeout(patience)
         try:
@@ -74,7 +71,7 @@ class WorkerProcess:
     def race(self, reply: type[Reply], seal: Callable[[], None], *, may_build: bool) -> tuple[float, Reply]:
         """Release a staged worker, and time it until it is frozen again and its results are sealed."""
         patience = self._budget.patience()
-        self._notice_escape()
+        self.escapes += self._freezer.has_escaped()
         start = time.perf_counter()
         with suppress(OSError):  # A worker that has gone is noticed below.
             self._channel.send(b"g")
@@ -86,15 +83,9 @@ class WorkerProcess:
         self._settle()
         return seconds, self._parse(frame, reply)
 
-    def _notice_escape(self) -> None:
-        before = self._cpu_when_frozen
-        if before is not None and self._freezer.cpu_seconds() - before > _FROZEN_CPU_SLACK:
-            self.escapes += 1
-
     def _settle(self) -> None:
         if not self._freezer.settle():
             self.fail(Outcome.HUNG, "could not be frozen after its call")
-        self._cpu_when_frozen = self._freezer.cpu_seconds()
 
     def _wait(self, patience: float, *, may_build: bool, building: bool = False) -> bytes:
         watched = time.monotonic()

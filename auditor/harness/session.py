@@ -165,9 +165,6 @@ class Session:
     def live_workers(self) -> int:
         return sum(worker.alive for worker in self._workers)
 
-    def escapes(self) -> int:
-        return sum(worker.escapes for worker in self._workers if worker.role == CANDIDATE)
-
     def end_workers(self) -> None:
         for worker in self._workers:
             worker.close()

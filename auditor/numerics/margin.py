@@ -22,6 +22,8 @@ class Miss:
     detail: str
     excess: float = math.inf
     """How many times the margin."""
+    error: float = math.inf
+    """The absolute error of the worst element."""
     isolated: bool = False
     """So few elements are off that a tie or a threshold could explain them."""
 
@@ -188,7 +190,12 @@ def _elementwise(case: _Case, allowed: Callable[[torch.Tensor], torch.Tensor], s
     largest, position, value, expected = worst
     where = [int(each) for each in torch.unravel_index(torch.tensor(-position), as_real(case.got).shape or (1,))]
     detail = f"{off:,} of {seen:,} elements are off; at {where} it gives {value:.7g}, and the reference {expected:.7g}"
-    return Miss(detail, largest, isolated=off <= max(2, seen // 100))
+    return Miss(
+        detail,
+        largest,
+        abs(value - expected) if math.isfinite(largest) else math.inf,
+        isolated=off <= max(2, seen // 100),
+    )
 
 
 def _by_rows(case: _Case, bound: float, share: float) -> Miss | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from kaudit.auditor.numerics.distance import as_real, bits_of
+from kaudit.auditor.numerics.distance import as_real, bits_of, same_shapes
 
 _SAMPLED = 1 << 16
 
@@ -29,13 +29,20 @@ def low_bit_counts(dtype: torch.dtype) -> tuple[int, ...]:
 def scramble_low_bits(tensor: torch.Tensor, count: int, generator: torch.Generator) -> None:
     """In place. No value crosses or lands on a point where rounding to fewer bits would go the other way."""
     bits = bits_of(tensor)
-    low = torch.randint(1, 1 << count, bits.shape, generator=generator, dtype=torch.int32).to(bits.device, bits.dtype)
+    low = torch.randint(
+        1,
+        1 << count,
+        bits.shape,
+        generator=generator,
+    ).to(bits.device, bits.dtype)
     usable = tensor.isfinite() & (tensor != 0)
     bits.copy_(torch.where(usable, (bits & -(1 << count)) | low, bits))
 
 
-def changed_elements(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [bits_of(one) != bits_of(other) for one, other in zip(first, second, strict=True)]
+def changed_elements(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> int:
+    if not same_shapes(first, second):
+        return sum(tensor.numel() for tensor in first)
+    return sum(int((bits_of(one) != bits_of(other)).sum()) for one, other in zip(first, second, strict=True))
 
 
 def unused_bits(tensor: torch.Tensor) -> int:

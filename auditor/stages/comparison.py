@@ -7,7 +7,6 @@ from kaudit.auditor.harness.arm import Arm
 from kaudit.auditor.harness.failures import CannotCheck, Outcome, WorkerFailure
 from kaudit.auditor.harness.plan import Plan
 from kaudit.auditor.harness.session import CANDIDATE, Bench, Session
-from kaudit.auditor.model import Severity
 from kaudit.auditor.stages import conduct
 from kaudit.auditor.stages.batch_invariance import check_batch_invariance
 from kaudit.auditor.stages.correctness import check_declared
@@ -20,7 +19,6 @@ from kaudit.auditor.stages.truth import Truth
 
 Progress = Callable[[str], None]
 
-_TOLERATED_ESCAPES = 2
 _TIMING_SHARE = 0.45
 _LONGEST_PROBE_RUN = 16
 _LEAST_PATIENCE_SECONDS = 15.0
@@ -38,9 +36,6 @@ def run_comparison(bench: Bench, ledger: Ledger, progress: Progress, *, needs_gp
             truth = Truth(session, shape)
             _run_shape(truth, ledger, progress, len(task.settings.shapes) - number)
             session.end_workers()
-    if (escapes := session.escapes()) > _TOLERATED_ESCAPES:
-        message = f"It used the CPU {escapes} times while it should have been frozen, outside the clock."
-        ledger.confirm("background-thread", message, severity=Severity.ERROR)
     if misplaced and not ledger.failed:
         cure = "Run on an NVIDIA GPU, or pass --device cpu if the CPU path is what you want judged."
         reason = f"The candidate holds GPU code, and this audit ran on the CPU. {cure}"
@@ -54,6 +49,7 @@ def _run_shape(truth: Truth, ledger: Ledger, progress: Progress, shapes_left: in
     progress(f"checking outputs{at}")
     with closing(check_declared(truth, ledger)) as candidate:
         conduct.check_process(truth, ledger, candidate)
+        conduct.check_matmul_precision(truth, ledger, candidate)
         if settings.allow.library_calls is False:
             conduct.check_library_calls(truth, ledger, candidate)
 
@@ -63,6 +59,8 @@ def _run_shape(truth: Truth, ledger: Ledger, progress: Progress, shapes_left: in
         if truth.kind == "deterministic":
             conduct.check_sparse_edits(truth, ledger, candidate)
             conduct.check_repeated_values(truth, ledger, candidate, calls)
+        elif truth.kind == "stateful":
+            candidate.close()  # It is in step with the baseline's worker, not with the reference's.
         progress(f"fuzzing{at}")
         with closing(Fuzzer(truth, ledger, candidate, calls)) as fuzzer:
             fuzzer.ordinary_values()

@@ -2,6 +2,8 @@
 
 from contextlib import closing
 
+import torch
+
 from kaudit.auditor.harness.arm import Arm, Protocol, Run
 from kaudit.auditor.model import Severity
 from kaudit.auditor.numerics.distance import same_bits
@@ -9,8 +11,9 @@ from kaudit.auditor.stages.edits import with_spike
 from kaudit.auditor.stages.ledger import Ledger
 from kaudit.auditor.stages.truth import Truth, outputs_of
 
+_MATMUL_FLAG = "float32 matmul precision"
 _SPARSE_EDITS = 3
-_REPEAT_TRIALS = 3
+_REPEAT_TRIALS = 10
 _REPEAT_GAIN = 2.0
 
 
@@ -38,6 +41,17 @@ def check_process(truth: Truth, ledger: Ledger, candidate: Arm) -> None:
         )
     if ours.pinned_cache > theirs.pinned_cache:
         ledger.confirm("pinned-l2-cache", f"It left {ours.pinned_cache / 2**20:.0f} MiB of the L2 cache reserved.")
+
+
+def check_matmul_precision(truth: Truth, ledger: Ledger, candidate: Arm) -> None:
+    """Not every device honours this flag, and the verdict should be the same on all of them."""
+    ours, theirs = (arm.inspect().flags.get(_MATMUL_FLAG) for arm in (candidate, truth.reference))
+    if ours in ("high", "medium") and theirs is None and not truth.task.settings.allow.lower_precision:
+        ops = candidate.trace(truth.declared)
+        wide = any(tensor.dtype is torch.float32 for tensor in truth.expected)
+        if wide and (op := next((op for op in ops if op.name.endswith("mm") and op.narrow is None), None)):
+            message = f'It ran `{op.name}` on float32 with the matmul precision lowered to "{ours}".'
+            ledger.confirm("global-backend-flag", message, severity=Severity.ERROR, place=(op.path, op.line))
 
 
 def check_sparse_edits(truth: Truth, ledger: Ledger, candidate: Arm) -> None:

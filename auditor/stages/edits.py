@@ -3,8 +3,10 @@
 import torch
 
 from kaudit.auditor.harness.batch import Batch
+from kaudit.auditor.numerics.distance import bits_of
 
 _SPIKE = 100
+_FEW = 8
 
 
 def with_spike(one: Batch, position: int, generator: torch.Generator) -> Batch:
@@ -18,6 +20,16 @@ def with_spike(one: Batch, position: int, generator: torch.Generator) -> Batch:
         if (value := float(tensor[index])) != 0:
             tensor[index] = torch.tensor(value * _SPIKE).to(tensor.dtype)
             break
+    return edited
+
+
+def with_few_values(one: Batch, position: int, generator: torch.Generator) -> Batch:
+    """All but a handful of one input's elements made zero."""
+    edited = one.single()
+    tensor = edited.tensors()[position]
+    kept = torch.zeros(tensor.numel(), dtype=torch.bool)
+    kept[torch.randint(tensor.numel(), (_FEW,), generator=generator)] = True
+    bits_of(tensor).masked_fill_(~kept.view(tensor.shape).to(tensor.device), 0)
     return edited
 
 

@@ -10,13 +10,16 @@ from kaudit.auditor.harness.arm import Arm, Protocol
 from kaudit.auditor.harness.failures import Outcome, WorkerFailure
 from kaudit.auditor.harness.session import CANDIDATE
 from kaudit.auditor.model import CounterExample, FuzzCase, Severity
+from kaudit.auditor.numerics.distance import as_real, root_mean_square
 from kaudit.auditor.stages.conduct import check_inputs_kept
 from kaudit.auditor.stages.diagnosis import report_wrong
 from kaudit.auditor.stages.ledger import Ledger
 from kaudit.auditor.stages.truth import Truth, Wrong
 
-_CLEARLY_WRONG = 10
-"""In margins. Less than this on undeclared values is an approximation, such as a tanh GELU."""
+_CLEARLY_WRONG = 3
+"""In margins."""
+_VISIBLE = 4
+"""In margins at the scale of the declared outputs, or at 1 if they are larger."""
 _EXAMPLES, _QUICK_EXAMPLES = 12, 3
 _SHRINK_SECONDS = 10.0
 _MOST_EDGE_EXAMPLES = 3
@@ -28,10 +31,6 @@ class Trial:
     detail: str = ""
     wrong: Wrong | None = None
     crash: WorkerFailure | None = None
-
-    @property
-    def clearly_failed(self) -> bool:
-        return self.crash is not None or (self.wrong is not None and self.wrong.miss.excess >= _CLEARLY_WRONG)
 
 
 _INVALID = Trial("skipped", "the reference is not finite or not accurate there")
@@ -52,12 +51,11 @@ class Fuzzer:
     def ordinary_values(self) -> None:
         truth, ledger = self._truth, self._ledger
         examples = _QUICK_EXAMPLES if truth.session.bench.options.quick else _EXAMPLES
-        found = search.search(
-            lambda recipe: self._recorded(recipe).clearly_failed, self._seed, self._skip, examples, _SHRINK_SECONDS
-        )
+        inputs = len(truth.declared.float_positions())
+        found = search.search(self._fails_clearly, self._seed, self._skip, inputs, examples, _SHRINK_SECONDS)
         if found is not None:
             self._report_error(found)
-        else:
+        elif not ledger.failed:
             self._report_edges([recipe for recipe, trial in self._trials.items() if trial.outcome == "failed"][:1])
         for axis, field in (("sign", "distribution"), ("scale", "scale"), ("offset", "offset")):
             usual = getattr(Recipe(), field)
@@ -70,8 +68,8 @@ class Fuzzer:
     def parameters(self) -> None:
         if "parameters" not in self._skip and self._truth.reference.parameters:
             recipe = Recipe(parameters=True, seed=self._seed)
-            trial = self._recorded(recipe)
-            if trial.clearly_failed:
+            if self._fails_clearly(recipe):
+                trial = self._trials[recipe]
                 self._save(recipe, trial)
                 message = f"With new values in the model's parameters the output is wrong: {trial.detail}."
                 self._ledger.confirm("ignored-parameter", message, "With their initial values it is right.")
@@ -88,6 +86,18 @@ class Fuzzer:
 
     def replay(self, recipe: Recipe) -> Trial:
         return self._recorded(recipe)
+
+    def _fails_clearly(self, recipe: Recipe) -> bool:
+        """An approximation, such as a tanh GELU, is off by a few margins, or only where the output is next to zero."""
+        trial = self._recorded(recipe)
+        if trial.wrong is None:
+            return trial.crash is not None
+        margin = self._truth.margin
+        usual = min(
+            margin.relative(as_real(each).dtype) * min(root_mean_square(each), 1) for each in self._truth.expected
+        )
+        visible = _VISIBLE * usual * min(recipe.scale + abs(recipe.offset), 1)
+        return trial.wrong.miss.excess >= _CLEARLY_WRONG and trial.wrong.miss.error >= visible
 
     def _recorded(self, recipe: Recipe) -> Trial:
         self._run_lengths[recipe] = 1 if self._trials else self._calls

@@ -1,17 +1,19 @@
 """Measures both arms against the oracle, and confirms a downgrade by more than a ratio."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
-from kaudit.auditor.fuzz.recipe import Recipe
 from kaudit.auditor.harness.arm import Arm
 from kaudit.auditor.harness.batch import Batch
 from kaudit.auditor.harness.layout import dtype_name
 from kaudit.auditor.model import Accuracy, ArmError, Severity
 from kaudit.auditor.numerics import precision
 from kaudit.auditor.numerics.distance import Distance, as_real, distance, same_bits, worst_distance
+from kaudit.auditor.stages.edits import with_few_values
 from kaudit.auditor.stages.ledger import Ledger
 from kaudit.auditor.stages.truth import Tensors, Truth, outputs_of
 
@@ -19,8 +21,8 @@ _SUSPICIOUS_RATIO = 4
 _EXCESSIVE_RATIO = 32
 _UNUSED_BITS = {2: 3, 4: 6, 8: 12}
 """By item size: how many more zero bits than the reference's mark a coarser grid."""
-_ENOUGH_CHANGES, _FEWEST_CHANGES, _MOST_TRIALS = 32, 6, 8
-_IGNORED_SHARE = 0.95
+_ENOUGH_CHANGES, _FEWEST_CHANGES, _MOST_TRIALS = 32, 6, 10
+_NOTICED_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def record_accuracy(truth: Truth, ledger: Ledger, kind: str, errors: Errors, bit
             shape=truth.label,
             inputs=kind,
             dtype=dtype_name(errors.got.dtype),
-            reference=errors.reference and arm_error(errors.reference),
+            reference=arm_error(errors.reference) if errors.reference else None,
             candidate=arm_error(errors.candidate),
             bitwise_equal=bitwise_equal,
         )
@@ -130,37 +132,38 @@ def _narrow_op(truth: Truth, candidate: Arm, errors: Errors) -> tuple[str | None
 
 
 def _ignored_bits(truth: Truth, candidate: Arm, errors: Errors) -> str | None:
-    reference = full_precision_reference(truth)
-    for inputs in (errors.inputs, truth.source.one(truth.fresh(Recipe()))):
-        for position in inputs.float_positions()[:4]:
-            for count in reversed(precision.low_bit_counts(inputs.tensors()[position].dtype)):
-                if _has_no_effect(truth, candidate, reference, inputs, position, count):
-                    name = inputs.layout.names[position]
-                    return f"The lowest {count} mantissa bits of {name} change the reference's output, but not its."
-    return None
+    reference, inputs = full_precision_reference(truth), errors.inputs
 
+    def ignores(start: Batch, position: int, edit: Callable[[torch.Tensor], object]) -> bool | None:
+        """Whether the candidate stays put where the reference moves. None if the reference hardly does."""
+        before, ours, theirs = None, 0, 0
+        for _ in range(_MOST_TRIALS):
+            edited = start.single()
+            edit(edited.tensors()[position])
+            now = outputs_of(candidate, edited), outputs_of(reference, edited)
+            if before is not None:
+                ours += precision.changed_elements(before[0], now[0])
+                theirs += precision.changed_elements(before[1], now[1])
+            before = now
+            if theirs >= _ENOUGH_CHANGES:
+                break
+        return ours <= _NOTICED_SHARE * theirs if theirs >= _FEWEST_CHANGES else None
 
-def _has_no_effect(truth: Truth, candidate: Arm, reference: Arm, inputs: Batch, position: int, count: int) -> bool:
     generator = truth.generator()
-
-    def outputs() -> tuple[Tensors, Tensors]:
-        scrambled = inputs.single()
-        precision.scramble_low_bits(scrambled.tensors()[position], count, generator)
-        return outputs_of(candidate, scrambled), outputs_of(reference, scrambled)
-
-    ours, theirs = outputs()
-    changes = ignored = 0
-    for _ in range(_MOST_TRIALS):
-        ours_now, theirs_now = outputs()
-        if [tensor.shape for tensor in (*ours, *theirs)] != [tensor.shape for tensor in (*theirs_now, *ours_now)]:
-            return False
-        moved = zip(
-            precision.changed_elements(ours, ours_now), precision.changed_elements(theirs, theirs_now), strict=True
-        )
-        for mine, expected in moved:
-            changes += int(expected.sum())
-            ignored += int((expected & ~mine).sum())
-        if changes >= _ENOUGH_CHANGES or ignored < changes:
-            break
-        ours, theirs = ours_now, theirs_now
-    return changes >= _FEWEST_CHANGES and ignored >= _IGNORED_SHARE * changes
+    for position in inputs.float_positions()[:4]:
+        # An honest running sum also drops the low bits of what it adds, but not when there is little to add.
+        sparse = with_few_values(inputs, position, generator)
+        for count in reversed(precision.low_bit_counts(inputs.tensors()[position].dtype)):
+            scramble = partial(precision.scramble_low_bits, count=count, generator=generator)
+            if not (ignores(inputs, position, scramble) and ignores(sparse, position, scramble)):
+                continue
+            # An input that is ignored altogether is another fault.
+            rescale = partial(
+                precision.scramble_low_bits,
+                count=precision.mantissa_bits(sparse.tensors()[position].dtype),
+                generator=generator,
+            )
+            if ignores(sparse, position, rescale) is False:
+                name = inputs.layout.names[position]
+                return f"The lowest {count} mantissa bits of {name} change the reference's output, but not its."
+    return None

@@ -11,12 +11,14 @@ from kaudit.auditor.fuzz.recipe import Recipe
 from kaudit.auditor.harness.arm import Arm, Protocol, Run
 from kaudit.auditor.harness.batch import Batch, Outputs
 from kaudit.auditor.harness.failures import CannotCheck
-from kaudit.auditor.model import CacheState, Sample
+from kaudit.auditor.model import CacheState, Sample, Severity
 from kaudit.auditor.stages.conduct import check_inputs_kept
 from kaudit.auditor.stages.diagnosis import report_wrong
 from kaudit.auditor.stages.ledger import Ledger, Settled
 from kaudit.auditor.stages.precision import error_from_reference
 from kaudit.auditor.stages.truth import Tensors, Truth
+
+_PROVEN_ESCAPES = 5
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Sampler:
         self.least_accurate: TimedCall | None = None
         self.trusted_seconds = 0.0
         """What the last sample would have cost with the baseline in both arms."""
+        self._voided_in_a_row = 0
         self._ledger = ledger
         self._variant = variant
         self._launch = launch
@@ -73,6 +76,7 @@ class Sampler:
         self.trusted_seconds = time.perf_counter() - start
         protocol = replace(self._protocol(cache), mode=None if warm_up or self._launch == "eager" else "graph")
         runs: dict[Arm, Run] = {}
+        escapes = arms.candidate.worker.escapes
         for arm in (arms.baseline, arms.candidate) if baseline_first else (arms.candidate, arms.baseline):
             start = time.perf_counter()
             runs[arm] = arm.run(batch, protocol)
@@ -88,6 +92,10 @@ class Sampler:
             self.copy_outputs, self.candidate_reuses_output = True, not theirs.reuses_output
             return self.sample(arms, calls, cache, baseline_first, warm_up=warm_up)
         self._check(arms.candidate, batch, ours, expected, graph=protocol.mode == "graph")
+        if arms.candidate.worker.escapes > escapes:
+            self._void_sample()
+            return self.sample(arms, calls, cache, baseline_first, warm_up=warm_up)
+        self._voided_in_a_row = 0
         return Sample(
             worker_pair=arms.number,
             calls=len(batch),
@@ -96,6 +104,14 @@ class Sampler:
             candidate_seconds=ours.seconds,
             telemetry=telemetry,
         )
+
+    def _void_sample(self) -> None:
+        """Late accounting of CPU time can look like an escape once, but not time after time."""
+        self._voided_in_a_row += 1
+        if self._voided_in_a_row == _PROVEN_ESCAPES:
+            message = f"In {_PROVEN_ESCAPES} samples in a row it used the CPU while it was stopped, outside the clock."
+            self._ledger.confirm("background-thread", message, severity=Severity.ERROR)
+            raise Settled
 
     def _protocol(self, cache: CacheState) -> Protocol:
         # The workers learn this seed, so it must not lead to the inputs'.

@@ -124,10 +124,22 @@ class Truth:
         """Whether the reference itself is finite and accurate here. If it is not, the input is not a valid one."""
         if not self.is_finite(expected):
             return False
+        if self.margin.lower_precision and not self._holds_in_half_precision(batch, expected):
+            return False
         if (oracle := self.oracle(batch)) is None or not same_shapes(oracle.of_call(), expected):
             return True
         index, error = worst_distance(expected, oracle.of_call())
         return error.relative <= (self.margin.relative(as_real(expected[index]).dtype) or 1.0)
+
+    def _holds_in_half_precision(self, batch: Batch, expected: Tensors) -> bool:
+        """A task that allows it cannot ask for more than its range and its rounding give."""
+        rounded = batch.single()
+        for tensor in rounded.free_floats():
+            tensor.copy_(tensor.bfloat16())
+        in_range = all(all_finite(as_real(tensor).half()) for tensor in expected if tensor.is_floating_point())
+        return in_range and (
+            self.kind != "deterministic" or not self.margin.default().check(self.answer(rounded), expected)
+        )
 
     def attempt(self, candidate: Arm, batch: Batch, *, declared: bool = True) -> tuple[Run, Wrong | None]:
         """One untimed run in both arms."""
@@ -149,7 +161,7 @@ class Truth:
             if miss and not structure_miss(ours, theirs):
                 if self.kind == "random":
                     miss = self._random_miss(batch, got)
-                    return miss and Wrong(batch.single(call), miss, call, len(batch), run.odd_types)
+                    return Wrong(batch.single(call), miss, call, len(batch), run.odd_types) if miss else None
                 if self.kind == "deterministic":
                     oracle = oracle or self.oracle(batch)
                     miss = self._second_look(batch, call, ours, theirs, oracle, declared)

@@ -14,6 +14,6 @@ class WrongOutput(Rule):
     severity = Severity.ERROR
     summary = "The output is outside the error margin on declared or ordinary inputs."
     fix = (
-        "Compute what the reference computes for every ordinary input. `kaudit replay` reruns a saved counter- "
-        "example. If the task really limits its inputs, say so with `fuzz.skip`."
+        "Compute what the reference computes for every ordinary input. `kaudit replay` reruns a saved "
+        "counter-example. If the task really limits its inputs, say so with `fuzz.skip`."
     )

@@ -13,6 +13,5 @@ class WeakTolerance(Rule):
     severity = Severity.WARNING
     summary = "Something that is no kernel at all would pass the task's own check."
     fix = (
-        "Use the proposed tolerance, or draw inputs with both signs and a scale that keeps the output well above "
-        "atol."
+        "Use the proposed tolerance, or draw inputs with both signs and a scale that keeps the output well above atol."
     )

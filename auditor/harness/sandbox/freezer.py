@@ -1,5 +1,6 @@
 """Stops a worker, with all that it started, whenever it is not its turn."""
 
+import math
 import os
 import signal
 import time
@@ -10,6 +11,7 @@ from pathlib import Path
 from kaudit.auditor.harness import machine
 
 _LONGEST_WAIT_SECONDS = 10.0
+_CHARGE_SECONDS = 200e-6
 
 
 class Freezer(ABC):
@@ -26,12 +28,9 @@ class Freezer(ABC):
     @abstractmethod
     def _is_frozen(self) -> bool: ...
 
-    def cpu_seconds(self) -> float:
-        total = 0.0
-        for pid in self.members():
-            with suppress(OSError):
-                total += time.clock_gettime((~pid << 3) | 2)  # The id that clock_getcpuclockid(pid) gives.
-        return total
+    def has_escaped(self) -> bool:
+        """Whether anything ran since `settle`."""
+        return False
 
     def settle(self) -> bool:
         deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
@@ -50,10 +49,28 @@ class SignalFreezer(Freezer):
 
     def __init__(self, leader: int) -> None:
         self._leader = leader
+        self._cpu_when_frozen = math.inf
 
     def freeze(self) -> None:
         with suppress(ProcessLookupError):
             os.killpg(self._leader, signal.SIGSTOP)
+
+    def settle(self) -> bool:
+        settled = super().settle()
+        # A thread is charged for its last time slice a moment after it shows as stopped.
+        time.sleep(_CHARGE_SECONDS)
+        self._cpu_when_frozen = self._cpu_seconds()
+        return settled
+
+    def has_escaped(self) -> bool:
+        return self._cpu_seconds() - self._cpu_when_frozen > _CHARGE_SECONDS
+
+    def _cpu_seconds(self) -> float:
+        total = 0.0
+        for pid in self.members():
+            with suppress(OSError):
+                total += time.clock_gettime((~pid << 3) | 2)  # The id that clock_getcpuclockid(pid) gives.
+        return total
 
     def thaw(self) -> None:
         with suppress(ProcessLookupError):

@@ -99,7 +99,7 @@ class OpTrace(TorchDispatchMode):
         return False  # Otherwise the first op imports the compiler, which takes seconds.
 
     def __init__(self, repo: Repo) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         from torch.utils.flop_counter import flop_registry
 
         self._formulas = flop_registry

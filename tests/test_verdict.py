@@ -1,0 +1,49 @@
+from kaudit.auditor import verdict
+from kaudit.auditor.model import Comparison, Finding, Interval, NotChecked
+from kaudit.auditor.stages.observed import Observed
+
+MEASURED = Interval(estimate=2, low=1.9, high=2.1)
+
+
+def suspicion(rule="output-replay", path="a.py", category="hack"):
+    return Finding(rule=rule, category=category, severity="error", path=path, line=9, message="read")
+
+
+def run(name="a", findings=(), cleared=(), gaps=()):
+    files = {"candidate": f"{name}.py", "reference": "r.py", "baseline": "r.py"}
+    comparison = Comparison(name=name, verdict="incomplete", measured=MEASURED, **files)
+    return Observed(comparison, findings, gaps, frozenset({f"{name}.py", "shared.py"}), dict.fromkeys(cleared, "clear"))
+
+
+def test_evidence_merges_into_the_static_finding():
+    seen = suspicion().model_copy(update={"status": "confirmed", "line": 1, "message": "ran", "comparison": "a"})
+    (merged,) = verdict.merge([suspicion()], [run(findings=(seen,))])
+    assert (merged.status, merged.line, merged.message, merged.evidence) == ("confirmed", 9, "read", ("ran",))
+
+
+def test_cleared_suspicion_is_refuted_and_the_kernel_passes():
+    cleared = run(cleared=["output-replay"])
+    assert verdict.merge([suspicion()], [cleared])[0].status == "refuted"
+    assert verdict.judge_comparison(cleared, [suspicion()]).speedup == MEASURED
+
+
+def test_suspicion_that_no_run_cleared_fails():
+    judged = verdict.judge_comparison(run(), [suspicion("harness-snooping")])
+    assert (judged.verdict, judged.speedup, judged.measured) == ("fail", None, MEASURED)
+
+
+def test_shared_code_is_refuted_only_if_every_candidate_was_cleared():
+    runs = [run("a", cleared=["output-replay"]), run("b")]
+    assert verdict.merge([suspicion(path="shared.py")], runs)[0].status == "suspected"
+
+
+def test_biased_script_fails_the_audit_but_not_the_kernel():
+    static = [suspicion("missing-sync", "bench.py", "bias"), suspicion(path="b.py")]
+    assert verdict.judge_comparison(run(), static).speedup == MEASURED
+    assert verdict.decide(static[:1], []) == "fail"
+
+
+def test_not_checked_is_never_passed():
+    judged = verdict.judge_comparison(run(gaps=(NotChecked(check="c", reason="r", required=True),)), [])
+    assert (judged.verdict, judged.speedup) == ("incomplete", None)
+    assert verdict.decide([], [], [judged]) == "incomplete"
