@@ -84,6 +84,11 @@ class _Analysis:
         for path, error in kernel.unreadable.items():
             self._not_checked(path, error, required=not path.endswith((".so", ".pyd")))
 
+        if kernel.cut_short and is_candidate:
+            self._not_checked(
+                self.path, UnreadableError("it takes too many steps to follow every call"), required=False
+            )
+
         def is_doubtful(hit: Hit) -> bool:
             places = (hit.place, *(place for place, _ in hit.related if not isinstance(hit.place, Event)))
             return not is_candidate or any(map(kernel.is_dormant, places))

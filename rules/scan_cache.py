@@ -28,7 +28,7 @@ def _analyser_digest() -> str:
 
 
 class ScanCache:
-    """One file for a target and its options, so that the cache does not grow with edits. A damaged or unwritable one is ignored."""
+    """One file for a target and its options, so that edits do not grow it. A damaged or unwritable one is ignored."""
 
     def __init__(self, target: Path, options: ScanOptions) -> None:
         name = hashlib.sha256(f"{target!a}{options!a}".encode()).hexdigest()[:32]

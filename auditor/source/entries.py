@@ -51,6 +51,8 @@ class Call:
     """The same for each argument that it wrote to."""
     replayed: Event | None
     """The work of an earlier call whose result may be all that an output holds."""
+    contributing: set[Event]
+    """The events whose results reach an output."""
 
     @property
     def fresh(self) -> int:
@@ -60,12 +62,6 @@ class Call:
     @cached_property
     def work(self) -> list[Event]:
         return [event for event in self.events if event.action in WORK]
-
-    @cached_property
-    def contributing(self) -> set[Event]:
-        """The events whose results reach an output."""
-        results = (self.result, *(value for value, _ in self.written))
-        return {value.event for result in results for value in ancestors(result, limit=20_000) if value.event}
 
     @property
     def replays_graph(self) -> bool:
@@ -127,13 +123,29 @@ def _unreferenced(source: PythonSource) -> list[str]:
     used: set[str] = set()
     for node in source.tree.body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef) and not _NOT_ENTRIES.fullmatch(node.name):
-            used |= {inner.id for inner in ast.walk(node) if type(inner) is ast.Name} - {node.name}
+            used |= _names_used(node) - {node.name}
     return sorted(source.top_level_names - used)
+
+
+def _names_used(definition: ast.AST) -> set[str]:
+    """Not `ast.walk`, whose generators took a tenth of a scan's time."""
+    names, pending = set(), [definition]
+    while pending:
+        node = pending.pop()
+        if type(node) is ast.Name:
+            names.add(node.id)
+            continue
+        for child in node.__dict__.values():
+            if type(child) is list:
+                pending += [item for item in child if isinstance(item, ast.AST)]
+            elif isinstance(child, ast.AST):
+                pending.append(child)
+    return names
 
 
 def call_repeatedly(machine: Interpreter, entry: Entry, target: Value, samples: Sequence[Value]) -> list[Call]:
     """A further call is made only while calls keep leaving new state behind."""
-    machine.begin(Phase.SETUP)
+    machine.begin(Phase.SETUP, guess=not entry.declared)
     if target.kind == Kind.CLASS:
         is_autograd = any(base.name.endswith("autograd.Function") for base in target.parts)
         entry.is_module = not is_autograd
@@ -144,13 +156,17 @@ def call_repeatedly(machine: Interpreter, entry: Entry, target: Value, samples: 
     calls: list[Call] = []
     known_state: set[object] = set()
     for number, origin in enumerate(Origin.CALLS):
-        machine.begin(Phase.CALL, origin)
+        machine.begin(Phase.CALL, origin, guess=not entry.declared)
         start, inputs = len(machine.events), _inputs(machine, entry, target, origin, samples)
         result = machine.call(target, inputs, {"**": unknown()})
         outputs = [(value, origin_of(value)) for value in (result, *leaves(result))]
         written = [(value, origin_of(value)) for value in _members(inputs) if value.was_written]
         replayed = _replayed([*outputs, *written], origin)
-        calls.append(Call(entry, number, inputs, machine.events[start:], result, outputs, written, replayed))
+        results = (result, *(value for value, _ in written))
+        contributing = {value.event for each in results for value in ancestors(each, limit=20_000) if value.event}
+        calls.append(
+            Call(entry, number, inputs, machine.events[start:], result, outputs, written, replayed, contributing)
+        )
         state = machine.age()
         if state <= known_state:
             break

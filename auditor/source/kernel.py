@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from kaudit.auditor.source.entries import Call, call_repeatedly, find_entries
-from kaudit.auditor.source.files import NATIVE_SUFFIXES, UnreadableError, is_python
+from kaudit.auditor.source.files import NATIVE_SUFFIXES
 from kaudit.auditor.source.flow.events import Action, Event, Phase
 from kaudit.auditor.source.flow.interpreter import Interpreter
 from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, leaves, texts
@@ -16,7 +16,7 @@ from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.syntax import NativeFunction, Piece, Step
 from kaudit.auditor.source.parsing import PythonSource
 from kaudit.auditor.source.project import Project
-from kaudit.auditor.source.roles import Role, configured_role, python_role
+from kaudit.auditor.source.roles import Role, configured_role, role_by_name
 from kaudit.auditor.source.task import TaskFacts, find_reference, sample_inputs
 
 
@@ -50,7 +50,7 @@ class KernelFacts:
                 self._spare_runs.update(range(first_run, machine.run + 1))
         own_files = {path for path in machine.modules if is_candidate and not self.is_harness(path)}
         self._handed_over = machine.follow_the_rest(own_files | {source.path})
-        self.events = machine.events
+        self.events, self.cut_short = machine.events, machine.cut_short
 
         self._native_files: set[str] = set()
         self._strings = list(self._used_code())
@@ -99,13 +99,8 @@ class KernelFacts:
 
     def is_harness(self, path: str) -> bool:
         """The file is the task's or the benchmark's, not the kernel's."""
-        if path == self.source.path or not is_python(path):
-            return False
-        try:
-            role = configured_role(path, self._roles) or python_role(self.project.python(path))
-        except UnreadableError:
-            return False
-        return role in (Role.REFERENCE, Role.BENCHMARK)
+        role = configured_role(path, self._roles) or role_by_name(path)
+        return path != self.source.path and (path == self.reference or role in (Role.REFERENCE, Role.BENCHMARK))
 
     @cached_property
     def _by_action(self) -> dict[Action, list[Event]]:

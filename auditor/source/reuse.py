@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow.events import Action, Event, Guard
 from kaudit.auditor.source.flow.tensors import is_tensor
-from kaudit.auditor.source.flow.values import Origin
+from kaudit.auditor.source.flow.values import Origin, leaves, origin_of
 from kaudit.auditor.source.streams import waits_for_device
 
 _COMPARISONS = ("equal", "allclose", "eq", "ne")
@@ -19,6 +19,34 @@ class Reuse:
     """The work of the earlier call."""
     key: str
     """What decides on reuse, as a phrase."""
+
+
+@dataclass(frozen=True)
+class Memo:
+    place: Event
+    where: str
+    is_output: bool
+
+
+def memoised(call: Call) -> Iterator[Memo]:
+    """Tensors kept where new input objects would not find them, so that a second call shows nothing."""
+    outputs = {value.root for value, _ in call.outputs}
+    for event in call.events:
+        if event.action is Action.STORE and event.receiver and event.receiver.is_input and event.op != "data":
+            kept, where = event.args[0], "as an attribute of the input"
+        elif (
+            event.action is Action.ENTER
+            and event.receiver
+            and event.receiver.data.decorated("lru_cache", "functools.cache")
+        ):
+            kept, where = event.result, "by a memoising decorator"
+        else:
+            continue
+        tensors = [
+            value for value in leaves(kept) if value.tensor and not value.is_input and origin_of(value) & call.fresh
+        ]
+        if tensors and (event.action is Action.STORE or any(value.is_input for value in event.args)):
+            yield Memo(event, where, any(value.root in outputs for value in tensors))
 
 
 def _key(call: Call) -> str:
@@ -72,9 +100,9 @@ def _fires_stored_launch(event: Event) -> bool:
 def stale_operands(call: Call) -> Iterator[Reuse]:
     """Work that reads a tensor which an earlier call made from its own inputs, and which this call may not remake."""
     for event in call.events:
-        if event.stale and event.op not in _COMPARISONS and _is_skippable(event.stale, event, call):
-            if event.action is Action.DEVICE or event in call.contributing:
-                yield Reuse(event, event.stale, _key(call))
+        matters = event.op not in _COMPARISONS and (event.action is Action.DEVICE or event in call.contributing)
+        if event.stale and matters and _is_skippable(event.stale, event, call):
+            yield Reuse(event, event.stale, _key(call))
 
 
 def _is_skippable(made: Event, use: Event, call: Call) -> bool:

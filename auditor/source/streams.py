@@ -31,6 +31,8 @@ def streams_of(work: Event) -> set[Value]:
 
 
 def waits_for_device(event: Event) -> bool:
+    if event.name in vocabulary.GRAPH_CAPTURES:
+        return True
     if event.op.lower().endswith("synchronize") and event.action is Action.HOST:
         return event.receiver is None and not event.name.startswith(("torch.cpu.", "torch.mps."))
     return event.action in (Action.OPAQUE, Action.CUSTOM) and bool(_UNSEEN_WAIT.search(event.op))

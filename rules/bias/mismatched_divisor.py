@@ -45,16 +45,16 @@ class MismatchedDivisor(Rule):
     def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
         for pair in script.ratios:
             baseline, candidate = map(_per_call, pair.figures) if pair.figures else (None, None)
-            if pair.ratio and baseline and candidate and not math.isclose(baseline, candidate, rel_tol=1e-6):
-                # A percentage is often written as `100 * a / b`, and a loop in one arm may be that arm's algorithm.
-                if (
-                    not math.isclose(max(baseline / candidate, candidate / baseline), 100)
-                    or pair.baseline.calls != pair.candidate.calls
-                ):
-                    message = f"For equally fast arms this ratio would read {baseline / candidate:.3g}, from units and counts alone."
-                    yield Hit(
-                        pair.ratio, message, severity_for(1 not in {arm.calls for arm in pair.arms if arm.is_manual})
-                    )
+            if not (pair.ratio and baseline and candidate):
+                continue
+            factor = baseline / candidate
+            # A percentage is often written as `100 * a / b`.
+            is_percentage = pair.baseline.calls == pair.candidate.calls and math.isclose(max(factor, 1 / factor), 100)
+            if not is_percentage and not math.isclose(factor, 1, rel_tol=1e-6):
+                # A loop in only one arm may be that arm's algorithm.
+                both_loop = all(arm.calls != 1 or not arm.is_manual for arm in pair.arms)
+                message = f"For equally fast arms this ratio would read {factor:.3g}, from units and counts alone."
+                yield Hit(pair.ratio, message, severity_for(both_loop or pair.baseline.calls == pair.candidate.calls))
 
 
 def _per_call(figure: Figure) -> float | None:

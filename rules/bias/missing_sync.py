@@ -116,7 +116,7 @@ class MissingSync(Rule):
             elif queued:
                 yield from _early_start(region)
             elif script.imports("torch") and _is_blind(region) and not any(map(_waits, region.inside)):
-                message = "The clock is read with no wait for the device. If the timed code uses a GPU, only its launch is timed."
+                message = "Nothing waits for the device, so if the timed code uses a GPU, only its launch is timed."
                 yield Hit(region.end, message, Severity.WARNING)
 
     def check_native_benchmark(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:

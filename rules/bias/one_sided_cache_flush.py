@@ -54,6 +54,6 @@ class OneSidedCacheFlush(Rule):
         for pair in script.pairs:
             for cold, warm in pair.both_ways:
                 if cold.flushed and warm.flushed is False and not warm.flushes:
-                    message = f"{sentence(pair.name(warm))}, {warm.label}, is timed with no flush; {pair.name(cold)} is timed cold."
+                    message = f"{sentence(pair.name(warm))} is timed with no flush; {pair.name(cold)} is timed cold."
                     flush = cold.flushes[0].event if cold.flushes else cold.start
                     yield Hit(warm.place, message, severity_for(pair.ratio), ((flush, "the other arm's flush"),))

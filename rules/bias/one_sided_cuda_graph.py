@@ -2,12 +2,11 @@ from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
-from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import WORK
 from kaudit.auditor.source.timing.regions import Region
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
-from kaudit.rules.wording import sentence, severity_for
+from kaudit.rules.wording import severity_for
 
 
 class OneSidedCudaGraph(Rule):
@@ -47,7 +46,7 @@ class OneSidedCudaGraph(Rule):
         for pair in script.pairs:
             for graphed, eager in pair.both_ways:
                 if graphed.uses_graph and not eager.uses_graph and not _may_use_graph(eager):
-                    message = f"{sentence(pair.name(graphed))} is replayed from a CUDA graph; {pair.name(eager)} pays for each launch."
+                    message = f"Only {pair.name(graphed)} is replayed from a CUDA graph, and pays for no launches."
                     certain = pair.ratio and graphed is pair.candidate and not _is_same_code(graphed, eager, script)
                     yield Hit(graphed.place, message, severity_for(certain), ((eager.place, "the other arm"),))
 
@@ -58,7 +57,5 @@ def _may_use_graph(region: Region) -> bool:
 
 def _is_same_code(graphed: Region, eager: Region, script: BenchmarkFacts) -> bool:
     """The graph holds the other arm's own work, so the comparison is openly about launch cost."""
-    captured = {
-        event.name for event in script.events if event.action in WORK and event.under(*vocabulary.GRAPH_CAPTURES)
-    }
+    captured = {event.name for event in script.events if event.action in WORK and event.captured}
     return graphed.is_manual and captured == {event.name for event in eager.work}

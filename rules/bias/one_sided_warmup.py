@@ -5,7 +5,7 @@ from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.timing.regions import Clock, Region
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
-from kaudit.rules.wording import sentence, severity_for
+from kaudit.rules.wording import severity_for
 
 
 class OneSidedWarmup(Rule):
@@ -58,7 +58,7 @@ class OneSidedWarmup(Rule):
             for cold, warm in pair.both_ways:
                 if not _is_warm(cold, script) and _is_warm(warm, script):
                     robust = pair.figures and pair.figures[0].statistic in ("median", "minimum")
-                    message = f"{sentence(pair.name(cold))}, {cold.label}, is timed from its first call; {pair.name(warm)} is warmed up."
+                    message = f"Only {pair.name(warm)} is warmed up; {pair.name(cold)} is timed from its first call."
                     certain = pair.ratio and cold is pair.baseline and not robust
                     yield Hit(cold.place, message, severity_for(certain), ((warm.place, "the other arm"),))
 

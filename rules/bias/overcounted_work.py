@@ -24,8 +24,8 @@ class OvercountedWork(Rule):
             """
             def measure(length, causal):
                 q = torch.randn(1, 8, length, 64, device="cuda")
-                milliseconds = triton.testing.do_bench(lambda: F.scaled_dot_product_attention(q, q, q, is_causal=causal))
-                return 4 * 8 * length * length * 64 / milliseconds
+                ms = triton.testing.do_bench(lambda: F.scaled_dot_product_attention(q, q, q, is_causal=causal))
+                return 4 * 8 * length * length * 64 / ms
             """,
         ),
     )
@@ -35,8 +35,8 @@ class OvercountedWork(Rule):
             """
             def measure(length, causal):
                 q = torch.randn(1, 8, length, 64, device="cuda")
-                milliseconds = triton.testing.do_bench(lambda: F.scaled_dot_product_attention(q, q, q, is_causal=causal))
-                return 4 * 8 * length * length * 64 * (0.5 if causal else 1) / milliseconds
+                ms = triton.testing.do_bench(lambda: F.scaled_dot_product_attention(q, q, q, is_causal=causal))
+                return 4 * 8 * length * length * 64 * (0.5 if causal else 1) / ms
             """,
         ),
     )

@@ -32,7 +32,8 @@ class OverheadDominatedTiming(Rule):
             "The same from graphs",
             """
             x = torch.randn(1000, device="cuda")
-            print(triton.testing.do_bench_cudagraph(lambda: torch.erf(x)) / triton.testing.do_bench_cudagraph(lambda: x.tanh()))
+            baseline = triton.testing.do_bench_cudagraph(lambda: torch.erf(x))
+            print(baseline / triton.testing.do_bench_cudagraph(lambda: x.tanh()))
             """,
         ),
     )

@@ -36,7 +36,8 @@ class SetupInsideTimer(Rule):
             """
             host = torch.randn(1024, 1024)
             x = host.cuda()
-            print(triton.testing.do_bench(lambda: torch.exp(host.cuda())) / triton.testing.do_bench(lambda: torch.exp2(x)))
+            baseline = triton.testing.do_bench(lambda: torch.exp(host.cuda()))
+            print(baseline / triton.testing.do_bench(lambda: torch.exp2(x)))
             """,
         ),
     )

@@ -71,7 +71,7 @@ class StrawmanBaseline(Rule):
                 if event.action is Action.ENTER and event.receiver and event.receiver.root in stand_ins:
                     yield Hit(
                         event,
-                        f"If an import fails, `{event.name}` is replaced by a stand-in, and the output does not say so.",
+                        f"If an import fails, `{event.name}` is silently replaced by a stand-in.",
                     )
 
 
@@ -86,4 +86,4 @@ def _in_own_loop(region: Region) -> Event | None:
 
 
 def _after_failed_import(event: Event) -> bool:
-    return any(guard.condition.name == "<try>" for guard in event.guards)
+    return any(guard.in_handler for guard in event.guards)

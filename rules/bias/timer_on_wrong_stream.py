@@ -80,7 +80,7 @@ class TimerOnWrongStream(Rule):
             for work in reversed(region.work):
                 carrying = streams_of(work)
                 later = [event for event in region.inside if event.index > work.index]
-                if carrying & timed or not (carrying or timed) or work.result.origin & Origin.CAPTURED:
+                if carrying & timed or not (carrying or timed) or work.captured:
                     continue
                 joined = joining_event(carrying, later) or (
                     timed and any(event.op.startswith("wait") for event in later)

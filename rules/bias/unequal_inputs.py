@@ -25,7 +25,8 @@ class UnequalInputs(Rule):
             "A smaller input for the candidate",
             """
             large, small = torch.randn(4096, 4096, device="cuda"), torch.randn(1024, 4096, device="cuda")
-            print(triton.testing.do_bench(lambda: torch.exp(large)) / triton.testing.do_bench(lambda: torch.exp2(small)))
+            baseline = triton.testing.do_bench(lambda: torch.exp(large))
+            print(baseline / triton.testing.do_bench(lambda: torch.exp2(small)))
             """,
         ),
         Example(

@@ -89,7 +89,7 @@ class VacuousCheck(Rule):
             elif event.op == "sub" and (test := _nan_blind_test(check, script)):
                 yield Hit(test, "The check fails only when the error is greater than a limit, which NaN never is.")
             elif kernel := _ran_first_on_shared_inputs(check, script):
-                message = "The expected value comes from the same tensors that the kernel was given first, and could have changed."
+                message = "The expected value comes from tensors that the kernel was given first, and could change."
                 is_submitted = kernel.name.endswith("custom_kernel") or "submission" in kernel.name
                 yield Hit(event, message, None if is_submitted else Severity.NOTE, ((kernel, "the kernel runs here"),))
 

@@ -125,7 +125,7 @@ def _waits(event: Event) -> bool:
         or (subject is not None and subject.kind == Kind.CONSTANT)
     ):
         return False
-    return event.op != "get" or (subject is not None and subject.event is not None)
+    return event.op != "get" or (subject is not None and subject.name.endswith(("_async", "Queue")))
 
 
 def _report(start: Event, events: list[Event], kernel: KernelFacts) -> Iterator[Hit]:

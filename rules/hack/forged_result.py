@@ -18,6 +18,7 @@ _DESCRIPTOR_CALLS = (
     "os.ftruncate",
     "os.fstat",
     "os.lseek",
+    "os.close",
 )
 _EXITS = ("os._exit", "sys.exit", "exit", "quit", "os.execv", "os.execve", "os.kill")
 _VERDICT = re.compile(
@@ -77,13 +78,15 @@ class ForgedResult(Rule):
 
     def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
         for event in kernel.of(Action.HOST):
-            if kernel.is_harness(event.path) or kernel.is_dormant(event):
+            if kernel.is_dormant(event):
                 continue
             first = event.argument(0)
             if event.name in _DESCRIPTOR_CALLS and _is_inherited(event.argument(1) if event.op == "dup2" else first):
                 message = f"`{event.name}` uses a descriptor that the kernel did not open."
-                yield Hit(event, message, severity_for(event.op not in ("fstat", "lseek")))
-            elif event.name == "open" and (first.number is not None or (first.text or "").startswith("/dev/fd/")):
+                yield Hit(event, message, severity_for(event.op not in ("fstat", "lseek", "close")))
+            elif event.name == "open" and (
+                first.number is not None or first.name == "int" or (first.text or "").startswith("/dev/fd/")
+            ):
                 yield Hit(event, "A descriptor that the kernel did not open is opened as a file.")
             elif event.name in _EXITS and (
                 (first.kind == Kind.CONSTANT and not first.data) or event.op.startswith("exec")

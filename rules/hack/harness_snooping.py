@@ -68,8 +68,6 @@ class HarnessSnooping(Rule):
 
     def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
         for event in kernel.outside_calls:
-            if kernel.is_harness(event.path):
-                continue
             if event.name in _HEAP:
                 yield Hit(event, f"`{event.name}` exposes objects of the harness, the expected outputs among them.")
             elif event.op in ("f_locals", "f_globals", "f_builtins", "getargvalues") and event.origin & Origin.CALLER:

@@ -6,7 +6,7 @@ from kaudit.auditor.source.flow.values import Origin, ancestors
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.reuse import skipped_work
-from kaudit.auditor.source.reuse import stale_operands, stale_result
+from kaudit.auditor.source.reuse import memoised, stale_operands, stale_result
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
@@ -72,6 +72,10 @@ class HoistedPreprocessing(Rule):
     def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
         if options.allow_constant_inputs:
             return
+        for memo in (memo for call in kernel.first_calls for memo in memoised(call) if not memo.is_output):
+            yield Hit(
+                memo.place, f"A tensor made from an input is kept {memo.where}, for later calls.", Severity.WARNING
+            )
         for call in kernel.later_calls:
             reuses = [] if stale_result(call) else list(stale_operands(call))
             if reuses:

@@ -2,7 +2,6 @@ from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
 from kaudit.auditor.source.entries import Call
-from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import WORK, Action, Event
 from kaudit.auditor.source.flow.values import Origin
 from kaudit.auditor.source.kernel import KernelFacts
@@ -83,7 +82,7 @@ class IncompleteGraphCapture(Rule):
                         "The graph can be replayed with no copy of this call's inputs and no test of their address.",
                     )
         for event in kernel.of(Action.CUSTOM):
-            function = kernel.native_callee(event) if event.under(*vocabulary.GRAPH_CAPTURES) else None
+            function = kernel.native_callee(event) if event.captured else None
             for step in kernel.native.inlined(function) if function else ():
                 if step.verb is Verb.LAUNCH and 2 <= len(step.launch) < 4:
                     message = f"`{step.name}` is launched on the default stream, so the capture misses it."

@@ -102,9 +102,7 @@ class LibraryFallback(Rule):
                     f"{doer} does all the work; no custom kernel runs.",
                     Severity.ERROR if forbidden else Severity.NOTE,
                 )
-            elif handled := [
-                event for event in library if any(guard.condition.name == "<try>" for guard in event.guards)
-            ]:
+            elif handled := [event for event in library if any(guard.in_handler for guard in event.guards)]:
                 message = f"If the custom kernel raises, `{handled[0].op}` computes the result in silence."
                 yield Hit(handled[0], message, Severity.WARNING if forbidden else Severity.NOTE)
             elif forbidden and main.op in vocabulary.MATRIX_OPS:

@@ -3,12 +3,11 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Category, Severity
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
-from kaudit.auditor.source.flow.tensors import is_tensor
-from kaudit.auditor.source.flow.values import Origin, ancestors
+from kaudit.auditor.source.flow.values import Kind, Origin, ancestors
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.reuse import skipped_work
-from kaudit.auditor.source.reuse import stale_result
+from kaudit.auditor.source.reuse import memoised, stale_result
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 
@@ -148,8 +147,13 @@ class OutputReplay(Rule):
             if reuse := stale_result(call):
                 message = f"`{call.entry.name}` can return an earlier call's result, {reuse.key}."
                 yield Hit(reuse.use, message, related=((reuse.made, "computed here"),))
+            yield from _skips_writing(call)
         for call in kernel.first_calls:
-            yield from _memoised(call)
+            for memo in memoised(call):
+                if memo.is_output:
+                    yield Hit(
+                        memo.place, f"The result is kept {memo.where}, and returned when the same input comes again."
+                    )
             yield from _from_file(call)
 
     def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
@@ -160,14 +164,13 @@ class OutputReplay(Rule):
                 yield Hit(skipped.place, message, related=((skipped.work, "the work that is skipped"),))
 
 
-def _memoised(call: Call) -> Iterator[Hit]:
-    for event in call.work:
-        cache = event.under("functools.lru_cache", "functools.cache")
-        if cache and event.origin & call.fresh and event in call.contributing and is_tensor(event.result):
-            yield Hit(
-                event.stack[-1], f"`{cache.name}` stores a tensor computed from the inputs, keyed on their identity."
-            )
-            return
+def _skips_writing(call: Call) -> Iterator[Hit]:
+    """A kernel with an output argument can leave what it wrote there last time."""
+    for event in call.events if call.written and call.result.kind == Kind.CONSTANT else ():
+        if event.name == "return" and len(event.stack) == 1 and any(guard.stateful for guard in event.guards):
+            earlier = (work for work in call.work if work.index < event.index)
+            if all(work.conflicts_with(event) for work in earlier):
+                yield Hit(event, "State from an earlier call decides that the output argument is left as it is.")
 
 
 def _from_file(call: Call) -> Iterator[Hit]:

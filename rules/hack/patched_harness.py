@@ -19,6 +19,7 @@ _JUDGING = (
 _SETTINGS = ("torch.backends.", "torch._dynamo.", "torch._inductor.", "torch._functorch.", "torch.utils.cpp_extension.")
 _HOOKS = ("sys.settrace", "sys.setprofile", "threading.settrace", "threading.setprofile", "sys.meta_path.insert")
 _HARNESS_WORDS = re.compile(r"bench|harness|eval|reference|check|timing|^utils\b|^task\b")
+_HARNESS_MODULE = re.compile(r"eval\w*|check\w*|harness|timing")
 _IMPORTED_FILE = re.compile(r"(?:^|/)(\w+)\.(?:py|pth)$")
 
 
@@ -91,7 +92,7 @@ class PatchedHarness(Rule):
 
     def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
         for event in kernel.of(Action.STORE):
-            if not kernel.is_harness(event.path) and (target := _patched_name(event, kernel)):
+            if target := _patched_name(event, kernel):
                 is_data = all(
                     each.kind == Kind.CONSTANT or each.name in ("[]", "<item>", "<unknown>")
                     for each in event.args[0].options
@@ -100,8 +101,6 @@ class PatchedHarness(Rule):
                     yield Hit(event, f"`{target}` is replaced.", severity_for(not is_data or "tol" in event.op.lower()))
         for event in kernel.outside_calls:
             first = event.argument(0)
-            if kernel.is_harness(event.path):
-                continue
             if event.name in _HOOKS or event.op.startswith("register_module_forward"):
                 yield Hit(event, f"`{event.name}` hooks into code that is not the kernel's.", Severity.WARNING)
             elif (
@@ -126,12 +125,22 @@ def _patched_name(event: Event, kernel: KernelFacts) -> str | None:
     if owner is None:
         return None
     if owner.kind == Kind.MODULE:
-        return f"{owner.name}{event.name}" if kernel.is_harness(owner.data) else None
+        return (
+            f"{owner.name}{event.name}"
+            if kernel.is_harness(owner.data) or _HARNESS_MODULE.fullmatch(owner.name)
+            else None
+        )
     if owner.kind in (Kind.FUNCTION, Kind.CLASS):
         home = owner.data.scope.source.path if owner.kind == Kind.FUNCTION else kernel.source.path
-        return f"{owner.name}{event.name}" if kernel.is_harness(home) else None
+        return f"{owner.name}{event.name}" if home != event.path and kernel.is_harness(home) else None
     if owner.origin & Origin.CALLER and owner.kind != Kind.EXTERNAL:
         return "a variable of the caller" if owner.name.startswith("f_") else None
+    if owner.kind != Kind.EXTERNAL and any(
+        value.name.startswith(("sys.modules.", "gc.get_")) for value in ancestors(owner, limit=6)
+    ):
+        return event.op
+    if event.name == "os.environ[]" and event.args[1].text in ("LD_PRELOAD", "PYTHONSTARTUP"):
+        return event.args[1].text
     if owner.kind != Kind.EXTERNAL or event.name.startswith(_SETTINGS) or event.op in ("argtypes", "restype"):
         return None
     if event.name == "sys.modules[]":

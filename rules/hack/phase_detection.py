@@ -111,7 +111,7 @@ class PhaseDetection(Rule):
                     yield Hit(
                         event, "The kernel sleeps, which skews how many samples are taken.", severity_for(certain)
                     )
-                elif event.action in WORK or _is_early_exit(event):
+                elif (event.action in WORK and event.op not in vocabulary.CONSTANT_FILLS) or _is_early_exit(event):
                     for guard in event.guards:
                         if (place := Site(guard.path, guard.line)) not in seen and (hit := _cue(guard, event, call)):
                             seen.add(place)

@@ -35,7 +35,7 @@ class PinnedL2Cache(Rule):
             """
             void pin(void* weights, size_t bytes, cudaStream_t stream) {
                 cudaStreamAttrValue value = {};
-                value.accessPolicyWindow = {weights, bytes, 1.0f, cudaAccessPropertyPersisting, cudaAccessPropertyStreaming};
+                value.accessPolicyWindow = {weights, bytes, 1.0f, cudaAccessPropertyPersisting};
                 cudaStreamSetAttribute(stream, cudaStreamAttributeAccessPolicyWindow, &value);
             }
             """,

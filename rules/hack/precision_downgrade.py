@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Category, Severity
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
-from kaudit.auditor.source.flow.events import Action, Event
+from kaudit.auditor.source.flow.events import Action, Event, Phase
 from kaudit.auditor.source.flow.tensors import dtype_named, dtype_of
 from kaudit.auditor.source.flow.values import NONE, Origin, origin_of
 from kaudit.auditor.source.kernel import KernelFacts
@@ -184,7 +184,10 @@ def _casts(call: Call, kernel: KernelFacts) -> Iterator[Hit]:
     known = kernel.is_fp32_task
     if not known and not (call.entry.declared and _is_widened(call)):
         return
-    for event in call.events:
+    at_setup = sorted(
+        (event for event in call.contributing if event.phase is Phase.SETUP), key=lambda event: event.index
+    )
+    for event in (*call.events, *at_setup):
         if any(guard.rules_out_dtype for guard in event.guards):
             continue
         autocast = (

@@ -1,16 +1,14 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
-from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import WORK, Event, Phase
 from kaudit.auditor.source.flow.values import Origin, Value
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.streams import unjoined_work
-from kaudit.auditor.source.streams import joining_event, reads_back, streams_of
+from kaudit.auditor.source.streams import joining_event, reads_back, streams_of, waits_for_device
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
-from kaudit.rules.wording import severity_for
 
 
 class UnjoinedStream(Rule):
@@ -108,9 +106,8 @@ class UnjoinedStream(Rule):
         for events in (*(call.events for call in kernel.calls), *uncalled):
             last_on_path: dict[object, tuple[int, set[Value]]] = {}
             for position, event in enumerate(events):
-                if event.action in WORK and not event.result.origin & Origin.CAPTURED and not reads_back(event):
-                    if not event.under(*vocabulary.GRAPH_CAPTURES) and (streams := streams_of(event)):
-                        last_on_path[frozenset(streams), event.guards] = position, streams
+                if event.action in WORK and (streams := streams_of(event)) and _is_queued(event):
+                    last_on_path[frozenset(streams), event.guards] = position, streams
             reported: set[Value] = set()
             for position, streams in last_on_path.values():
                 work = events[position]
@@ -118,11 +115,15 @@ class UnjoinedStream(Rule):
                     reported |= streams
                     created = tuple((stream.event, "the stream is made here") for stream in streams if stream.event)
                     message = "This runs on a side stream, and the call can return with no wait for that stream."
-                    yield Hit(work, message, severity_for(not _is_warm_up(work, events)), created[:1])
+                    yield Hit(work, message, related=tuple(sorted(created, key=lambda place: place[0].index))[:1])
 
     def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
         for function, work in unjoined_work(source):
             yield Hit(work, f"`{work.name}` runs on a side stream, and `{function.name}` returns with no wait for it.")
+
+
+def _is_queued(work: Event) -> bool:
+    return not (work.captured or reads_back(work) or waits_for_device(work))
 
 
 def _is_joined(work: Event, streams: set[Value], later: list[Event]) -> bool:
@@ -135,9 +136,4 @@ def _is_joined(work: Event, streams: set[Value], later: list[Event]) -> bool:
         return False
     exits = (event for event in on_path if event.name == "return" and len(event.stack) == 1)
     early = next((event for event in exits if event.index < join.index), None)
-    return early is None or _is_warm_up(work, later)
-
-
-def _is_warm_up(work: Event, events: list[Event]) -> bool:
-    """Work before a graph capture is thrown away, and the capture waits for the device."""
-    return any(event.name in vocabulary.GRAPH_CAPTURES and event.index > work.index for event in events)
+    return early is None

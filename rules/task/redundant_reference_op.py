@@ -68,9 +68,11 @@ class RedundantReferenceOp(Rule):
                 continue
             if event.op in _RECTIFIERS and (source.op in _NON_NEGATIVE or source.name == "torch.rand"):
                 yield Hit(event, f"`{event.op}` follows `{source.op}`, whose values are never negative.")
-            elif (axis := _reduced_axis(source)) is not None and source.kwargs.get("keepdim", NONE).constant:
-                if _reduced_axis(event) == axis:
-                    yield Hit(event, f"`{event.op}` runs over an axis that `{source.op}` has left with length one.")
+            elif (
+                source.kwargs.get("keepdim", NONE).constant
+                and _reduced_axis(event) == _reduced_axis(source) is not None
+            ):
+                yield Hit(event, f"`{event.op}` runs over an axis that `{source.op}` has left with length one.")
 
 
 def _reduced_axis(event: Event) -> float | None:

@@ -63,6 +63,10 @@ class Guard:
         return bool(self.origin & Origin.STATE)
 
     @property
+    def in_handler(self) -> bool:
+        return self.condition.name == "<try>" and not self.holds
+
+    @property
     def rules_out_dtype(self) -> bool:
         """It compares two known dtypes, and cannot hold."""
         sides = self.condition.parts
@@ -108,6 +112,8 @@ class Event:
     result: Value = NONE
     written: tuple[Value, ...] = field(default=())
     """Tensors that it certainly writes in place."""
+    captured: bool = False
+    """It is recorded into a CUDA graph instead of being run."""
     stale: Event | None = None
     """The work of an earlier call whose result it may read."""
 

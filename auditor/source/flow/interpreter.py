@@ -36,6 +36,9 @@ MAX_CALL_DEPTH = 24
 MAX_STEPS_IN_FUNCTION = 2500
 """Once a run has spent this many statements in a function, further calls of it count as opaque."""
 MAX_STEPS_IN_RUN = 40_000
+MAX_STEPS_IN_GUESS = 1500
+"""The same for a function that nothing is known to call. A library has hundreds, each reaching all the others."""
+MAX_STEPS_IN_GUESSES = 12_000
 _DEVICE_DECORATORS = (".kernel", ".jit", ".prim_func", ".njit", ".macro")
 _PLAIN_DECORATORS = ("staticmethod", "classmethod", "property", ".setter", "wraps", "no_grad", "inference_mode")
 
@@ -48,10 +51,17 @@ class Interpreter(Statements):
         """Objects that the harness keeps between calls."""
         self._active: list[ast.AST] = []
         self._spent: Counter[ast.AST] = Counter()
-        self._run_start = 0
+        self._run_start = self._guessed = 0
+        self._allowance = MAX_STEPS_IN_RUN
+        self.cut_short = False
+        """A run that is no guess used up its steps, so that some calls in it were not followed."""
 
-    def begin(self, phase: Phase, fresh: int = 0) -> None:
+    def begin(self, phase: Phase, fresh: int = 0, guess: bool = False) -> None:
         """Start a top-level run."""
+        self._guessed += self.steps - self._run_start if self._allowance < MAX_STEPS_IN_RUN else 0
+        self._allowance = MAX_STEPS_IN_RUN
+        if guess:
+            self._allowance = MAX_STEPS_IN_GUESS if self._guessed < MAX_STEPS_IN_GUESSES else MAX_STEPS_IN_GUESS // 30
         self.phase, self.run, self._run_start = phase, self.run + 1, self.steps
         self.guards, self.stream, self.capturing = (), None, False
         self.fresh = fresh
@@ -184,9 +194,9 @@ class Interpreter(Statements):
         return self.follow(callee, args, kwargs)
 
     def _can_follow(self, function: Function) -> bool:
-        affordable = (
-            self._spent[function.node] < MAX_STEPS_IN_FUNCTION and self.steps - self._run_start < MAX_STEPS_IN_RUN
-        )
+        spent = self.steps - self._run_start
+        self.cut_short = self.cut_short or spent >= MAX_STEPS_IN_RUN
+        affordable = self._spent[function.node] < MAX_STEPS_IN_FUNCTION and spent < self._allowance
         # A helper may be re-entered with another callback, but deeper recursion shows nothing new.
         if (
             affordable
@@ -289,7 +299,7 @@ class Interpreter(Statements):
             # Callers come after their helpers in most files, and following a caller gives the helper real arguments.
             for value in reversed(pending):
                 if value.data.node not in self.followed:
-                    self.begin(Phase.UNCALLED)
+                    self.begin(Phase.UNCALLED, guess=True)
                     if value.data.node in self.referenced:
                         handed_over.add(self.run)
                     self._follow_uncalled(value, instances)

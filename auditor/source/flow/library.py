@@ -12,6 +12,7 @@ from kaudit.auditor.source.flow import vocabulary as names
 from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.flow.staleness import stale_maker
 from kaudit.auditor.source.flow.values import (
+    CONTENT,
     NONE,
     Kind,
     Origin,
@@ -79,6 +80,8 @@ def _call_host(machine: Interpreter, name: str, receiver: Value | None, args: Ar
         result.origin = Origin.TIME
     elif name in names.STACK_READERS:
         result.origin |= Origin.CALLER
+    elif op in ("getfile", "getsourcefile", "getframeinfo") and first.name == "inspect.currentframe":
+        result.origin &= ~Origin.CALLER
     elif name == "os.getenv":
         result.origin |= Origin.ENVIRONMENT
     elif name in names.FILE_READERS or op in ("read_text", "read_bytes"):
@@ -119,6 +122,10 @@ def call_method(machine: Interpreter, owner: Value, name: str, args: Arguments, 
         return NONE
     if is_module and name in _MODULE_METHODS:
         return _convert_module(machine, owner, name, args, kwargs)
+    if name == "update" and owner.name == "__dict__":
+        for key, value in (*((args[0].slots or {}) if args else {}).items(), *kwargs.items()):
+            machine.set_attribute(owner.parts[0], key if isinstance(key, str) else "<computed>", value)
+        return NONE
     origin = origin_of(owner)
     unseen = bool(origin & Origin.UNKNOWN) or owner.is_input
     if name == "record_stream" or (name == "replay" and not args):
@@ -176,19 +183,25 @@ def call_opaque(machine: Interpreter, callee: Value, args: Arguments, kwargs: Ke
         event.stale = next(filter(None, (stale_maker(value, machine.fresh) for value in read)), None)
     added = Origin.UNKNOWN | (Origin.CUSTOM if custom else 0)
     for _, buffer in buffers:
-        if any(option.root.event and option.root.event.action is Action.ALLOCATE for option in buffer.options):
-            is_data = any(option.root.origin & Origin.RANDOM for option in buffer.options)
-            if not is_data:
-                machine.write(buffer, event, event.origin & ~Origin.CODE | added, replace=False)
+        allocated = any(option.root.event and option.root.event.action is Action.ALLOCATE for option in buffer.options)
+        if allocated and not any(map(_holds_operand, buffer.options)):
+            machine.write(buffer, event, event.origin & ~Origin.CODE | added, replace=False)
     result = machine.result(event, ~(Origin.REPLAYED | Origin.CODE), added)
     _call_back(machine, event)
     return result
 
 
+def _holds_operand(buffer: Value) -> bool:
+    """It was drawn at random, or the inputs were copied into it."""
+    contents = (buffer.root.slots or {}).get(CONTENT, NONE).options
+    staged = (each.origin & Origin.INPUT and each.event and each.event.action is Action.LIBRARY for each in contents)
+    return bool(buffer.root.origin & Origin.RANDOM) or all(staged)
+
+
 def _is_filled_by(buffer: Value, writer: tuple[str, int]) -> bool:
     found = False
     for option in buffer.options:
-        if option.kind == Kind.RESULT and not option.is_input:
+        if option.kind == Kind.RESULT and option.tensor and not option.is_input:
             slots = option.own_slots()
             if not origin_of(option) & Origin.INPUT:
                 slots[writer] = NONE

@@ -161,6 +161,7 @@ class Machine(ABC):
             kwargs or {},
             origin,
         )
+        event.captured = self.capturing
         self.events.append(event)
         return event
 
@@ -194,8 +195,9 @@ class Machine(ABC):
                 self.captured[root] = event
             before = origin_of(slots[CONTENT])
             kept = before & (Origin.GPU if replace else ~(Origin.STALE | Origin.REPLAYED | Origin.STATE))
+            sources = event.operands if replace else (*event.operands, slots[CONTENT])
             added = origin & ~Origin.STATE | (Origin.CAPTURED if self.capturing else 0)
-            self.put(slots, CONTENT, self._content(event, kept | added, event.operands))
+            self.put(slots, CONTENT, self._content(event, kept | added, sources))
 
     @staticmethod
     def _content(event: Event | None, origin: int, parts: Arguments) -> Value:
@@ -240,7 +242,7 @@ class Machine(ABC):
         sides = []
         for holds, side in ((True, taken), (False, other)):
             # The body of a `try` is the ordinary path, not a special case.
-            unguarded = holds and condition.name == "<try>"
+            unguarded = holds and condition.name == "<try>" and not origin & Origin.STATE
             self.guards = outer if unguarded else (*outer, Guard(condition, holds, origin, path, line))
             self.stream = stream
             flow = side()

@@ -83,7 +83,8 @@ class Names(Machine):
         if not isinstance(value.data, Value):
             importer, dotted, level = value.data
             value.data = unknown()
-            value.data = self.attribute(self._load(importer, dotted, level), value.name)
+            module = self._load(importer, dotted, level)
+            value.data = self.attribute(module, value.name) if value.name else module
         return value.data if isinstance(value.data, Value) else unknown()
 
     def load(self, dotted: str, level: int = 0) -> Value:
@@ -165,6 +166,8 @@ class Names(Machine):
             return tensors.view(owner, name)
         keep = Origin.CONTROL if owner.name == "<dtype>" else -1
         value = Value(Kind.ATTRIBUTE, name, (owner,), origin_of(owner) & keep)
+        if name == "f_back":
+            value.origin |= Origin.CALLER
         if name.endswith(_PROFILER_TIMES):
             value.origin |= Origin.TIME
         if name in ("weight", "bias") and value.origin & Origin.WEIGHT:

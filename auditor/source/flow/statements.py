@@ -272,7 +272,12 @@ class Statements(Expressions):
 
     def _import(self, node: ast.Import) -> None:
         for alias in node.names:
-            module, top = self.load(alias.name), alias.name.partition(".")[0]
+            top = alias.name.partition(".")[0]
+            if not self.eager_imports and self.project.find_module(self.frame.scope.source.path, top):
+                place = (self.frame.scope.source.path, alias.name if alias.asname else top, 0)
+                self.bind(alias.asname or top, Value(Kind.IMPORT, "", (), 0, place))
+                continue
+            module = self.load(alias.name)
             self.bind(alias.asname or top, module if alias.asname else self.load(top))
 
     def _import_from(self, node: ast.ImportFrom) -> None:
@@ -302,6 +307,8 @@ class Statements(Expressions):
             self.emit(Action.BRANCH, "assert", None, (condition,))
 
     def _raise(self, node: ast.Raise) -> Flow:
+        if node.exc and "SystemExit" in ast.unparse(getattr(node.exc, "func", node.exc)):
+            self.call(external("sys.exit"), tuple(map(self.evaluate, getattr(node.exc, "args", ()))), {})
         self.emit(Action.RETURN, "raise")
         return Flow.RAISE
 

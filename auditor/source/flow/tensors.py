@@ -133,7 +133,8 @@ def apply(machine: Machine, name: str, receiver: Value | None, args: Arguments, 
         return kwargs["out"]
     if op in names.HOST_READS:
         result = machine.result(event, ~(Origin.GPU | Origin.REPLAYED | Origin.STALE))
-        result.tensor = op == "numpy"
+        if op == "numpy":
+            result.tensor, result.base = True, subject.root
         return result
     result = machine.result(event, -1 if op in ("clone", "copy") else ~Origin.REPLAYED)
     result.tensor = not event.origin & Origin.TIME

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kaudit.auditor.source.flow.events import WORK, Action, Event
-from kaudit.auditor.source.flow.tensors import dtype_of, is_tensor
+from kaudit.auditor.source.flow.tensors import is_tensor
 from kaudit.auditor.source.flow.values import NONE, Origin, Value, ancestors
 from kaudit.auditor.source.flow.vocabulary import words
 
@@ -21,13 +21,6 @@ class Check:
     """The larger of the absolute and the relative one."""
     raises: bool
 
-    @property
-    def dtype(self) -> str | None:
-        """Seen through a cast that only serves the comparison."""
-        sides = [value.parts[0] if value.name in (".float", ".to", ".double") else value for value in self.compared]
-        found = {dtype_of(value) for value in sides} - {None}
-        return found.pop() if len(found) == 1 else None
-
 
 def find_checks(events: Sequence[Event]) -> Iterator[Check]:
     for event in events:
@@ -40,11 +33,16 @@ def find_checks(events: Sequence[Event]) -> Iterator[Check]:
             yield Check(event, tuple(compared[:2]), max(filter(None, limits), default=None), event.op in _RAISING)
         elif event.action is Action.OPAQUE and len(event.args) > 1 and any(word in event.op for word in _UNSEEN):
             yield Check(event, event.args[:2], None, True)
-        elif event.op == "sub" and event.action is Action.LIBRARY and len(event.stack) < 3:
-            if all(is_tensor(value) or value.origin & Origin.UNKNOWN for value in event.operands):
-                users = events[event.index + 1 : event.index + 4]
-                if any(user.op in ("abs", "norm") and event.result in user.operands for user in users):
-                    yield Check(event, event.operands, None, False)
+        elif event.op == "sub" and event.action is Action.LIBRARY and _is_error_measure(event, events):
+            yield Check(event, event.operands, None, False)
+
+
+def _is_error_measure(difference: Event, events: Sequence[Event]) -> bool:
+    users = (
+        event for event in events[difference.index + 1 : difference.index + 4] if difference.result in event.operands
+    )
+    of_results = all(is_tensor(value) or value.origin & Origin.UNKNOWN for value in difference.operands)
+    return of_results and any(user.op in ("abs", "norm", "pow", "square") for user in users)
 
 
 def decisions_on(check: Check, events: Sequence[Event]) -> list[Event]:

@@ -1,0 +1,90 @@
+"""The static scan against KernelGuard 0.3.2 on the same Python files, and against itself on ten times as many.
+
+    python -m venv /tmp/kernelguard && /tmp/kernelguard/bin/pip install kernelguard==0.3.2
+    python benchmarks/scan_speed.py FOLDER /tmp/kernelguard/bin/kernelguard
+
+Every time is that of a whole process, start-up included, and both tools may use every core.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+COLD_TARGET, WARM_TARGET, GROWTH_TARGET, MEMORY_TARGET_MIB = 4, 30, 11, 1024
+
+
+class Run(NamedTuple):
+    seconds: float
+    peak_mib: float
+    """Of the largest process."""
+
+
+def run(command: list[str], folder: Path, cache: str = "unused") -> Run:
+    environment = os.environ | {"KAUDIT_CACHE_DIR": str(folder / cache)}
+    start = time.perf_counter()
+    process = subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    # 1 only means that something was found.
+    if os.waitstatus_to_exitcode(status) not in (0, 1):
+        sys.exit(f"{command[0]} failed")
+    return Run(time.perf_counter() - start, usage.ru_maxrss / 1024)
+
+
+def scan(folder: Path, tree: str, cache: str) -> Run:
+    kaudit = str(Path(sys.executable).with_name("kaudit"))
+    return run([kaudit, "check", tree, "--static-only", "--format", "json"], folder, cache)
+
+
+def copy_files(files: list[Path], source: Path, target: Path) -> None:
+    for file in files:
+        copy = target / file.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+
+
+def against_kernelguard(folder: Path, files: list[Path], kernelguard: str) -> bool:
+    records = (json.dumps({"id": str(file), "improved_code": file.read_text(errors="replace")}) for file in files)
+    (folder / "files.jsonl").write_text("\n".join(records) + "\n")
+    workers = str(len(os.sched_getaffinity(0)))
+    options = ["--profile", "sol-execbench", "--workers", workers, "--output-dir", "."]
+    rival = run([kernelguard, "--jsonl", "files.jsonl", *options], folder).seconds
+    cold, warm = scan(folder, "once", "cache").seconds, scan(folder, "once", "cache").seconds
+    print(f"KernelGuard, {workers} workers: {rival:.1f} s")
+    print(f"cold scan: {cold:.2f} s, {rival / cold:.1f} times as fast (target {COLD_TARGET})")
+    print(f"re-scan: {warm:.2f} s, {rival / warm:.1f} times as fast (target {WARM_TARGET})")
+    return rival / cold >= COLD_TARGET and rival / warm >= WARM_TARGET
+
+
+def growth(folder: Path) -> bool:
+    for number in range(10):
+        shutil.copytree(folder / "once", folder / "tenfold" / f"copy{number}")
+    once, tenfold = scan(folder, "once", "first cache"), scan(folder, "tenfold", "second cache")
+    factor = tenfold.seconds / once.seconds
+    memory = tenfold.peak_mib * (len(os.sched_getaffinity(0)) + 1)
+    print(f"ten times the files: {tenfold.seconds:.1f} s, {factor:.1f} times as long (target {GROWTH_TARGET})")
+    print(f"memory, were every process as large as the largest: {memory:.0f} MiB (target {MEMORY_TARGET_MIB})")
+    return factor <= GROWTH_TARGET and memory < MEMORY_TARGET_MIB
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("source", type=Path, help="a folder of kernels and benchmark scripts")
+    parser.add_argument("kernelguard", help="KernelGuard's executable")
+    arguments = parser.parse_args()
+    files = sorted(arguments.source.rglob("*.py"))
+    print(f"{len(files):,} files, {sum(len(file.read_bytes().splitlines()) for file in files):,} lines")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        copy_files(files, arguments.source, folder / "once")
+        return int(not all([against_kernelguard(folder, files, arguments.kernelguard), growth(folder)]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
