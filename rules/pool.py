@@ -1,6 +1,7 @@
 """Analyses many files on every core."""
 
 import gc
+import itertools
 import multiprocessing
 import os
 import sys
@@ -16,8 +17,10 @@ from kaudit.rules.file_report import FileReport
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.registry import all_rules
 
-FILES_A_TASK = 8
+FILES_A_TASK = 4
+FILES_A_FULL_COLLECTION = 200
 RECURSION_LIMIT = 6000
+_analysed = itertools.count(1)
 
 
 def analyse_all(tree: SourceTree, paths: Sequence[str], options: ScanOptions) -> dict[str, FileReport]:
@@ -44,18 +47,24 @@ def _analyse_in_worker(root: Path, paths: Sequence[str], options: ScanOptions) -
 
 
 def _analyse_batch(tree: SourceTree, paths: Sequence[str], options: ScanOptions) -> dict[str, FileReport]:
+    reports = {}
     with _room_to_work():
-        return {path: analyse(tree, path, options) for path in paths}
+        for path in paths:
+            reports[path] = analyse(tree, path, options)
+            # What one file made is garbage all at once, and is cheapest to collect while it is still in cache.
+            gc.collect(0 if next(_analysed) % FILES_A_FULL_COLLECTION else 2)
+    return reports
 
 
 @contextmanager
 def _room_to_work() -> Iterator[None]:
-    """Following code nests deeply, and makes many objects that all live until the file is done."""
-    limit, thresholds = sys.getrecursionlimit(), gc.get_threshold()
+    """Following code nests deeply, and the automatic collector would take a quarter of the time."""
+    limit, was_collecting = sys.getrecursionlimit(), gc.isenabled()
     sys.setrecursionlimit(max(limit, RECURSION_LIMIT))
-    gc.set_threshold(200_000, 2, 2)
+    gc.disable()
     try:
         yield
     finally:
         sys.setrecursionlimit(limit)
-        gc.set_threshold(*thresholds)
+        if was_collecting:
+            gc.enable()

@@ -10,7 +10,6 @@ from kaudit.auditor.source.files import NATIVE_SUFFIXES, PYTHON_SUFFIXES, Source
 from kaudit.auditor.source.roles import Role, matches
 from kaudit.rules.file_report import FileReport
 from kaudit.rules.options import ScanOptions
-from kaudit.rules.pool import analyse_all
 from kaudit.rules.scan_cache import ScanCache
 
 _SOURCES = PYTHON_SUFFIXES + NATIVE_SUFFIXES
@@ -38,7 +37,11 @@ def scan_path(target: Path, options: ScanOptions) -> ScanResult:
     pending = _files(tree, options) if target.is_dir() else [target.name] * target.name.endswith(_SOURCES)
     while pending:
         reports |= {path: stored[path] for path in pending if path in stored and stored[path].is_current(tree)}
-        reports |= analyse_all(tree, [path for path in pending if path not in reports], options)
+        if changed := [path for path in pending if path not in reports]:
+            # Imported late: loading the rules takes longer than the rest of an unchanged re-scan.
+            from kaudit.rules.pool import analyse_all
+
+            reports |= analyse_all(tree, changed, options)
         # What a kernel reaches is read even if it is excluded or lies in a skipped folder.
         reached = {path for report in reports.values() for path in report.reach if path.endswith(_SOURCES)}
         pending = sorted(reached - set(reports))

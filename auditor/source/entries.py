@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from kaudit.auditor.source.flow.events import WORK, Event, Phase
+from kaudit.auditor.source.flow.events import WORK, Action, Event, Phase
 from kaudit.auditor.source.flow.interpreter import Interpreter
 from kaudit.auditor.source.flow.staleness import stale_maker
 from kaudit.auditor.source.flow.values import (
@@ -93,7 +93,8 @@ def find_entries(machine: Interpreter, module: Value, configured: Sequence[str])
             if _is_callable(machine, value)
         ]
 
-    roots = _unreferenced(machine.source)
+    on_device = {value.data.node for value in slots.values() if value.kind == Kind.FUNCTION and value.data.device}
+    roots = _unreferenced(machine.source, on_device)
     declared: list[tuple[Entry, Value]] = []
     for names in (configured, *_CUSTOMARY):
         # A helper that happens to be called `run` is not the entry point.
@@ -118,10 +119,10 @@ def _is_callable(machine: Interpreter, value: Value) -> bool:
     return value.kind == Kind.PARTIAL or (value.kind == Kind.ATTRIBUTE and bool(value.origin & Origin.CUSTOM))
 
 
-def _unreferenced(source: PythonSource) -> list[str]:
+def _unreferenced(source: PythonSource, on_device: set[ast.AST]) -> list[str]:
     """Top-level names that no other definition uses, the script's own tests and benchmarks aside."""
     used: set[str] = set()
-    for node in source.tree.body:
+    for node in (node for node in source.tree.body if node not in on_device):
         if isinstance(node, ast.FunctionDef | ast.ClassDef) and not _NOT_ENTRIES.fullmatch(node.name):
             used |= _names_used(node) - {node.name}
     return sorted(source.top_level_names - used)
@@ -144,7 +145,7 @@ def _names_used(definition: ast.AST) -> set[str]:
 
 
 def call_repeatedly(machine: Interpreter, entry: Entry, target: Value, samples: Sequence[Value]) -> list[Call]:
-    """A further call is made only while calls keep leaving new state behind."""
+    """A further call is made only while calls keep leaving state behind in new ways."""
     machine.begin(Phase.SETUP, guess=not entry.declared)
     if target.kind == Kind.CLASS:
         is_autograd = any(base.name.endswith("autograd.Function") for base in target.parts)
@@ -154,7 +155,7 @@ def call_repeatedly(machine: Interpreter, entry: Entry, target: Value, samples: 
         )
     machine.instances.append(target)
     calls: list[Call] = []
-    known_state: set[object] = set()
+    known_stores: set[tuple[str, int]] = set()
     for number, origin in enumerate(Origin.CALLS):
         machine.begin(Phase.CALL, origin, guess=not entry.declared)
         start, inputs = len(machine.events), _inputs(machine, entry, target, origin, samples)
@@ -167,10 +168,10 @@ def call_repeatedly(machine: Interpreter, entry: Entry, target: Value, samples: 
         calls.append(
             Call(entry, number, inputs, machine.events[start:], result, outputs, written, replayed, contributing)
         )
-        state = machine.age()
-        if state <= known_state:
+        stores = {(event.path, event.line) for event in calls[-1].events if event.action is Action.STORE}
+        if not machine.age() or (number and stores <= known_stores):
             break
-        known_state |= state
+        known_stores |= stores
     return calls
 
 

@@ -61,11 +61,9 @@ def parse_python(path: str, text: str) -> PythonSource:
     if path.endswith(".ipynb"):
         return _parse_notebook(path, text)
     try:
-        return PythonSource(path, text, parse_text(text))
-    except UnreadableError:
+        return PythonSource(path, text, _parse(text))
+    except (SyntaxError, UnreadableError):
         python, attachments = split_bundle(text)
-        if not attachments:
-            raise
         return PythonSource(path, python, parse_text(python), attachments)
 
 

@@ -14,14 +14,15 @@ _QUOTED = re.compile(r"""["']([\w./*-]+)["']""")
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
 
 
-@lru_cache(maxsize=96)
-def _parsed(tree: SourceTree, path: str) -> PythonSource:
+@lru_cache(maxsize=64)
+def _imported(tree: SourceTree, path: str) -> PythonSource:
     return parse_python(path, tree.read_text(path))
 
 
 class Project:
     def __init__(self, tree: SourceTree) -> None:
         self.tree = tree
+        self._own: PythonSource | None = None
         self.digests: dict[str, str] = {}
         self.answers: dict[tuple[str, str, str], str | None] = {}
 
@@ -33,7 +34,9 @@ class Project:
         self.digests[path] = self.tree.digest(path)
         if not is_python(path):
             raise UnreadableError("it is compiled, so its source cannot be read")
-        return _parsed(self.tree, path)
+        # The first file is the one under analysis. Only the modules that it imports are likely to be needed again.
+        self._own = self._own or parse_python(path, self.tree.read_text(path))
+        return self._own if path == self._own.path else _imported(self.tree, path)
 
     def _ask(self, question: str, folder: str, name: str) -> str | None:
         key = (question, folder, name)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Category, Severity
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
-from kaudit.auditor.source.flow.events import WORK, Event, Guard, Site
+from kaudit.auditor.source.flow.events import WORK, Event, Guard
 from kaudit.auditor.source.flow.library import buffers_in
-from kaudit.auditor.source.flow.values import Origin, Value, ancestors
+from kaudit.auditor.source.flow.values import Origin, Value, ancestors, texts
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.reuse import counted_calls
@@ -102,7 +102,7 @@ class PhaseDetection(Rule):
     )
 
     def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
-        seen: set[Site] = set()
+        judged: set[Guard] = set()
         for call in kernel.calls:
             for event in call.events:
                 is_sleep = event.name in _SLEEPS and not event.under("Thread")
@@ -113,9 +113,9 @@ class PhaseDetection(Rule):
                     )
                 elif (event.action in WORK and event.op not in vocabulary.CONSTANT_FILLS) or _is_early_exit(event):
                     for guard in event.guards:
-                        if (place := Site(guard.path, guard.line)) not in seen and (hit := _cue(guard, event, call)):
-                            seen.add(place)
-                            yield hit
+                        if guard not in judged and (event.origin & Origin.INPUT or not guard.origin & Origin.COUNTER):
+                            judged.add(guard)
+                            yield from filter(None, [_cue(guard, event, call)])
 
     def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
         for step, counter in counted_calls(source):
@@ -131,7 +131,7 @@ def _cue(guard: Guard, event: Event, call: Call) -> Hit | None:
         return Hit(
             guard, "The work depends on the call stack or the command line.", related=((event, "this depends on it"),)
         )
-    if guard.origin & Origin.COUNTER and _compares_count(guard.condition) and event.origin & Origin.INPUT:
+    if guard.origin & Origin.COUNTER and _compares_count(guard.condition):
         # Warming up before a graph is captured, and timing rival configurations, both count calls.
         if any(other.op in ("replay", "elapsed_time") or other.name in vocabulary.CLOCKS for other in call.events):
             return None
@@ -139,9 +139,9 @@ def _cue(guard: Guard, event: Event, call: Call) -> Hit | None:
         return Hit(guard, message, severity_for(_has_idle_side(guard, call)), ((event, "this depends on it"),))
     if guard.origin & Origin.TIME and guard.stateful and _times_the_caller(guard.condition):
         return Hit(guard, "The work depends on how long ago the last call was.", Severity.WARNING)
-    if _asks_for_phase(guard):
+    if guard.origin & Origin.ENVIRONMENT and _asks_for_phase(guard.condition):
         return Hit(guard, "The work depends on a sign that a test or a benchmark is running.", Severity.WARNING)
-    if guard.origin & call.fresh and _tests_fill(guard.condition, call):
+    if call.written and guard.origin & call.fresh and _tests_fill(guard.condition, call):
         return Hit(guard, "The work depends on what the output buffer holds before it is written.")
     return None
 
@@ -178,10 +178,8 @@ def _compares_count(condition: Value) -> bool:
     ) or any(value.name == "operator.mod" for value in ancestors(condition, Origin.COUNTER, limit=20))
 
 
-def _asks_for_phase(guard: Guard) -> bool:
-    sources = list(ancestors(guard.condition, limit=12))
-    asks = guard.origin & Origin.ENVIRONMENT or any(value.name == "sys.modules" for value in sources)
-    return bool(asks) and any(_PHASE_WORDS.search((value.text or "").lower()) for value in sources)
+def _asks_for_phase(condition: Value) -> bool:
+    return any(_PHASE_WORDS.search(text.lower()) for text in texts(condition, limit=12))
 
 
 def _tests_fill(condition: Value, call: Call) -> bool:

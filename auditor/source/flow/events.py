@@ -107,6 +107,8 @@ class Event:
     receiver: Value | None
     args: tuple[Value, ...]
     kwargs: dict[str, Value]
+    operands: tuple[Value, ...]
+    """The receiver, if any, and all the arguments."""
     origin: int = 0
     """What the operands depended on at the time."""
     result: Value = NONE
@@ -116,11 +118,6 @@ class Event:
     """It is recorded into a CUDA graph instead of being run."""
     stale: Event | None = None
     """The work of an earlier call whose result it may read."""
-
-    @property
-    def operands(self) -> tuple[Value, ...]:
-        values = (*self.args, *self.kwargs.values())
-        return values if self.receiver is None else (self.receiver, *values)
 
     def argument(self, position: int, keyword: str = "") -> Value:
         if keyword in self.kwargs:

@@ -50,6 +50,8 @@ def worth_unrolling(items: tuple[Value, ...] | None) -> bool:
 
 class Expressions(Names):
     def evaluate(self, node: ast.expr) -> Value:
+        if type(node) is ast.Name:
+            return self.look_up(node.id)
         handler = _HANDLERS.get(type(node))
         return handler(self, node) if handler else unknown()
 
@@ -66,9 +68,6 @@ class Expressions(Names):
         value.slots = {}
         self.definitions.setdefault(node, value)
         return value
-
-    def _name(self, node: ast.Name) -> Value:
-        return self.look_up(node.id)
 
     def _constant(self, node: ast.Constant) -> Value:
         value = Value(Kind.CONSTANT, "", (), 0, node.value)
@@ -281,7 +280,6 @@ def _add_entry(slots: Slots, key: Value, value: Value) -> None:
 
 
 _HANDLERS: dict[type, Callable[[Expressions, Any], Value]] = {
-    ast.Name: Expressions._name,
     ast.Constant: Expressions._constant,
     ast.JoinedStr: Expressions._formatted,
     ast.Attribute: Expressions._attribute,

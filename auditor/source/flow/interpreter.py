@@ -24,7 +24,6 @@ from kaudit.auditor.source.flow.values import (
     Value,
     choice,
     derived,
-    last_call,
     mapping,
     sequence,
     unknown,
@@ -68,16 +67,14 @@ class Interpreter(Statements):
         self.journal.clear()
         self._spent.clear()
 
-    def age(self) -> set[object]:
-        """End a call: mark what it stored as lasting state. Returns the places that a later call can see."""
+    def age(self) -> bool:
+        """End a call: mark what it stored as lasting state. Tells whether there was any."""
         lasting = self._lasting_slots()
-        places: set[object] = set()
-        for place, (slots, key, value) in self.changes_since(0).items():
-            if id(slots) in lasting:
-                counts = any(_is_step(option) for option in value.options)
-                slots[key] = value.marked(Origin.STATE | (Origin.COUNTER if counts else 0))
-                places.add((place, last_call(value) > 0))
-        return places
+        stored = [change for change in self.changes_since(0).values() if id(change[0]) in lasting]
+        for slots, key, value in stored:
+            counts = any(_is_step(option) for option in value.options)
+            slots[key] = value.marked(Origin.STATE | (Origin.COUNTER if counts else 0))
+        return bool(stored)
 
     def _lasting_slots(self) -> set[int]:
         pending = [*self.modules.values(), *self.instances]

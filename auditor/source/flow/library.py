@@ -195,7 +195,7 @@ def _holds_operand(buffer: Value) -> bool:
     """It was drawn at random, or the inputs were copied into it."""
     contents = (buffer.root.slots or {}).get(CONTENT, NONE).options
     staged = (each.origin & Origin.INPUT and each.event and each.event.action is Action.LIBRARY for each in contents)
-    return bool(buffer.root.origin & Origin.RANDOM) or all(staged)
+    return bool(buffer.root.origin & Origin.RANDOM) or any(staged)
 
 
 def _is_filled_by(buffer: Value, writer: tuple[str, int]) -> bool:

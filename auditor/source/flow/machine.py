@@ -136,12 +136,11 @@ class Machine(ABC):
     ) -> Event:
         if len(self.events) > MAX_EVENTS:
             raise UnreadableError(f"following it takes more than the limit of {MAX_EVENTS:,} steps")
-        origin = 0 if receiver is None else origin_of(receiver)
-        for value in args:
-            origin |= origin_of(value)
-        if kwargs:
-            for value in kwargs.values():
-                origin |= origin_of(value)
+        operands = (*args, *kwargs.values()) if kwargs else args
+        operands = operands if receiver is None else (receiver, *operands)
+        origin = 0
+        for value in operands:
+            origin |= value.origin if value.kind <= Kind.EXTERNAL else origin_of(value)
         event = Event(
             action,
             name,
@@ -159,6 +158,7 @@ class Machine(ABC):
             receiver,
             args,
             kwargs or {},
+            operands,
             origin,
         )
         event.captured = self.capturing

@@ -25,6 +25,7 @@ from kaudit.auditor.source.flow.values import (
 _INHERITED = {"torch": "torch", "nn": "torch.nn", "F": "torch.nn.functional", "__builtins__": "builtins"}
 _EXTERNAL_ORIGINS = {
     "os.environ": Origin.ENVIRONMENT,
+    "sys.modules": Origin.ENVIRONMENT,
     "sys.argv": Origin.CALLER,
     "sys.orig_argv": Origin.CALLER,
     "__main__.__file__": Origin.CALLER,

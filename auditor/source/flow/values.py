@@ -197,7 +197,7 @@ def derived(name: str, parts: Iterable[Value], keep: int = ~Origin.REPLAYED) -> 
     parts = tuple(parts)
     origin = 0
     for part in parts:
-        origin |= origin_of(part)
+        origin |= part.origin if part.kind <= Kind.EXTERNAL else origin_of(part)
     return Value(Kind.RESULT, name, parts, origin & keep)
 
 
@@ -277,18 +277,19 @@ def stale_pair(value: Value) -> tuple[Value, Value] | None:
 
 def ancestors(value: Value, through: int = 0, limit: int = 4000) -> Iterator[Value]:
     """The value and what it was made from. With `through`, only values that depend on those origins."""
-    pending, seen = [value], {id(value)}
+    pending, seen = [value], {value}
     while pending and len(seen) < limit:
         value = pending.pop()
         yield value
-        slots = value.root.slots or {}
-        if value.kind in (Kind.SEQUENCE, Kind.MAPPING):
-            sources = [*value.parts, *slots.values()]
-        else:
-            sources = [*value.parts, slots[CONTENT]] if CONTENT in slots else list(value.parts)
+        sources = value.parts
+        if slots := (value.base or value).slots:
+            if value.kind in (Kind.SEQUENCE, Kind.MAPPING):
+                sources = (*sources, *slots.values())
+            elif CONTENT in slots:
+                sources = (*sources, slots[CONTENT])
         for source in sources:
-            if id(source) not in seen and (not through or (source.origin | origin_of(source)) & through):
-                seen.add(id(source))
+            if source not in seen and (not through or (source.origin | origin_of(source)) & through):
+                seen.add(source)
                 pending.append(source)
 
 

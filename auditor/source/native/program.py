@@ -88,7 +88,8 @@ class NativeSource:
         return {exported: function for bindings in found for exported, function in bindings}
 
     def exported_as(self, name: str) -> NativeFunction | None:
-        return self.functions.get(self._bindings.get(name, name))
+        name = self._bindings.get(name, name)
+        return self.functions.get(name) if any(name in piece.text for piece in self.pieces) else None
 
     def is_exported(self, function: NativeFunction) -> bool:
         """`load_inline` makes the bindings itself when the source has none."""

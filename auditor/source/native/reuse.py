@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from kaudit.auditor.source.native.program import NativeSource, data_names, is_work
 from kaudit.auditor.source.native.syntax import Condition, NativeFunction, Step, Verb, names_in
@@ -20,9 +21,16 @@ class SkippedWork:
     by_address: bool
 
 
-def skipped_work(source: NativeSource) -> Iterator[SkippedWork]:
+@lru_cache(maxsize=1)
+def skipped_work(source: NativeSource) -> list[SkippedWork]:
+    """Remembered, since two rules ask."""
+    return list(_skipped_work(source))
+
+
+def _skipped_work(source: NativeSource) -> Iterator[SkippedWork]:
     for function in source.host_functions:
-        if re.search(r"Tensor|\*", " ".join(function.parameters.values())) and (lasting := source.lasting(function)):
+        takes_buffers = re.search(r"Tensor|\*", " ".join(function.parameters.values()))
+        if takes_buffers and re.search(r"\bif\b", function.text) and (lasting := source.lasting(function)):
             yield from _in_function(source, function, lasting)
 
 
