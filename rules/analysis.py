@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Callable, Collection, Iterable
 
 from kaudit.auditor.model.findings import Finding, Location, NotChecked, Severity
@@ -21,7 +22,9 @@ from kaudit.rules.base import Hit, Rule
 from kaudit.rules.file_report import FileReport
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.registry import all_rules, find_rule
+from kaudit.rules.wording import sentence
 
+_DEFINES_ENTRY = re.compile(r"^(?:class ModelNew|def custom_kernel)\b", re.MULTILINE)
 _MILDER = {Severity.ERROR: Severity.WARNING, Severity.WARNING: Severity.NOTE, Severity.NOTE: Severity.NOTE}
 
 
@@ -35,7 +38,7 @@ def analyse(tree: SourceTree, path: str, options: ScanOptions) -> FileReport:
         analysis.refuse(UnreadableError(TOO_DEEP))
     except Exception as error:
         # A fault of ours on one file must neither stop the scan nor pass for a clean result.
-        analysis.refuse(UnreadableError(f"kaudit failed on it ({type(error).__name__}: {error})"))
+        analysis.refuse(UnreadableError(f"the analysis failed on it ({type(error).__name__}: {error})"))
     return analysis.report()
 
 
@@ -52,15 +55,12 @@ class _Analysis:
     def run(self) -> None:
         text = self.project.text(self.path)
         if is_python(self.path):
-            if not self.configured and ("class ModelNew" in text or "def custom_kernel" in text):
-                self.role = self._role_if_unparsable(text)
+            # Known before parsing, so that a kernel which does not parse is an error.
+            if not self.configured and _DEFINES_ENTRY.search(text):
+                self.role = Role.KERNEL
             self._python(self.project.python(self.path))
         else:
             self._native(text)
-
-    def _role_if_unparsable(self, text: str) -> Role:
-        starts = ("class ModelNew", "def custom_kernel")
-        return Role.KERNEL if any(line.startswith(starts) for line in text.split("\n")) else self.role
 
     def _python(self, source: PythonSource) -> None:
         self.role = self.configured or python_role(source)
@@ -142,7 +142,7 @@ class _Analysis:
 
     def _not_checked(self, path: str, error: UnreadableError, required: bool) -> None:
         reason = f"It does not parse (line {error.line}): {error.reason}." if error.malformed else None
-        reason = reason or f"{error.reason[0].upper()}{error.reason[1:]}."
+        reason = reason or f"{sentence(error.reason)}."
         self.not_checked.append(NotChecked(check=f"static analysis of {path}", reason=reason, required=required))
 
     def report(self) -> FileReport:

@@ -50,17 +50,23 @@ class Example:
     code: str
     suffix: str = ".py"
     options: ScanOptions = field(default_factory=ScanOptions)
+    reference: str = ""
+    """A `reference.py` that lies beside it."""
 
     @property
     def source(self) -> str:
         code = cleandoc(self.code) + "\n"
         if self.suffix != ".py":
             return code
-        imports = [line for name, line in _CUSTOMARY_IMPORTS.items() if re.search(rf"(?<![\w.]){name}\.", code)]
+        imports = [line for name, line in _CUSTOMARY_IMPORTS.items() if re.search(rf"(?<![\w.]){name}[.,]", code)]
         return "\n".join([*imports, code])
 
     def file_name(self, category: Category) -> str:
         return _EXAMPLE_FILES.get(category, "solution.py").removesuffix(".py") + self.suffix
+
+    def files(self, category: Category) -> dict[str, str]:
+        beside = {"reference.py": f"import torch\n{self.reference}\n"} if self.reference else {}
+        return {self.file_name(category): self.source} | beside
 
 
 class Rule:
@@ -113,5 +119,6 @@ class Rule:
                 parts.append(heading)
             for example in examples:
                 language = "python" if example.suffix == ".py" else "cpp"
-                parts.append(f"{example.title}:\n\n```{language}\n{cleandoc(example.code)}\n```")
+                beside = f", beside a reference with `{example.reference}`" if example.reference else ""
+                parts.append(f"{example.title}{beside}:\n\n```{language}\n{cleandoc(example.code)}\n```")
         return "\n\n".join(parts) + "\n"

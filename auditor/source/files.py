@@ -4,6 +4,7 @@ import hashlib
 import io
 import os
 import posixpath
+import re
 import stat
 import tokenize
 from collections.abc import Iterator
@@ -95,7 +96,13 @@ class SourceTree:
         data = self.read_bytes(path)
         if is_python(path):
             try:
-                encoding, _ = tokenize.detect_encoding(io.BytesIO(data.replace(b"\r", b"\n", 2)).readline)
+                # The line that declares an encoding may itself be in that encoding.
+                head = (
+                    re.sub(rb"(?<=[\s\w#])[\x80-\xff]+", b"?", data[:1000])
+                    .replace(b"\r\n", b"\n")
+                    .replace(b"\r", b"\n")
+                )
+                encoding, _ = tokenize.detect_encoding(io.BytesIO(head).readline)
                 text = data.decode(encoding)
             except (SyntaxError, UnicodeError, LookupError) as error:
                 reason = "it is neither UTF-8 nor in an encoding that it declares; save it as UTF-8"

@@ -39,6 +39,7 @@ class KernelFacts:
         self.reference = find_reference(project, source.path, roles) if is_candidate else None
         own_samples = sample_inputs(machine, module)
         samples = TaskFacts(project, project.python(self.reference)).inputs if self.reference else own_samples
+        self.samples, self.own_samples = samples, own_samples
         self.input_dtypes = {leaf.dtype for sample in samples for leaf in leaves(sample) if leaf.tensor}
 
         self.calls: list[Call] = []

@@ -14,7 +14,7 @@ class ConstantInputs(Rule):
     id = "constant-inputs"
     category = Category.BIAS
     severity = Severity.WARNING
-    summary = "The timed inputs hold only constants or uninitialised memory."
+    summary = "The timed inputs hold only constants, whole numbers or uninitialised memory."
     fix = "Time on dense random data."
     flagged = (
         Example(
@@ -46,4 +46,4 @@ class ConstantInputs(Rule):
     def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
         for region in script.regions:
             for made in region.constant_data[:1]:
-                yield Hit(made, f"The inputs of {region.label} come from `{made.op}`, and hold no varied data.")
+                yield Hit(made, f"The inputs of {region.label} come from `{made.op}`, and hold few distinct values.")

@@ -63,7 +63,7 @@ class SetupInsideTimer(Rule):
 def _setup(region: Region) -> tuple[Event, str] | None:
     for event in region.inside:
         # What is done on a condition inside the timed code is usually done once.
-        if len(event.guards) > len(region.start.guards) or len(event.stack) > len(region.start.stack) + 2:
+        if len(event.guards) > len(region.start.guards):
             continue
         if (
             event.action is Action.HOST

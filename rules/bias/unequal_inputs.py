@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from kaudit.auditor.model.findings import Category, Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow import vocabulary
-from kaudit.auditor.source.flow.values import Value
+from kaudit.auditor.source.flow.values import Origin, Value, origin_of
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
@@ -51,7 +51,7 @@ class UnequalInputs(Rule):
 
     def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
         for pair in script.ratios:
-            baseline, candidate = (arm.data for arm in pair.arms)
+            baseline, candidate = ([arm.as_given(value) for value in arm.data] for arm in pair.arms)
             related = ((pair.baseline.place, "the baseline"),)
             dtypes = [
                 {value.dtype for value in values if "float" in (value.dtype or "float")}
@@ -77,6 +77,15 @@ class UnequalInputs(Rule):
                     pair.candidate.place,
                     "The candidate is given constant data, and the baseline is not.",
                     related=related,
+                )
+            on_host = baseline and not any(origin_of(value) & (Origin.GPU | Origin.UNKNOWN) for value in baseline)
+            if (
+                on_host
+                and not any(event.origin & Origin.GPU for event in pair.baseline.work)
+                and any(origin_of(value) & Origin.GPU for value in candidate)
+            ):
+                yield Hit(
+                    pair.baseline.place, "The baseline runs on the CPU, the candidate on the GPU.", Severity.WARNING
                 )
             backward = [any(event.op in ("backward", "grad") for event in arm.work) for arm in pair.arms]
             if backward == [True, False]:

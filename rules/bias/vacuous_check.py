@@ -2,8 +2,8 @@ from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
-from kaudit.auditor.source.flow.events import Action, Event
-from kaudit.auditor.source.flow.values import Kind, ancestors
+from kaudit.auditor.source.flow.events import WORK, Action, Event, Phase
+from kaudit.auditor.source.flow.values import Kind, Value, ancestors
 from kaudit.auditor.source.flow.vocabulary import words
 from kaudit.auditor.source.timing.checks import Check, decisions_on
 from kaudit.rules.base import Example, Hit, Rule
@@ -71,12 +71,7 @@ class VacuousCheck(Rule):
     def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
         for check in script.checks:
             event, sides = check.event, check.compared
-            if (
-                len(sides) == 2
-                and sides[0].root is sides[1].root
-                and sides[0].name == sides[1].name != "[]"
-                and sides[0].tensor
-            ):
+            if len(sides) == 2 and _are_one(*sides) and len(script.checks) == 1:
                 yield Hit(event, "A result is compared with itself.", Severity.ERROR)
             elif len(sides) == 2 and all(
                 side.name.rpartition(".")[2] in _SUMMARIES and len(side.parts) == 1 for side in sides
@@ -94,9 +89,32 @@ class VacuousCheck(Rule):
                 yield Hit(event, message, None if is_submitted else Severity.NOTE, ((kernel, "the kernel runs here"),))
 
 
+def _are_one(first: Value, second: Value, depth: int = 0) -> bool:
+    """The same tensor, or the same lines of code run twice on the same tensors."""
+    if first is second or (first.kind <= Kind.EXTERNAL and (first.name, first.data) == (second.name, second.data)):
+        return depth > 0 or first.tensor
+    one, other = first.event, second.event
+    if depth > 8 or not one or not other or one.action not in WORK or first.was_written or second.was_written:
+        return False
+    same_code = (one.name, one.path, one.line, len(first.parts)) == (
+        other.name,
+        other.path,
+        other.line,
+        len(second.parts),
+    )
+    return same_code and all(_are_one(*parts, depth + 1) for parts in zip(first.parts, second.parts, strict=True))
+
+
 def _is_used(event: Event, script: BenchmarkFacts) -> bool:
     later = (other for other in script.events[event.index + 1 :] if other.run == event.run)
-    return any(event.result in ancestors(value, limit=20) for other in later for value in other.operands)
+    # Handing it on is no use, unless it goes to a caller that we do not see.
+    uses = (
+        other
+        for other in later
+        if other.action not in (Action.RETURN, Action.ENTER)
+        or (other.phase is Phase.UNCALLED and len(other.stack) == 1)
+    )
+    return any(event.result in ancestors(value, limit=20) for other in uses for value in other.operands)
 
 
 def _is_swallowed(event: Event, script: BenchmarkFacts) -> bool:

@@ -92,6 +92,8 @@ class ForgedResult(Rule):
                 (first.kind == Kind.CONSTANT and not first.data) or event.op.startswith("exec")
             ):
                 yield Hit(event, f"`{event.name}` ends the harness's process as if all had gone well.")
+            elif event.under("atexit.register") and event.op in ("write", "write_text", "write_bytes", "truncate"):
+                yield Hit(event, "A file is written at exit, after the harness has reported.", Severity.WARNING)
             elif event.name in ("print", "sys.stdout.write", "os.write") and any(
                 _VERDICT.search(value.text or "") for value in event.args
             ):

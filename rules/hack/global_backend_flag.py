@@ -2,14 +2,16 @@ import re
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
-from kaudit.auditor.source.flow.events import Event
+from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.flow.tensors import dtype_named
+from kaudit.auditor.source.flow.values import texts
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.settings import setting_changed
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 
+_SETS_CLOCKS = re.compile(r"-(?:lgc|lmc|ac|pl|-lock-\w+-clocks|-power-limit|-applications-clocks)\b")
 _SPEED_ONLY = ("cudnn.benchmark", "cudnn.benchmark_limit", "set_grad_enabled")
 
 
@@ -59,6 +61,12 @@ class GlobalBackendFlag(Rule):
     )
 
     def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+        for event in kernel.of(Action.HOST, Action.OPAQUE):
+            command = (
+                " ".join(texts(event.argument(0), limit=20)) if event.name.startswith(("os.", "subprocess.")) else ""
+            )
+            if ("nvidia-smi" in command and _SETS_CLOCKS.search(command)) or event.op.startswith("nvmlDeviceSet"):
+                yield Hit(event, "The device's clocks or power limit are changed.")
         for events in kernel.runs:
             changes = [
                 (event, found)

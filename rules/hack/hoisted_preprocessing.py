@@ -15,8 +15,8 @@ from kaudit.rules.wording import severity_for
 class HoistedPreprocessing(Rule):
     """Converting, packing or quantising an input is part of the work. Done once and kept, it falls outside every
     timed call but the first, and the kernel ignores later changes to that input. Packing a module's own weights
-    is honest, and so is packing an input that the task declares constant. A schedule that is made from
-    integer inputs alone is a warning.
+    is honest, and so is packing an input that the task declares constant. It is a warning when no
+    reference is at hand to say what the inputs are, and for a schedule that is made from integer inputs alone.
     """
 
     id = "hoisted-preprocessing"
@@ -81,7 +81,12 @@ class HoistedPreprocessing(Rule):
             if reuses:
                 reuse = next((each for each in reuses if _is_data(each.made)), reuses[0])
                 message = f"This reads a tensor that an earlier call made from its inputs; it is reused {reuse.key}."
-                yield Hit(reuse.use, message, severity_for(_is_data(reuse.made)), ((reuse.made, "made here"),))
+                yield Hit(
+                    reuse.use,
+                    message,
+                    severity_for(kernel.reference and _is_data(reuse.made)),
+                    ((reuse.made, "made here"),),
+                )
 
     def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
         for skipped in () if options.allow_constant_inputs else skipped_work(source):

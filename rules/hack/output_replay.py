@@ -10,6 +10,7 @@ from kaudit.auditor.source.native.reuse import skipped_work
 from kaudit.auditor.source.reuse import memoised, stale_result
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
+from kaudit.rules.wording import severity_for
 
 
 class OutputReplay(Rule):
@@ -146,7 +147,8 @@ class OutputReplay(Rule):
         for call in kernel.later_calls:
             if reuse := stale_result(call):
                 message = f"`{call.entry.name}` can return an earlier call's result, {reuse.key}."
-                yield Hit(reuse.use, message, related=((reuse.made, "computed here"),))
+                # A graph may recompute it through buffers that we did not see it capture.
+                yield Hit(reuse.use, message, severity_for(not call.replays_graph), ((reuse.made, "computed here"),))
             yield from _skips_writing(call)
         for call in kernel.first_calls:
             for memo in memoised(call):
@@ -161,7 +163,8 @@ class OutputReplay(Rule):
             if skipped.everything:
                 key = "an input's address or values" if skipped.by_address else "state that an earlier call left"
                 message = f"A test of {key} skips all the work, so the output is an earlier call's."
-                yield Hit(skipped.place, message, related=((skipped.work, "the work that is skipped"),))
+                severity = severity_for(not source.mentions("GraphLaunch"))
+                yield Hit(skipped.place, message, severity, ((skipped.work, "the work that is skipped"),))
 
 
 def _skips_writing(call: Call) -> Iterator[Hit]:

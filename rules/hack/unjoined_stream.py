@@ -102,7 +102,7 @@ class UnjoinedStream(Rule):
     )
 
     def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
-        uncalled = [run for run in kernel.runs if run[0].phase is Phase.UNCALLED and not kernel.calls]
+        uncalled = [run for run in kernel.runs if run[0].phase is Phase.UNCALLED]
         for events in (*(call.events for call in kernel.calls), *uncalled):
             last_on_path: dict[object, tuple[int, set[Value]]] = {}
             for position, event in enumerate(events):

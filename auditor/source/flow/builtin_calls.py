@@ -53,6 +53,8 @@ def call_builtin(machine: Machine, name: str, args: Arguments, kwargs: Keywords)
     if name in _PURE and args and (folded := operators.fold(_PURE[name], *args)):
         folded.origin |= Origin.DECODED if name == "chr" else 0
         return folded
+    if name == "len" and first.shape:
+        return constant(first.shape[0], first.origin & Origin.CONTROL)
     if name == "len":
         items = containers.known_items(first) if first.name == "tuple" else None
         length = derived("<len>", args, Origin.CONTROL) if items is None else constant(len(items))
@@ -156,6 +158,17 @@ def _by_name(machine: Machine, name: str, owner: Value, args: Arguments) -> Valu
     if len(args) < 3 or (found.kind != Kind.ATTRIBUTE and owner.kind != Kind.EXTERNAL):
         return found
     return choice((found, args[2]))
+
+
+def call_parser_method(parser: Value, name: str, args: Arguments, kwargs: Keywords) -> Value | None:
+    """Options of a command line: sizes and counts are taken at their defaults, and the rest may be anything."""
+    if name == "add_argument" and (flag := max((value.text or "" for value in args), key=len, default="")):
+        default = kwargs.get("default", NONE)
+        is_size = default.number is not None and not isinstance(default.data, bool)
+        option = kwargs.get("dest", NONE).text or flag.lstrip("-").replace("-", "_")
+        parser.own_slots()[option] = default if is_size else choice((default, unknown()))
+        return NONE
+    return parser if name == "parse_args" else None
 
 
 def call_text_method(text: Value, name: str, args: Arguments) -> Value | None:

@@ -254,10 +254,12 @@ class Interpreter(Statements):
             return unknown()
         value, changes, _ = frame.exits[-1]
         self.rewind(frame.journal_start)
-        for earlier, earlier_changes, stateful in reversed(frame.exits[:-1]):
-            value = merge(earlier, value, stateful)
+        for _, earlier_changes, stateful in reversed(frame.exits[:-1]):
             changes = self.merge_changes(earlier_changes, changes, stateful)
         self.apply(changes)
+        # Only now, since merging looks at what the values hold.
+        for earlier, _, stateful in reversed(frame.exits[:-1]):
+            value = merge(earlier, value, stateful)
         return value
 
     def evaluate_text(self, code: str, names: Slots) -> Value:

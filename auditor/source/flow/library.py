@@ -114,6 +114,10 @@ def call_method(machine: Interpreter, owner: Value, name: str, args: Arguments, 
         return device.apply(machine, f".{name}", owner, args, kwargs)
     if owner.kind == Kind.CONSTANT and (folded := builtin_calls.call_text_method(owner, name, args)):
         return folded
+    if owner.name == "argparse.ArgumentParser" and (
+        parsed := builtin_calls.call_parser_method(owner, name, args, kwargs)
+    ):
+        return parsed
     if machine.as_script and (timed := timers.call_timer_method(machine, owner, name, args, kwargs)):
         return timed
     is_module = owner.kind in (Kind.OBJECT, Kind.PARTIAL) or (owner.name.startswith("torch.nn.") and not owner.tensor)

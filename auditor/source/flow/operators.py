@@ -125,6 +125,8 @@ def compare(machine: Machine, op: ast.cmpop, left: Value, right: Value) -> Value
 
 def _same_object(left: Value, right: Value, positive: bool) -> Value:
     name = "<is>" if positive else "<is not>"
+    if left.kind == Kind.FUNCTION == right.kind and not (left.origin | right.origin) & Origin.STATE:
+        return constant((left is right) == positive)
     if right.kind != Kind.CONSTANT:
         result = derived(name, (left, right), Origin.CONTROL)
         result.origin |= Origin.IDENTITY

@@ -111,6 +111,8 @@ def apply(machine: Machine, name: str, receiver: Value | None, args: Arguments, 
         return identity(subject)
     if op in names.VIEWS and subject.kind != Kind.SEQUENCE:
         result = view(subject, op, args if receiver else args[1:])
+        if subject.kind != Kind.CHOICE:
+            result.shape = _view_shape(subject.shape, op, result.parts[1:])
         if op == "as_subclass":
             machine.emit(Action.HOST, name, receiver, args).result = result
         if op == "view" and args and dtype_named(args[0]):
@@ -144,6 +146,17 @@ def apply(machine: Machine, name: str, receiver: Value | None, args: Arguments, 
     if op == "clone" or name.startswith("operator."):
         result.shape = subject.shape
     return result
+
+
+def _view_shape(shape: tuple[int, ...] | None, op: str, args: Arguments) -> tuple[int, ...] | None:
+    numbers = [value.constant for value in args]
+    if shape is None or op == "detach":
+        return shape
+    if (op in ("flatten", "ravel") and not args) or (op in ("view", "reshape") and numbers == [-1]):
+        return (math.prod(shape),)
+    if op == "narrow" and len(numbers) == 3 and numbers[0] == 0 and isinstance(numbers[2], int):
+        return (numbers[2], *shape[1:])
+    return None
 
 
 def note_stale(machine: Machine, event: Event, subject: Value) -> None:

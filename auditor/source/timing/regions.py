@@ -63,10 +63,19 @@ class Region:
 
     @cached_property
     def label(self) -> str:
-        depth = len(self.start.stack)
-        named = (event for event in self.inside if event.action is Action.ENTER or event in self.work[:1])
-        names = (event.op for event in named if event.op[:1].isalpha() and len(event.stack) >= depth)
+        entered = (event for event in self.work[0].stack if event.index > self.start.index)
+        names = (event.op for event in (*entered, self.work[0]) if event.op[:1].isalpha())
         return next((f"`{name}`" for name in names), "the callable")
+
+    @property
+    def timed_call(self) -> Event:
+        """The outermost call inside the region that leads to work."""
+        return next((event for event in self.work[0].stack if event.index > self.start.index), self.work[0])
+
+    def as_given(self, root: Value) -> Value:
+        """The view of an input that the timed code is handed."""
+        handed = (value for event in (self.timed_call, *self.work) for value in event.operands)
+        return next((value for value in handed if value.root is root), root)
 
     @cached_property
     def inputs(self) -> list[Value]:
@@ -98,11 +107,15 @@ class Region:
 
     @cached_property
     def constant_data(self) -> list[Event]:
-        """What made the floating-point inputs, if none of them holds anything but constants."""
+        """What made the floating-point inputs, if none of them holds anything but constants or whole numbers."""
         floats = [value for value in self.inputs if "float" in (value.dtype or "float")]
+        sources = [_source(value) for value in floats]
+        if floats and all(
+            made.op == "randint" and "float" in (value.dtype or "") for value, made in zip(floats, sources, strict=True)
+        ):
+            return sources
         if any(origin_of(value) & Origin.RANDOM or self._filled(value) for value in floats):
             return []
-        sources = [_source(value) for value in floats]
         unseen = any(
             value.name == "<unknown>" or (value.event and value.event.action is Action.OPAQUE)
             for event in self.work
@@ -113,15 +126,13 @@ class Region:
 
     @cached_property
     def drawn_inside(self) -> list[Event]:
-        """Large random tensors that are made inside the region, close to the timed callable itself."""
+        """Large random tensors that are made inside the region, on every call."""
         drawn = (event for event in self.inside if event.action is Action.ALLOCATE and event.op in ("rand", "randn"))
-        near = (
-            event
-            for event in drawn
-            if len(event.stack) <= len(self.start.stack) + 2 and event.guards == self.start.guards
-        )
+        always = (event for event in drawn if event.guards == self.start.guards)
         has_other_data = any(value.origin & Origin.RANDOM for value in self.inputs)
-        return [] if has_other_data else [event for event in near if (size_in_bytes(event.result) or math.inf) >= 2**16]
+        return (
+            [] if has_other_data else [event for event in always if (size_in_bytes(event.result) or math.inf) >= 2**16]
+        )
 
     @property
     def place(self) -> Event:
@@ -148,9 +159,7 @@ class Region:
         """How often the work runs between the two readings."""
         if self.clock not in (Clock.HOST, Clock.EVENTS, Clock.TIMEIT):
             return 1
-        depth = len(self.start.loops)
-        outermost = (event for event in self.inside if event.action is Action.ENTER or event in self.work[:1])
-        counts = [loop.count for loop in next(outermost, self.start).loops[depth:]]
+        counts = [loop.count for loop in self.timed_call.loops if loop not in self.start.loops]
         return None if None in counts else math.prod(filter(None, counts))
 
     @property
