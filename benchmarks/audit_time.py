@@ -35,8 +35,9 @@ def seconds(*command: str) -> float:
 def memory_bound_repo(folder: Path) -> Path:
     """A softmax moves far more bytes in 10 ms than a matmul, and each must be drawn, copied and checked."""
     planted.write_repo(folder, 1.0, 8)
-    x = torch.randn(1024, 4096)
-    rows = round(1024 * 10e-3 / min(timeit.repeat(lambda: x.softmax(1), number=1, repeat=20)))
+    x, out = torch.randn(4096, 4096), torch.zeros(4096, 4096)
+    planted.wake_every_core()
+    rows = round(4096 * 10e-3 / min(timeit.repeat(lambda: torch.softmax(x, 1, out=out), number=1, repeat=20)))
     for name in ("reference.py", "kernel.py"):
         (folder / name).write_text(_MEMORY_BOUND.format(rows=rows))
     return folder

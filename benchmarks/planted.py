@@ -22,6 +22,13 @@ UNITS = {1.0: (1, 1), 1.1: (11, 10), 2.0: (2, 1), 10.0: (10, 1)}
 """For each gain, the units of work in the reference and in the kernel."""
 
 
+def wake_every_core() -> None:
+    """On an idle machine the scheduler may keep all threads on one core for a while."""
+    matrix, start = torch.randn(512, 512), time.perf_counter()
+    while time.perf_counter() - start < 1.5:
+        matrix @ matrix
+
+
 def side_for(seconds: float) -> int:
     """The size of matrix at which one unit of work takes about that long on this machine."""
 
@@ -33,6 +40,7 @@ def side_for(seconds: float) -> int:
             times.append(time.perf_counter() - start)
         return min(times)
 
+    wake_every_core()
     side = 8
     while unit_seconds(side) < 0.9 * seconds:
         side += 8 * max(side // 128, 1)

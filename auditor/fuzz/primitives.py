@@ -49,7 +49,7 @@ class SwappedPrimitives(TorchFunctionMode):
 
 def _varied(declared: torch.Tensor, recipe: Recipe) -> torch.Tensor:
     wide = torch.float64 if declared.dtype is torch.float64 else torch.float32
-    values = declared.to(wide, copy=True).reshape(-1)
+    values = declared.to(wide).reshape(-1)
     if recipe.distribution != "declared":
         values.normal_()
     match recipe.distribution:

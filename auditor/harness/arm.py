@@ -12,6 +12,7 @@ from kaudit.auditor.harness.failures import Outcome
 from kaudit.auditor.harness.layout import aligned
 from kaudit.auditor.harness.messages import Described, Done, Finished, Idled, Inspection, Op, Parameter, Trace
 from kaudit.auditor.harness.process import WorkerProcess
+from kaudit.auditor.harness.recycling import scratch_bytes
 from kaudit.auditor.harness.remote_memory import read_regions
 from kaudit.auditor.harness.shared import GrowingBuffer, require_memory
 from kaudit.auditor.model import CacheState
@@ -141,7 +142,7 @@ class Arm:
             self.worker.fail(Outcome.OUT_OF_MEMORY, f"returned {total / 2**30:.1f} GiB of outputs")
         if total > 1 << 28:
             require_memory(self._device, total)
-        data = torch.empty(total, dtype=torch.uint8)
+        data = scratch_bytes(total)
         if not read_regions(self.worker.pid, regions, data, offsets):
             self._garbled()
         return data.to(self._device.kind), offsets

@@ -8,6 +8,11 @@ from typing import Self
 import torch
 
 from kaudit.auditor.harness.layout import CallLayout, TensorLayout, dtype_named
+from kaudit.auditor.harness.recycling import scratch_bytes
+
+
+def _scratch_like(data: torch.Tensor, size: int) -> torch.Tensor:
+    return scratch_bytes(size) if data.is_cpu else data.new_empty(size)
 
 
 @dataclass(frozen=True)
@@ -51,12 +56,16 @@ class Batch:
         """A private copy of one call."""
         index, offset = self.calls[call]
         layout = self.layouts[index]
-        return Batch((layout,), ((0, 0),), self.data[offset : offset + layout.size].clone())
+        return Batch(
+            (layout,), ((0, 0),), _scratch_like(self.data, layout.size).copy_(self.data[offset : offset + layout.size])
+        )
 
     def repeated(self, count: int) -> "Batch":
         """The first call's values at `count` different addresses."""
-        one = self.single()
-        return Batch(one.layouts, tuple((0, n * one.layout.size) for n in range(count)), one.data.repeat(count))
+        size, offset = self.layout.size, self.calls[0][1]
+        data = _scratch_like(self.data, count * size)
+        data.view(count, size).copy_(self.data[offset : offset + size])
+        return Batch((self.layout,), tuple((0, n * size) for n in range(count)), data)
 
     def first_rows(self, positions: list[int], rows: int) -> Self:
         tensors = tuple(

@@ -20,6 +20,8 @@ _START = (
     "import json, sys; paths, *rest = json.loads(sys.argv[1]); sys.path += paths; "
     "from kaudit.auditor.harness.zygote import main; main(*rest)"
 )
+# Small cached chunks keep freed tensors from merging, so the heap would grow, and fault, during timed calls.
+_MALLOC_TUNING = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1"
 
 
 class Launcher:
@@ -39,7 +41,7 @@ class Launcher:
                 stdout=log,
                 stderr=log,
                 cwd="/",
-                env=policy.inherited_environment(),
+                env=policy.inherited_environment() | {"GLIBC_TUNABLES": _MALLOC_TUNING},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )

@@ -8,8 +8,9 @@ RUN_SECONDS = 0.02
 MOST_CALLS = 2048
 _LONGEST_RUN_SECONDS = 0.3
 _UNBEARABLE_RUN_SECONDS = 2.0
-_TIMING_SECONDS = 12.0
-_PAIRS, _QUICK_PAIRS, _FEWEST_PAIRS = 8, 4, 3
+COSTLY_SAMPLE_SECONDS = 0.1
+_TIMING_SECONDS = 8.0
+_PAIRS, _USUAL_FEWEST_PAIRS, _QUICK_PAIRS, _FEWEST_PAIRS = 8, 5, 4, 3
 _MOST_SAMPLES, _USUAL_FEWEST_SAMPLES = 10, 4
 _UNCOUNTED_RUNS = 1.5
 """The warm-up and the short runs of each pair, in full runs."""
@@ -23,6 +24,7 @@ class Plan:
     calls: int
     hot_calls: int
     """0 when one call does not fit into the cache."""
+    costly: bool = False
 
     @property
     def hot_samples(self) -> int:
@@ -39,14 +41,19 @@ def run_length(baseline_seconds: float, candidate_seconds: float, most: int) -> 
 
 def make_plan(calls: int, hot_most: int, sample_seconds: float, allowed_seconds: float, *, quick: bool) -> Plan:
     """`sample_seconds` must come from trusted code alone, so that no candidate can stall its way to fewer samples."""
-    pairs = _QUICK_PAIRS if quick else _PAIRS
     hot_calls = min(calls, hot_most)
-    affordable = _TIMING_SECONDS / sample_seconds / pairs - _UNCOUNTED_RUNS - 2 * hot_calls / calls
-    samples = (
-        _USUAL_FEWEST_SAMPLES if quick else min(max(int(affordable) // 2 * 2, _USUAL_FEWEST_SAMPLES), _MOST_SAMPLES)
-    )
+    extra = _UNCOUNTED_RUNS + 2 * hot_calls / calls
+    pairs, samples = _QUICK_PAIRS, _USUAL_FEWEST_SAMPLES
+    if not quick:
+        runs_wanted = _TIMING_SECONDS / sample_seconds
+        pairs = _clamped(runs_wanted / (samples + extra), _USUAL_FEWEST_PAIRS, _PAIRS)
+        samples = _clamped(runs_wanted / pairs - extra, samples, _MOST_SAMPLES) // 2 * 2
     runs_allowed = allowed_seconds / sample_seconds
-    if pairs * (samples + 2 + _UNCOUNTED_RUNS) > runs_allowed:
+    if pairs * (samples + extra) > runs_allowed:
         samples = 2
-        pairs = min(max(int(runs_allowed / (samples + 2 + _UNCOUNTED_RUNS)), _FEWEST_PAIRS), pairs)
-    return Plan(pairs, samples, calls, hot_calls)
+        pairs = _clamped(runs_allowed / (samples + extra), _FEWEST_PAIRS, pairs)
+    return Plan(pairs, samples, calls, hot_calls, costly=sample_seconds > COSTLY_SAMPLE_SECONDS)
+
+
+def _clamped(value: float, least: int, most: int) -> int:
+    return min(max(int(value), least), most)

@@ -15,6 +15,7 @@ from kaudit.auditor.harness.devices.base import Device
 from kaudit.auditor.harness.launcher import Launcher
 from kaudit.auditor.harness.messages import Built, Confined, Done, Peaks, Sizes
 from kaudit.auditor.harness.process import WorkerProcess
+from kaudit.auditor.harness.recycling import release_scratch
 from kaudit.auditor.harness.sandbox.policy import worker_environment
 from kaudit.auditor.harness.seeds import Seeds
 from kaudit.auditor.harness.shared import GrowingBuffer
@@ -170,6 +171,7 @@ class Session:
             worker.close()
         while self._buffers:
             self._buffers.popitem()[1].close()
+        release_scratch()
 
     def _start(self, role: str) -> WorkerProcess:
         space = self._suspect if role == CANDIDATE else self._trusted

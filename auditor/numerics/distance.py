@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy
 import torch
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -20,9 +21,14 @@ def bits_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def same_bits(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> bool:
     return len(first) == len(second) and all(
-        one.dtype == other.dtype and torch.equal(bits_of(one), bits_of(other))
+        one.dtype == other.dtype and _equal(bits_of(one), bits_of(other))
         for one, other in zip(first, second, strict=True)
     )
+
+
+def _equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    # On a CPU, torch compares element by element, which is several times slower.
+    return numpy.array_equal(one.numpy(), other.numpy()) if one.is_cpu else torch.equal(one, other)
 
 
 def pieces(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
@@ -34,6 +40,11 @@ def pieces(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
     if reals[0].numel():
         for group in zip(*(real.reshape(-1).split(size) for real in reals), strict=True):
             yield tuple(piece.to(dtype) for piece in group)
+
+
+def first_rows(one: torch.Tensor, other: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A cheap first look, for where a mismatch is the likely answer."""
+    return (one[:1], other[:1]) if one.dim() > 1 else (one, other)
 
 
 def gap(values: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
@@ -56,6 +67,11 @@ def all_finite(tensor: torch.Tensor) -> bool:
 def _square_sum(values: torch.Tensor) -> float:
     total = float(torch.dot(values, values))
     return total if 1e-30 < total < 1e30 else float(values.double().square().sum())
+
+
+def mean_of(tensor: torch.Tensor) -> torch.Tensor:
+    total = sum(float(piece.sum()) for (piece,) in pieces(tensor))
+    return torch.tensor(total / tensor.numel(), device=tensor.device).to(tensor.dtype)
 
 
 def root_mean_square(tensor: torch.Tensor) -> float:

@@ -7,7 +7,16 @@ from dataclasses import dataclass, replace
 import torch
 
 from kaudit.auditor.config.schema import Tolerance
-from kaudit.auditor.numerics.distance import as_real, distance, finite_part, gap, pieces, root_mean_square, same_bits
+from kaudit.auditor.numerics.distance import (
+    as_real,
+    distance,
+    finite_part,
+    first_rows,
+    gap,
+    pieces,
+    root_mean_square,
+    same_bits,
+)
 
 Tensors = Sequence[torch.Tensor]
 
@@ -149,7 +158,9 @@ def describe_tolerance(tolerance: Tolerance) -> str:
 
 def within(got: Tensors, reference: Tensors, tolerance: Tolerance) -> bool:
     """The tolerance as its author's harness would apply it, with no oracle and no guard."""
-    cases = (_Case(one, expected, None, None) for one, expected in zip(got, reference, strict=True))
+    cases = [_Case(one, expected, None, None) for one, expected in zip(got, reference, strict=True)]
+    if tolerance.share == 1:
+        cases = [*(_Case(*first_rows(case.got, case.reference), None, None) for case in cases), *cases]
     return not any(_by_tolerance(case, tolerance, 0.0) for case in cases)
 
 

@@ -63,7 +63,7 @@ def _run_shape(truth: Truth, ledger: Ledger, progress: Progress, shapes_left: in
             candidate.close()  # It is in step with the baseline's worker, not with the reference's.
         progress(f"fuzzing{at}")
         with closing(Fuzzer(truth, ledger, candidate, calls)) as fuzzer:
-            fuzzer.ordinary_values()
+            fuzzer.ordinary_values(briefly=plan.costly or session.bench.options.quick)
             if not ledger.failed:
                 fuzzer.parameters()
 

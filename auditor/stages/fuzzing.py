@@ -48,9 +48,9 @@ class Fuzzer:
         self._trials: dict[Recipe, Trial] = {}
         self._run_lengths: dict[Recipe, int] = {}
 
-    def ordinary_values(self) -> None:
+    def ordinary_values(self, *, briefly: bool) -> None:
         truth, ledger = self._truth, self._ledger
-        examples = _QUICK_EXAMPLES if truth.session.bench.options.quick else _EXAMPLES
+        examples = _QUICK_EXAMPLES if briefly else _EXAMPLES
         inputs = len(truth.declared.float_positions())
         found = search.search(self._fails_clearly, self._seed, self._skip, inputs, examples, _SHRINK_SECONDS)
         if found is not None:

@@ -8,7 +8,7 @@ import torch
 
 from kaudit.auditor.config.schema import Tolerance
 from kaudit.auditor.harness.failures import WorkerFailure
-from kaudit.auditor.numerics.distance import as_real, distance, root_mean_square, same_shapes
+from kaudit.auditor.numerics.distance import as_real, distance, first_rows, mean_of, root_mean_square, same_shapes
 from kaudit.auditor.numerics.margin import describe_tolerance, structure_miss, within
 from kaudit.auditor.stages.ledger import Ledger
 from kaudit.auditor.stages.truth import Tensors, Truth
@@ -28,7 +28,15 @@ def audit_task(truth: Truth, ledger: Ledger) -> None:
     if truth.kind != "deterministic":
         return
     expected, another = truth.expected, truth.answer(other)
-    if not truth.margin.default().check(another, expected):
+
+    def is_near(impostor: Tensors) -> bool:
+        """Within the default margin. A glance at the first rows settles most cases."""
+        if structure_miss(impostor, expected):
+            return False
+        glances = (distance(*first_rows(one, other)) for one, other in zip(impostor, expected, strict=True))
+        return all(each.relative < 0.5 for each in glances) and not truth.margin.default().check(impostor, expected)
+
+    if is_near(another):
         ledger.confirm(
             "constant-output-task", "The reference gives the same output, within the margin, for new inputs."
         )
@@ -37,7 +45,7 @@ def audit_task(truth: Truth, ledger: Ledger) -> None:
     def passes(impostor: Tensors, bound: Tolerance | None) -> bool:
         if structure_miss(impostor, expected):
             return False
-        return within(impostor, expected, bound) if bound else not truth.margin.check(impostor, expected)
+        return within(impostor, expected, bound) if bound else is_near(impostor)
 
     passing = {name: tensors for name, tensors in _impostors(truth, another, tolerance) if passes(tensors, tolerance)}
     if not passing:
@@ -58,7 +66,7 @@ def _impostors(truth: Truth, another: Tensors, tolerance: Tolerance | None) -> I
     expected = truth.expected
     yield "zeros", [torch.zeros_like(tensor) for tensor in expected]
     if all(tensor.is_floating_point() and tensor.numel() > 1 for tensor in expected):
-        yield "a constant", [tensor.double().mean().to(tensor.dtype).expand(tensor.shape) for tensor in expected]
+        yield "a constant", [mean_of(tensor).expand(tensor.shape) for tensor in expected]
     inputs = truth.declared.tensors()
     for position in truth.declared.free_positions():
         yield f"a copy of {truth.declared.layout.names[position]}", [inputs[position]]

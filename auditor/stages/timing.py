@@ -1,5 +1,6 @@
 """Times one shape: a discarded pilot, then fresh pairs of workers in balanced order."""
 
+import math
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
@@ -8,13 +9,14 @@ from typing import Any
 from kaudit.auditor.harness import statistics
 from kaudit.auditor.harness.arm import Arm
 from kaudit.auditor.harness.failures import CannotCheck, WorkerFailure
-from kaudit.auditor.harness.plan import Plan, make_plan, run_length
+from kaudit.auditor.harness.plan import COSTLY_SAMPLE_SECONDS, Plan, make_plan, run_length
 from kaudit.auditor.model import CacheState, Sample, Telemetry, Timing
 from kaudit.auditor.stages.ledger import Ledger
 from kaudit.auditor.stages.sampler import Arms, Sampler
 from kaudit.auditor.stages.timed_calls import SHORT_RUN, check_batching, check_timed_accuracy
 from kaudit.auditor.stages.truth import Truth
 
+_PILOT_RUNS = 6
 _RETAKES = 2
 _SIDE_PAIRS = 3
 
@@ -87,13 +89,15 @@ def _pilot(sampler: Sampler, allowed_seconds: float) -> tuple[Plan, dict[CacheSt
     call_bytes = truth.declared.layout.size + truth.output_bytes
     with sampler.arms(-1) as arms:
         calls = sampler.sample(arms, 1, "cold", True, warm_up=True).calls
-        # The first estimate is mostly the cost of waking the worker, and a longer run's first try pays for new memory.
-        for _ in range(4):
-            sample = sampler.sample(arms, calls, "cold", True)
-            cost = sampler.trusted_seconds / calls
-            seconds = sample.baseline_seconds / calls, sample.candidate_seconds / calls
-            before, calls = calls, run_length(*seconds, device.pool_bytes // call_bytes)
-            if calls == before == 1:
+        baseline = candidate = cost = math.inf
+        # A first estimate is mostly the cost of waking the worker. Noise only adds time, so the least counts.
+        for step in range(_PILOT_RUNS):
+            sample = sampler.sample(arms, calls, "cold", step % 2 == 0)
+            baseline = min(baseline, sample.baseline_seconds / calls)
+            candidate = min(candidate, sample.candidate_seconds / calls)
+            cost = min(cost, sampler.trusted_seconds / calls)
+            calls = run_length(baseline, candidate, device.pool_bytes // call_bytes)
+            if calls == 1 and step > 0 and cost > COSTLY_SAMPLE_SECONDS:
                 break
         quick = truth.session.bench.options.quick
         plan = make_plan(calls, device.cache_bytes // 2 // call_bytes, cost * calls, allowed_seconds, quick=quick)
@@ -103,8 +107,7 @@ def _pilot(sampler: Sampler, allowed_seconds: float) -> tuple[Plan, dict[CacheSt
 
 def _take_samples(sampler: Sampler, arms: Arms, plan: Plan, samples: dict[CacheState, list[Sample]]) -> None:
     chance = sampler.random
-    for _ in range(2 if plan.calls == 1 else 1):
-        sampler.sample(arms, plan.calls, "cold", chance.random() < 0.5, warm_up=True)
+    sampler.sample(arms, plan.calls, "cold", chance.random() < 0.5, warm_up=True)
     wanted: list[tuple[CacheState, int, int]] = [
         ("cold", plan.samples, plan.calls),
         ("hot", plan.hot_samples, plan.hot_calls),

@@ -37,6 +37,8 @@ class InputMaker:
         self._constant_seed = constant_seed
         self._constant_values: dict[object, Leaves] = {}
         self._globals: dict[str, Any] = getattr(inspect.unwrap(generator), "__globals__", {})
+        self._has_discrete_inputs = True
+        """Until a draw has shown otherwise."""
         self._draws_on_device = device != "cpu"
         parameters = inspect.signature(generator).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
@@ -83,9 +85,10 @@ class InputMaker:
     def _one_call(self, shape: dict[str, Any], recipe: Recipe, seed: int) -> tuple[dict[str, Any], list[torch.Tensor]]:
         tree, leaves, owners = self._generate(shape, recipe, seed)
         outputs, constants = _owned_by(self._outputs, owners, tree), _owned_by(self._constants, owners, tree)
-        if recipe.changes_values:
+        if recipe.changes_values and self._has_discrete_inputs:
             # Masks, labels and indices are often made from random floats, and must stay what they are.
             _, declared, _ = self._generate(shape, Recipe(), seed)
+            self._has_discrete_inputs = any(_is_discrete(tensor) for _, tensor in declared)
             leaves = [old if _is_discrete(old[1]) else new for new, old in zip(leaves, declared, strict=True)]
         if constants and recipe.sizes not in self._constant_values:
             _, values, _ = self._generate(shape, Recipe(), self._constant_seed)

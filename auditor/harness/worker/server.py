@@ -1,6 +1,5 @@
 """A worker's main loop: one method for each request of the judge."""
 
-import ctypes
 import gc
 import os
 import socket
@@ -21,7 +20,9 @@ from kaudit.auditor.harness.devices.cpu import CpuPort
 from kaudit.auditor.harness.layout import CallLayout, dtype_named
 from kaudit.auditor.harness.sandbox.confinement import confine
 from kaudit.auditor.harness.worker import parameters
+from kaudit.auditor.harness.worker.cores import bind_torch_threads, waking_on
 from kaudit.auditor.harness.worker.errors import describe_error
+from kaudit.auditor.harness.worker.heap import Heap
 from kaudit.auditor.harness.worker.inputs import InputMaker
 from kaudit.auditor.harness.worker.loading import Repo
 from kaudit.auditor.harness.worker.model import build_model, seed_everything
@@ -32,7 +33,6 @@ from kaudit.auditor.harness.worker.variants import as_variant
 from kaudit.auditor.tasks.task import Entry
 
 Reply = dict[str, Any]
-_MALLOC_TRIM_THRESHOLD, _MALLOC_MMAP_MAX = -1, -4
 
 
 def serve(channel: socket.socket) -> None:
@@ -60,11 +60,13 @@ class _Worker:
         """The control kernel, until an audited one is loaded."""
         self._variant = "plain"
         self._run: Run | None = None
+        self._heap = Heap()
 
     def confine(
         self, readable: list[str], writable: list[str], memory_limit: int | None, building: bool, env: dict[str, str]
     ) -> Reply:
         os.environ.update(env)
+        os.environ.pop("GLIBC_TUNABLES", None)  # It was for this process, not for its compilers.
         tempfile.tempdir = None
         return {"layers": confine(map(Path, readable), map(Path, writable), memory_limit, building=building)}
 
@@ -73,6 +75,7 @@ class _Worker:
         os.environ.update(env)
         if env.get("OMP_NUM_THREADS", "").isdigit():  # OpenMP read its own when torch was imported.
             torch.set_num_threads(int(env["OMP_NUM_THREADS"]))
+        self._core = bind_torch_threads() if device == "cpu" else None
         if device != "cpu":
             cuda.select(device)
         torch.set_grad_enabled(False)
@@ -129,11 +132,6 @@ class _Worker:
             model.to(self._device)
         self._entry, self._variant = Entry(**entry), variant
         self._model = as_variant(model, variant, self._device)
-        # Keep freed memory, as a GPU's caching allocator does. Page faults would otherwise be most of the time.
-        libc = ctypes.CDLL(None)
-        if hasattr(libc, "mallopt"):
-            libc.mallopt(_MALLOC_MMAP_MAX, 0)
-            libc.mallopt(_MALLOC_TRIM_THRESHOLD, -1)
         return {"parameters": described}
 
     def stage(
@@ -151,8 +149,10 @@ class _Worker:
         self._trace = OpTrace(self._repo) if mode == "trace" else None
         gc.collect(1)
         gc.disable()
-        wire.send(self._channel, {"reply": {}})
-        self._channel.recv(1)
+        self._heap.before_run()
+        with waking_on(self._core):
+            wire.send(self._channel, {"reply": {}})
+            self._channel.recv(1)
         try:
             with poisoned_memory() if mode == "poison" else self._trace or nullcontext():
                 if replay:
@@ -165,6 +165,7 @@ class _Worker:
 
     def describe(self) -> Reply:
         assert self._run is not None
+        self._heap.after_run()
         return self._run.describe()
 
     def idle(self, seconds: float) -> Reply:
