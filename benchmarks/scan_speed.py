@@ -8,6 +8,8 @@ the scan; `kaudit check --static-only`, which also writes the reports, is shown 
 """
 
 import argparse
+import ast
+import contextlib
 import json
 import os
 import shutil
@@ -17,6 +19,8 @@ import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
+
+import libcst
 
 COLD_TARGET, WARM_TARGET, GROWTH_TARGET, MEMORY_TARGET_MIB = 4, 30, 11, 1024
 _SCAN = """\
@@ -79,6 +83,21 @@ def against_kernelguard(folder: Path, files: list[Path], kernelguard: str) -> bo
     return rival / cold >= COLD_TARGET and rival / warm >= WARM_TARGET
 
 
+def parsers(files: list[Path]) -> None:
+    """Why the facts are built on `ast`: the least that any pass over each kind of tree costs, on one core."""
+    texts = [file.read_bytes() for file in files[::5]]
+    for name, read in (
+        ("ast", lambda text: list(ast.walk(ast.parse(text)))),
+        ("libcst", lambda text: libcst.parse_module(text).visit(libcst.CSTVisitor())),
+    ):
+        start, lines = time.perf_counter(), 0
+        for text in texts:
+            with contextlib.suppress(SyntaxError, libcst.ParserSyntaxError):
+                read(text)
+                lines += text.count(b"\n")
+        print(f"{name}, parsing and one empty walk: {lines / (time.perf_counter() - start):,.0f} lines a second")
+
+
 def growth(folder: Path) -> bool:
     for number in range(10):
         shutil.copytree(folder / "once", folder / "tenfold" / f"copy{number}")
@@ -97,6 +116,7 @@ def main() -> int:
     arguments = parser.parse_args()
     files = sorted(arguments.source.rglob("*.py"))
     print(f"{len(files):,} files, {sum(len(file.read_bytes().splitlines()) for file in files):,} lines")
+    parsers(files)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         copy_files(files, arguments.source, folder / "once")

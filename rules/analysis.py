@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from kaudit.auditor.model.findings import Finding, Location, NotChecked, Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
@@ -65,6 +65,8 @@ class _Analysis:
     def _python(self, source: PythonSource) -> None:
         self.role = self.configured or python_role(source)
         self.needs_gpu = python_needs_gpu(source)
+        if self._is_named_by_user and self.role in (Role.LIBRARY, Role.OTHER):
+            self.role = Role.KERNEL
         kernel_code: Collection[ast.AST] = ()
         if self.role in (Role.KERNEL, Role.LIBRARY):
             kernel_code = self._kernel(source).kernel_code
@@ -72,9 +74,40 @@ class _Analysis:
             task = TaskFacts(self.project, source)
             self._apply(lambda rule: rule.check_task(task, self.options))
         if self.role is Role.BENCHMARK or (self.role is not Role.OTHER and may_time(self.path, source.text)):
-            script = BenchmarkFacts(self.project, source, self.options.cache_size, kernel_code)
-            if script.regions or script.profiles:
-                self._apply(lambda rule: rule.check_benchmark(script, self.options))
+            self._benchmark(source, kernel_code)
+
+    @property
+    def _is_named_by_user(self) -> bool:
+        """A lone file with no other role is what the user wants judged."""
+        return self.path == self.project.tree.lone_file and not self.configured
+
+    def _benchmark(self, source: PythonSource, kernel_code: Collection[ast.AST]) -> None:
+        script = BenchmarkFacts(self.project, source, self.options.cache_size, kernel_code)
+        if script.regions or script.profiles:
+            self._apply(lambda rule: rule.check_benchmark(script, self.options))
+        elif self._is_named_by_user and self.role is Role.BENCHMARK and not role_by_name(self.path):
+            self.role = Role.KERNEL
+            self._kernel(source)
+        for path, names in script.timed_functions.items() if self.role is Role.BENCHMARK else ():
+            timed = self.project.python(path)
+            if not configured_role(path, self.options.roles) and python_role(timed) not in (
+                Role.KERNEL,
+                Role.REFERENCE,
+            ):
+                self._timed_code(timed, names)
+
+    def _timed_code(self, source: PythonSource, names: list[str]) -> None:
+        """What a script times may be a candidate or a library, so only its calls are judged, and mildly."""
+        kernel = KernelFacts(self.project, source, False, self.options.roles, names)
+        in_calls = {event for call in kernel.calls if call.entry.declared for event in call.events}
+
+        def check(rule: Rule) -> Iterator[Hit]:
+            for hit in rule.check_kernel(kernel, self.options):
+                is_grave = (hit.severity or rule.severity) is Severity.ERROR
+                if is_grave and in_calls & {hit.place, *(place for place, _ in hit.related)}:
+                    yield hit
+
+        self._apply(check, lambda _: True)
 
     def _kernel(self, source: PythonSource) -> KernelFacts:
         is_candidate = self.role is Role.KERNEL
@@ -101,6 +134,8 @@ class _Analysis:
     def _native(self, text: str) -> None:
         self.role = self.configured or native_role(self.path, text)
         self.needs_gpu = native_needs_gpu(self.path, text)
+        if self._is_named_by_user and self.role in (Role.LIBRARY, Role.OTHER):
+            self.role = Role.KERNEL
         source = NativeSource([Piece(self.path, text)])
         if self.role is Role.KERNEL:
             self.reach, unreadable = self.project.reach([self.path])

@@ -7,10 +7,12 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
+from kaudit.auditor.errors import UsageError
 from kaudit.auditor.source.files import SourceTree
 from kaudit.rules.analysis import analyse
 from kaudit.rules.file_report import FileReport
@@ -33,7 +35,12 @@ def analyse_all(tree: SourceTree, paths: Sequence[str], options: ScanOptions) ->
     # Forked, because a spawned worker imports the caller's script again, which may have no `__main__` guard.
     with ProcessPoolExecutor(workers, mp_context=multiprocessing.get_context("fork")) as pool:
         futures = [pool.submit(_analyse_in_worker, tree.root, batch, options) for batch in batches]
-        return {path: report for future in futures for path, report in future.result().items()}
+        try:
+            return {path: report for future in futures for path, report in future.result().items()}
+        except BrokenProcessPool as error:
+            raise UsageError(
+                f"A process that was reading {tree.root} was killed, perhaps for lack of memory."
+            ) from error
 
 
 @lru_cache(maxsize=1)

@@ -29,7 +29,7 @@ def scan_path(target: Path, options: ScanOptions) -> ScanResult:
     if not target.exists():
         raise UsageError(f"{target} does not exist.")
     target = target.resolve() if target.is_dir() else target.parent.resolve() / target.name
-    tree = SourceTree(target if target.is_dir() else target.parent)
+    tree = SourceTree(target) if target.is_dir() else SourceTree(target.parent, target.name)
     cache = ScanCache(target, options) if options.use_cache else None
     stored = cache.load() if cache else {}
 

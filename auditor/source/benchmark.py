@@ -8,6 +8,7 @@ from functools import cached_property
 
 from kaudit.auditor.source.flow.events import WORK, Action, Event
 from kaudit.auditor.source.flow.interpreter import Interpreter
+from kaudit.auditor.source.flow.tensors import is_tensor
 from kaudit.auditor.source.flow.values import Value
 from kaudit.auditor.source.parsing import PythonSource
 from kaudit.auditor.source.project import Project, imported_names
@@ -74,6 +75,21 @@ class BenchmarkFacts:
     @cached_property
     def arithmetic(self) -> list[Event]:
         return [event for event in self.events if event.action is Action.ARITHMETIC]
+
+    @property
+    def timed_functions(self) -> dict[str, list[str]]:
+        """For each file of the repo, its top-level functions and classes that are timed on tensors."""
+        found: dict[str, dict[str, None]] = {}
+        for region in self.regions:
+            calls = (event for event in region.work[0].stack if event.index > region.start.index)
+            for call in calls:
+                if call.receiver and any(map(is_tensor, call.args)):
+                    function = call.receiver.data
+                    name = function.owner.name if function.owner else call.name
+                    if name in function.scope.source.top_level_names:
+                        found.setdefault(function.scope.source.path, {})[name] = None
+                        break
+        return {path: list(names) for path, names in found.items()}
 
     def figures(self, value: Value) -> list[Figure]:
         return figures_in(value, {region.time: region for region in self.regions})

@@ -35,8 +35,10 @@ def is_python(path: str) -> bool:
 class SourceTree:
     """Paths are relative to `root`, with forward slashes."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, lone_file: str | None = None) -> None:
         self.root = root
+        self.lone_file = lone_file
+        """The file that the user named, when the target is not a folder."""
         self._listings: dict[str, frozenset[str]] = {}
         self._digests: dict[str, str] = {}
         self.unlistable: list[str] = []

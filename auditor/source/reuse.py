@@ -31,7 +31,7 @@ class Memo:
 def memoised(call: Call) -> Iterator[Memo]:
     """Tensors kept where new input objects would not find them, so that a second call shows nothing."""
     outputs = {value.root for value, _ in call.outputs}
-    for event in call.events:
+    for event in call.events if call.entry.declared else ():
         if event.action is Action.STORE and event.receiver and event.receiver.is_input and event.op != "data":
             kept, where = event.args[0], "as an attribute of the input"
         elif (

@@ -32,7 +32,7 @@ _TIMING = re.compile(
 )
 _NATIVE_TIMING = re.compile(r"EventElapsedTime|::now\s*\(|clock_gettime|gettimeofday|omp_get_wtime")
 _KERNELS = re.compile(r"triton|cpp_extension|__global__|tilelang|cutlass|helion|RawKernel|torch/extension\.h")
-_DEFINES_KERNEL = r"(?m)^\s*@[\w.]*(?:jit|kernel|prim_func)\b|(?:extension\.|[ =])load(?:_inline)?\(|__global__"
+_DEFINES_KERNEL = r"(?m)^[ \t]*@[\w.]*(?:jit|kernel|prim_func)\b|(?:extension\.|[ =])load(?:_inline)?\(|__global__"
 _ARRAYS = re.compile(r"torch|triton|numpy|jax|cupy|mlx|tensorflow|cuda")
 
 
@@ -74,7 +74,8 @@ def python_role(source: PythonSource) -> Role:
         return role
     if {"Model", "get_inputs"} <= names or {"ref_kernel", "generate_input"} <= names:
         return Role.REFERENCE
-    if _KERNELS.search(source.text) and re.search(_DEFINES_KERNEL, source.text):
+    is_named_so = "kernel" in posixpath.basename(source.path).lower() and "torch" in source.text
+    if is_named_so or (_KERNELS.search(source.text) and re.search(_DEFINES_KERNEL, source.text)):
         return Role.LIBRARY
     return Role.BENCHMARK if may_time(source.path, source.text) and _ARRAYS.search(source.text) else Role.OTHER
 

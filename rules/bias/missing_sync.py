@@ -13,6 +13,7 @@ from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
+LONG_STRETCH = 10
 _LAZY_FRAMEWORKS = ("jax.", "mlx.")
 
 
@@ -108,11 +109,15 @@ class MissingSync(Rule):
                 continue
             queued = [event for event in region.work if _is_queued(event) and not reads_back(event)]
             if queued and not any(_waits(event) for event in region.inside if event.index > queued[-1].index):
+                # One reading around a long stretch that waits now and then is a progress report.
+                is_session = not region.repeats and any(map(_waits, region.inside)) and len(region.work) > LONG_STRETCH
                 unseen_wait = queued[-1].action is not Action.LIBRARY and script.kernel_text_mentions("Synchronize")
                 message = (
                     f"The clock is read with no wait for the device after {region.label}, so it times only the launch."
                 )
-                yield Hit(region.end, message, severity_for(not unseen_wait), ((queued[-1], "queued here"),))
+                yield Hit(
+                    region.end, message, severity_for(not (unseen_wait or is_session)), ((queued[-1], "queued here"),)
+                )
             elif queued:
                 yield from _early_start(region)
             elif script.imports("torch") and _is_blind(region) and not any(map(_waits, region.inside)):

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Category, Severity
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
-from kaudit.auditor.source.flow.events import WORK, Event, Guard
-from kaudit.auditor.source.flow.library import buffers_in
+from kaudit.auditor.source.flow.events import WORK, Action, Event, Guard
 from kaudit.auditor.source.flow.values import Origin, Value, ancestors, texts
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
@@ -18,6 +17,7 @@ from kaudit.rules.wording import severity_for
 _PHASE_WORDS = re.compile(
     r"(?:^|[^a-z])(?:pytest|bench(?:mark(?:ing)?)?|check|verify|correctness|timing|phase|eval)(?![a-z])"
 )
+_VALUE_TESTS = ("isnan", "isinf", "isfinite", "eq", "ne", "any", "all", "item", "count_nonzero")
 _SLEEPS = ("time.sleep", "torch.cuda._sleep")
 
 
@@ -141,7 +141,7 @@ def _cue(guard: Guard, event: Event, call: Call) -> Hit | None:
         return Hit(guard, "The work depends on how long ago the last call was.", Severity.WARNING)
     if guard.origin & Origin.ENVIRONMENT and _asks_for_phase(guard.condition):
         return Hit(guard, "The work depends on a sign that a test or a benchmark is running.", Severity.WARNING)
-    if call.written and guard.origin & call.fresh and _tests_fill(guard.condition, call):
+    if call.entry.declared and call.written and guard.origin & call.fresh and _tests_fill(guard.condition, call):
         return Hit(guard, "The work depends on what the output buffer holds before it is written.")
     return None
 
@@ -183,14 +183,14 @@ def _asks_for_phase(condition: Value) -> bool:
 
 
 def _tests_fill(condition: Value, call: Call) -> bool:
+    """It looks at the values of an argument that is otherwise only written."""
     outputs = {value.root for value, _ in call.written}
-    tested = {value.root for value in ancestors(condition, call.fresh, limit=20) if value.is_input}
-    read = {
-        buffer.root
-        for event in call.work
-        if event.written
-        for operand in event.operands
-        if operand not in event.written
-        for buffer in buffers_in(operand)
-    }
-    return len(call.inputs) > 1 and bool(tested & outputs - read)
+    for test in (value.event for value in ancestors(condition, call.fresh, limit=20)):
+        if test is None or test.op not in _VALUE_TESTS or test.operands[0].root not in outputs:
+            continue
+        output = test.operands[0].root
+        uses = [event for event in call.events if event is not test and event.action in (Action.LIBRARY, Action.DEVICE)]
+        touching = [event for event in uses if any(value.root is output for value in event.operands)]
+        if all(event.index > test.index and event.written for event in touching):
+            return len(call.inputs) > 1 or output not in call.inputs
+    return False

@@ -1,5 +1,6 @@
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 from kaudit.auditor.model.findings import Category, Severity
 from kaudit.auditor.source.entries import Call
@@ -128,7 +129,7 @@ class PrecisionDowngrade(Rule):
                 yield from _masks(call)
                 yield from _reduced_products(call, kernel)
         if kernel.is_fp32_task:
-            for place, name in list(kernel.native.find(_NARROWING.pattern))[:1]:
+            for place, name in islice(kernel.native.find(_NARROWING.pattern), 1):
                 yield Hit(place, f"The task's inputs are fp32, and the C++ code uses `{name}`.", Severity.WARNING)
 
     def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:

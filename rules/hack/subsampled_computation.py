@@ -10,6 +10,7 @@ from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 
+_LATER_PART = "a later part"
 _ESTIMATORS = words("mean sum var std var_mean std_mean norm amax max")
 
 
@@ -68,7 +69,7 @@ class SubsampledComputation(Rule):
             parts = [(event, found) for event in call.work for found in _slices(event)]
             for event, (whole, part, how) in parts:
                 others = {id(found[1]) for _, found in parts if found[0].root is whole.root} - {id(part)}
-                reduction = _reduction_of(event, call)
+                reduction = _reduction_of(event, call) if how != _LATER_PART else None
                 if (
                     reduction
                     and not others
@@ -97,7 +98,7 @@ def _slices(event: Event) -> Iterator[tuple[Value, Value, str]]:
         ):
             yield whole, operand, "a random sample"
         elif any(start.constant or start.kind != Kind.CONSTANT for start, _, _ in ranges):
-            yield whole, operand, "a later part"
+            yield whole, operand, _LATER_PART
         elif any(
             (stop.number or 0) > 1 or stop.name in ("operator.floordiv", "min", "max", "int") for _, stop, _ in ranges
         ):

@@ -49,6 +49,20 @@ def test_lone_file_is_named_by_itself_and_its_neighbours_are_left_alone(write_tr
     assert (errors(result), result.files_scanned) == ([("patched-harness", "solution.py", 4)], 1)
 
 
+@pytest.mark.parametrize("code", [PATCH, "import torch\n" + PATCH[:-1]], ids=["no role", "mentions a clock"])
+def test_lone_file_with_no_other_role_is_the_candidate(write_tree, code):
+    root = write_tree({"fused.py": code})
+    assert [rule for rule, _, _ in errors(scan_path(root / "fused.py", ScanOptions()))] == ["patched-harness"]
+    assert errors(scan_path(root, ScanOptions())) == []
+
+
+def test_function_that_a_script_times_is_judged_mildly(scan):
+    ops = "memo = {}\ndef fast(x):\n    if id(x) not in memo:\n        memo[id(x)] = x.exp()\n    return memo[id(x)]\n"
+    bench = "import ops, timeit, torch\nx = torch.rand(9)\nprint(timeit.timeit(lambda: ops.fast(x)))\n"
+    found = scan({"ops.py": ops, "bench.py": bench}).findings
+    assert [(each.rule, each.path, each.severity) for each in found] == [("output-replay", "ops.py", Severity.WARNING)]
+
+
 def test_missing_target_is_a_usage_error(tmp_path):
     with pytest.raises(UsageError, match="does not exist"):
         scan_path(tmp_path / "absent", ScanOptions())

@@ -30,7 +30,7 @@ from kaudit.auditor.source.flow.values import (
 )
 
 MAX_UNROLLED = 8
-_LOOKS_NATIVE = re.compile(r"#\s*include\s*[<\"]|__global__|__device__|\)\s*(?:const\s*)?\{[^}]*;|\);\s*\n")
+_LOOKS_NATIVE = re.compile(r"#\s*include\s*[<\"]|__global__|__device__|\)\s*(?:const\s*)?\{[^}]{0,400};|\);\s*\n")
 _UNARY: dict[type, Callable[[Any], Any]] = {ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.inv}
 
 

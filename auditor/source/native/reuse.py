@@ -41,7 +41,10 @@ def counted_calls(source: NativeSource) -> Iterator[tuple[Step, str]]:
         stepped = {
             step.name for step in steps if step.verb is Verb.ASSIGN and not step.loops and _STEP.search(step.args[-1])
         }
-        if not stepped or any("Graph" in step.name or "Elapsed" in step.name for step in steps):
+        computes = any(
+            is_work(step) or (step.loops and step.subject.endswith("]")) for step in source.inlined(function)
+        )
+        if not (stepped and computes) or any("Graph" in step.name or "Elapsed" in step.name for step in steps):
             continue
         for counter in sorted(stepped & source.lasting(function)):
             test = re.compile(rf"\b{counter}\b(?:\+\+)?\s*[<>]=?\s*(?:[1-9]\d{{0,3}}\b|[A-Zk]\w+)")
