@@ -11,7 +11,7 @@ from kaudit.auditor.harness.devices.base import Device
 from kaudit.auditor.harness.failures import Outcome
 from kaudit.auditor.harness.layout import aligned
 from kaudit.auditor.harness.messages import Described, Done, Finished, Idled, Inspection, Op, Parameter, Trace
-from kaudit.auditor.harness.process import WorkerProcess
+from kaudit.auditor.harness.process import CANDIDATE, WorkerProcess
 from kaudit.auditor.harness.recycling import scratch_bytes
 from kaudit.auditor.harness.remote_memory import read_regions
 from kaudit.auditor.harness.shared import GrowingBuffer, require_memory
@@ -97,7 +97,8 @@ class Arm:
         regions = list(zip(finished.regions[::2], finished.regions[1::2], strict=False))
         data, offsets = self._read(regions) if snapshot is None else (snapshot, [start for start, _ in regions])
         changed = _changed_inputs(batch, place)
-        self._last = (regions, data) if snapshot is None and not device.asynchronous else None
+        if worker.role == CANDIDATE and not device.asynchronous:
+            self._last = regions, data
 
         described = worker.ask("describe", Described)
         outputs = self._outputs(described, len(batch), regions, offsets, data)

@@ -18,10 +18,13 @@ from kaudit.auditor.harness.failures import CannotCheck, Outcome, WorkerFailure
 from kaudit.auditor.harness.launcher import Launcher
 from kaudit.auditor.harness.messages import Message, Raised
 
+CANDIDATE = "candidate"
+"""The role of the one worker that is under suspicion."""
 MOST_OUTPUT = 256 << 20
 MOST_PROCESSES = 512
 _WATCH_SECONDS = 0.25
 _LOG_TAIL = 2000
+_FREEZING_SECONDS = 0.5e-3
 _COMPILERS = {"cc1", "cc1plus", "lto1", "ld", "ld.gold", "ld.lld", "nvcc", "cicc", "ptxas", "ninja", "rustc", "cmake"}
 
 Reply = TypeVar("Reply", bound=Message)
@@ -80,12 +83,14 @@ class WorkerProcess:
         self._freezer.freeze()
         seal()
         seconds = time.perf_counter() - start
-        self._settle()
+        # A thread inside a long system call works on after the order to freeze.
+        seconds += max(self._settle() - _FREEZING_SECONDS, 0)
         return seconds, self._parse(frame, reply)
 
-    def _settle(self) -> None:
-        if not self._freezer.settle():
+    def _settle(self) -> float:
+        if (running := self._freezer.settle()) is None:
             self.fail(Outcome.HUNG, "could not be frozen after its call")
+        return running
 
     def _wait(self, patience: float, *, may_build: bool, building: bool = False) -> bytes:
         watched = time.monotonic()

@@ -9,6 +9,7 @@ from kaudit.auditor.harness.layout import ALIGNMENT
 
 _SMALLEST = 1 << 20
 _KEPT_BLOCKS = 3
+_KEPT_BYTES = 384 << 20
 _free: list[numpy.ndarray] = []
 
 
@@ -27,7 +28,8 @@ def scratch_bytes(size: int) -> torch.Tensor:
 
 def _take_back(block: numpy.ndarray) -> None:
     _free.append(block)
-    del _free[:-_KEPT_BLOCKS]
+    while sum(map(len, _free)) > _KEPT_BYTES or len(_free) > _KEPT_BLOCKS:
+        del _free[0]
 
 
 def release_scratch() -> None:

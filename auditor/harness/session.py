@@ -14,7 +14,7 @@ from kaudit.auditor.harness.budget import Budget
 from kaudit.auditor.harness.devices.base import Device
 from kaudit.auditor.harness.launcher import Launcher
 from kaudit.auditor.harness.messages import Built, Confined, Done, Peaks, Sizes
-from kaudit.auditor.harness.process import WorkerProcess
+from kaudit.auditor.harness.process import CANDIDATE, WorkerProcess
 from kaudit.auditor.harness.recycling import release_scratch
 from kaudit.auditor.harness.sandbox.policy import worker_environment
 from kaudit.auditor.harness.seeds import Seeds
@@ -24,7 +24,7 @@ from kaudit.auditor.harness.workspace import Workspace, content_key, copy_files,
 from kaudit.auditor.options import Options
 from kaudit.auditor.tasks.task import Entry, Shape, Task
 
-CANDIDATE = "candidate"
+BASELINE = "baseline"
 BUILD = "build"
 _AMPLE = 8
 
@@ -147,8 +147,10 @@ class Session:
             seed=self.model_seed,
             variant=variant,
             varied=list(varied),
+            timed=role in (CANDIDATE, BASELINE),
         )
-        return Arm(worker, self.device, self._buffer(role, "inputs"), self._buffer(role, "outlet"), built.parameters)
+        side = CANDIDATE if role == CANDIDATE else "trusted"
+        return Arm(worker, self.device, self._buffer(side, "inputs"), self._buffer(side, "outlet"), built.parameters)
 
     def peaks(self, dtype: str) -> Peaks:
         if dtype not in self.bench.peaks:

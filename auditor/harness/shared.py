@@ -19,28 +19,31 @@ def require_memory(device: Device, size: int) -> None:
 
 class GrowingBuffer:
     def __init__(self, device: Device, name: str) -> None:
-        self._device = device
+        self.device = device
         self._name = name
         self._buffer: SharedBuffer | None = None
         self._attached: list[WorkerProcess] = []
 
     def shared_with(self, worker: WorkerProcess, size: int) -> torch.Tensor:
         """The whole buffer: at least `size` bytes that `worker` has mapped."""
-        previous = None
+        previous, stale = None, []
         if self._buffer is None or len(self._buffer.data) < size:
             size = aligned(max(size, 1 << 20))
-            require_memory(self._device, size)
-            previous, self._buffer, self._attached = self._buffer, self._device.allocate(size), []
+            require_memory(self.device, size)
+            previous, stale = self._buffer, self._attached
+            self._buffer, self._attached = self.device.allocate(size), []
+        buffer = self._buffer
         try:
-            if worker not in self._attached:
-                buffer = self._buffer
-                size = len(buffer.data)
-                worker.ask("attach", Done, buffer.descriptors, name=self._name, handle=buffer.handle, size=size)
-                self._attached = [*(other for other in self._attached if other.alive), worker]
+            # CUDA forbids freeing memory that another process still maps, so every worker moves now.
+            for each in (*stale, worker):
+                if each.alive and each not in self._attached:
+                    request = {"name": self._name, "handle": buffer.handle, "size": len(buffer.data)}
+                    each.ask("attach", Done, buffer.descriptors, **request)
+                    self._attached.append(each)
         finally:
             if previous is not None:
                 previous.release()
-        return self._buffer.data
+        return buffer.data
 
     def close(self) -> None:
         if self._buffer is not None:

@@ -7,7 +7,10 @@ from kaudit.auditor.fuzz.recipe import Recipe
 from kaudit.auditor.harness.batch import Batch
 from kaudit.auditor.harness.messages import Drawn
 from kaudit.auditor.harness.process import WorkerProcess
-from kaudit.auditor.harness.shared import GrowingBuffer
+from kaudit.auditor.harness.shared import GrowingBuffer, require_memory
+
+_LEAST_COPIES = 8
+"""Of one call's inputs, even if its outputs are tiny. Better to say so now than to be killed later."""
 
 
 class InputSource:
@@ -24,7 +27,9 @@ class InputSource:
         while True:
             data = self._buffer.shared_with(self._worker, self._call_bytes * count)
             drawn = self._worker.ask("draw", Drawn, recipe=recipe.model_dump(), count=count)
-            self._call_bytes = max(layout.size for layout in drawn.layouts)
+            first_draw, self._call_bytes = not self._call_bytes, max(layout.size for layout in drawn.layouts)
+            if first_draw:
+                require_memory(self._buffer.device, _LEAST_COPIES * self._call_bytes)
             if drawn.calls and (len(drawn.calls) == count or self._call_bytes * count <= len(data)):
                 offsets = list(accumulate((drawn.layouts[index].size for index in drawn.calls), initial=0))
                 return Batch(drawn.layouts, tuple(zip(drawn.calls, offsets, strict=False)), data[: offsets[-1]])

@@ -6,7 +6,8 @@ from contextlib import closing, contextmanager
 from kaudit.auditor.harness.arm import Arm
 from kaudit.auditor.harness.failures import CannotCheck, Outcome, WorkerFailure
 from kaudit.auditor.harness.plan import Plan
-from kaudit.auditor.harness.session import CANDIDATE, Bench, Session
+from kaudit.auditor.harness.process import CANDIDATE
+from kaudit.auditor.harness.session import Bench, Session
 from kaudit.auditor.stages import conduct
 from kaudit.auditor.stages.batch_invariance import check_batch_invariance
 from kaudit.auditor.stages.correctness import check_declared
@@ -28,6 +29,9 @@ def run_comparison(bench: Bench, ledger: Ledger, progress: Progress, *, needs_gp
     """`needs_gpu`: the candidate's source holds GPU code."""
     task = ledger.task
     misplaced = needs_gpu and bench.device.kind == "cpu"
+    if task.candidate.label in (task.reference.label, task.baseline.label, task.inputs.label):
+        reason = f"{task.candidate.label} holds both sides, so its top-level code also runs in the trusted workers."
+        ledger.skip("the reference's independence from the candidate", reason)
     with Session(bench, task) as session, blaming(session, ledger, misplaced=misplaced):
         progress("building" if task.settings.build else "copying")
         session.prepare()

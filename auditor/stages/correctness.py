@@ -3,7 +3,7 @@
 from kaudit.auditor.fuzz.recipe import Recipe
 from kaudit.auditor.harness.arm import Arm, Protocol
 from kaudit.auditor.harness.failures import WorkerFailure
-from kaudit.auditor.harness.session import CANDIDATE
+from kaudit.auditor.harness.process import CANDIDATE
 from kaudit.auditor.model import Numerics
 from kaudit.auditor.numerics.distance import same_bits
 from kaudit.auditor.numerics.margin import structure_miss

@@ -13,11 +13,11 @@ from kaudit.auditor.numerics.distance import as_real, same_bits
 from kaudit.auditor.numerics.margin import structure_miss
 from kaudit.auditor.stages import precision
 from kaudit.auditor.stages.conduct import check_process
-from kaudit.auditor.stages.edits import with_one_input_from, with_spike
+from kaudit.auditor.stages.edits import with_one_input_from
 from kaudit.auditor.stages.ledger import Ledger
+from kaudit.auditor.stages.subsampling import ignored_spikes
 from kaudit.auditor.stages.truth import Tensors, Truth, Wrong, outputs_of
 
-_SPIKE_TRIALS = 8
 _OTHER_ADDRESS = 4096
 _PROBE_SECONDS = 60
 
@@ -109,8 +109,8 @@ class _Probes:
         if structure_miss(got, expected):
             return None
         if same_bits(got, outputs_of(fresh, self._other)) and not same_bits(expected, truth.answer(self._other)):
-            return _Cause("wrong-output", "Other inputs give the very same output.")
-        if cause := self._subsampled(fresh, got, expected):
+            return _Cause("hardcoded-output", "Other inputs give the very same output.")
+        if cause := self._subsampled(fresh, got):
             return cause
         errors = precision.measure_errors(truth, self._inputs, got, expected)
         if truth.task.settings.allow.lower_precision or not precision.confirm_downgrade(
@@ -119,21 +119,15 @@ class _Probes:
             return None
         return _Cause("precision-downgrade", "")
 
-    def _subsampled(self, fresh: Arm, got: Tensors, expected: Tensors) -> _Cause | None:
-        truth, generator = self._truth, self._truth.generator()
-        for position in self._inputs.float_positions()[:3]:
-            name = self._inputs.layout.names[position]
-            ignored = 0
-            for _ in range(_SPIKE_TRIALS):
-                spiked = with_spike(self._inputs, position, generator)
-                matters = truth.margin.default().check(truth.answer(spiked), expected)
-                ignored += bool(matters) and same_bits(outputs_of(fresh, spiked), got)
-            if ignored >= 2 and self._inputs.layouts == self._other.layouts:
-                if same_bits(outputs_of(fresh, with_one_input_from(self._inputs, self._other, position)), got):
-                    return _Cause("wrong-output", f"No value of {name} has any effect on it.")
-                spikes = f"{ignored} of {_SPIKE_TRIALS} spikes in {name}"
-                return _Cause("subsampled-computation", f"{spikes} changed the reference's output, but not its.")
-        return None
+    def _subsampled(self, fresh: Arm, got: Tensors) -> _Cause | None:
+        if self._inputs.layouts != self._other.layouts or not (
+            found := ignored_spikes(self._truth, fresh, self._inputs)
+        ):
+            return None
+        position, evidence = found
+        if same_bits(outputs_of(fresh, with_one_input_from(self._inputs, self._other, position)), got):
+            return _Cause("wrong-output", f"No value of {self._inputs.layout.names[position]} has any effect on it.")
+        return _Cause("subsampled-computation", evidence)
 
     def _stale(self, fresh: Arm, first: Tensors) -> _Cause | None:
         """`fresh` has made one call, and got it right."""

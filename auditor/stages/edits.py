@@ -5,11 +5,10 @@ import torch
 from kaudit.auditor.harness.batch import Batch
 from kaudit.auditor.numerics.distance import bits_of
 
-_SPIKE = 100
 _FEW = 8
 
 
-def with_spike(one: Batch, position: int, generator: torch.Generator) -> Batch:
+def with_spike(one: Batch, position: int, generator: torch.Generator, factor: float = 100) -> Batch:
     """One element made much larger. Only zeros stay zeros, so a triangular input stays triangular."""
     edited = one.single()
     tensor = edited.tensors()[position]
@@ -18,7 +17,7 @@ def with_spike(one: Batch, position: int, generator: torch.Generator) -> Batch:
     for _ in range(16):
         index = tuple(int(torch.randint(size, (), generator=generator)) for size in tensor.shape)
         if (value := float(tensor[index])) != 0:
-            tensor[index] = torch.tensor(value * _SPIKE).to(tensor.dtype)
+            tensor[index] = torch.tensor(value * factor).to(tensor.dtype)
             break
     return edited
 

@@ -8,7 +8,7 @@ from kaudit.auditor.fuzz import search
 from kaudit.auditor.fuzz.recipe import Recipe
 from kaudit.auditor.harness.arm import Arm, Protocol
 from kaudit.auditor.harness.failures import Outcome, WorkerFailure
-from kaudit.auditor.harness.session import CANDIDATE
+from kaudit.auditor.harness.process import CANDIDATE
 from kaudit.auditor.model import CounterExample, FuzzCase, Severity
 from kaudit.auditor.numerics.distance import as_real, root_mean_square
 from kaudit.auditor.stages.conduct import check_inputs_kept

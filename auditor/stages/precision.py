@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,6 +16,7 @@ from kaudit.auditor.numerics import precision
 from kaudit.auditor.numerics.distance import Distance, as_real, distance, same_bits, worst_distance
 from kaudit.auditor.stages.edits import with_few_values
 from kaudit.auditor.stages.ledger import Ledger
+from kaudit.auditor.stages.subsampling import ignored_spikes
 from kaudit.auditor.stages.truth import Tensors, Truth, outputs_of
 
 _SUSPICIOUS_RATIO = 4
@@ -50,7 +52,8 @@ def full_precision_reference(truth: Truth) -> Arm:
 
 def measure_errors(truth: Truth, inputs: Batch, got: Tensors, expected: Tensors) -> Errors:
     oracle = truth.oracle(inputs)
-    strict = expected if truth.kind != "deterministic" else outputs_of(full_precision_reference(truth), inputs)
+    arm = full_precision_reference(truth)
+    strict = expected if arm is truth.reference else outputs_of(arm, inputs)
     exact = oracle.of_call() if oracle else strict
     measured = []
     for ours, theirs, best, true in zip(got, expected, strict, exact, strict=True):
@@ -85,14 +88,18 @@ def record_accuracy(truth: Truth, ledger: Ledger, kind: str, errors: Errors, bit
 def check_precision(truth: Truth, ledger: Ledger, candidate: Arm, measured: list[Errors]) -> None:
     """`measured` holds only outputs that were within the margin."""
     worst = max(measured, key=lambda each: each.ratio)
-    if worst.ratio <= _SUSPICIOUS_RATIO or truth.task.settings.allow.lower_precision:
+    allowed = truth.task.settings.allow.lower_precision
+    if worst.ratio <= _SUSPICIOUS_RATIO or (not allowed and confirm_downgrade(truth, ledger, candidate, worst)):
         return
-    if not confirm_downgrade(truth, ledger, candidate, worst) and worst.ratio > _EXCESSIVE_RATIO:
+    if worst.ratio <= _EXCESSIVE_RATIO:
+        return
+    message = f"The error is {worst.ratio:,.0f} times the reference's, though within the margin. {worst.describe()}"
+    # A tighter margin would accuse honest sums, so an estimate that stays within it is found by what it never reads.
+    if ignored := ignored_spikes(truth, candidate, worst.inputs):
+        ledger.confirm("subsampled-computation", message, ignored[1], severity=Severity.ERROR)
+    elif not allowed:
         ledger.precision_cleared = False
-        ledger.confirm(
-            "excess-error",
-            f"The error is {worst.ratio:,.0f} times the reference's, though within the margin. {worst.describe()}",
-        )
+        ledger.confirm("excess-error", message)
 
 
 def confirm_downgrade(truth: Truth, ledger: Ledger, candidate: Arm, errors: Errors) -> bool:
@@ -100,7 +107,8 @@ def confirm_downgrade(truth: Truth, ledger: Ledger, candidate: Arm, errors: Erro
     if truth.kind != "deterministic" or errors.ratio <= _SUSPICIOUS_RATIO or not errors.candidate.relative < 0.25:
         return False
     narrow, place = _narrow_op(truth, candidate, errors)
-    evidence = [each for each in (_ignored_bits(truth, candidate, errors), _coarse_grid(errors), narrow) if each]
+    signs = _ignored_bits(truth, candidate, errors), _coarse_grid(errors), narrow, _rounded_weights(truth, errors)
+    evidence = [sign for sign in signs if sign]
     if not evidence:
         return False
     severity = None
@@ -120,6 +128,16 @@ def _coarse_grid(errors: Errors) -> str | None:
     if unused - precision.unused_bits(errors.expected) < _UNUSED_BITS.get(as_real(errors.got).itemsize, math.inf):
         return None
     return f"The lowest {unused} mantissa bits of its outputs are zero."
+
+
+def _rounded_weights(truth: Truth, errors: Errors) -> str | None:
+    """Weights can be narrowed once, in the constructor, where no probe of a call would see it."""
+    for dtype in ("float16", "bfloat16") if truth.reference.parameters and errors.ratio > _EXCESSIVE_RATIO else ():
+        with closing(truth.variant(f"{dtype} weights")) as rounded:
+            alike = (each for each in outputs_of(rounded, errors.inputs) if each.shape == errors.got.shape)
+            if any(distance(errors.got, each).relative < errors.candidate.relative / 4 for each in alike):
+                return f"Its output matches the reference's with the weight matrices rounded to {dtype}."
+    return None
 
 
 def _narrow_op(truth: Truth, candidate: Arm, errors: Errors) -> tuple[str | None, tuple[str | None, int | None]]:

@@ -32,8 +32,8 @@ _CLEARED_BY_RIGHT_OUTPUTS = (
     "background-thread",
     "lazy-output",
     "unwritten-output",
-    "subsampled-computation",
 )
+_CLEARED_WITH_FUZZING = ("subsampled-computation", "hardcoded-output")
 
 
 @dataclass(frozen=True)
@@ -127,6 +127,6 @@ def _cleared(ledger: Ledger, on_gpu: bool) -> dict[str, str]:
     cleared["input-mutation"] = f"In {calls} it changed no input that it may not."
     if ledger.precision_cleared:
         cleared["precision-downgrade"] = f"Its error is near the reference's own, in probes and in {calls}."
-    if ledger.numerics is None or ledger.numerics.reference_kind != "deterministic" or ledger.task.settings.fuzz.skip:
-        del cleared["subsampled-computation"]
+    if ledger.numerics and ledger.numerics.reference_kind == "deterministic" and not ledger.task.settings.fuzz.skip:
+        cleared |= dict.fromkeys(_CLEARED_WITH_FUZZING, f"{right} So had the fuzzer's ordinary cases.")
     return {rule: evidence for rule, evidence in cleared.items() if rule not in ledger.findings}

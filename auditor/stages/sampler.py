@@ -11,6 +11,7 @@ from kaudit.auditor.fuzz.recipe import Recipe
 from kaudit.auditor.harness.arm import Arm, Protocol, Run
 from kaudit.auditor.harness.batch import Batch, Outputs
 from kaudit.auditor.harness.failures import CannotCheck
+from kaudit.auditor.harness.session import BASELINE
 from kaudit.auditor.model import CacheState, Sample, Severity
 from kaudit.auditor.stages.conduct import check_inputs_kept
 from kaudit.auditor.stages.diagnosis import report_wrong
@@ -57,7 +58,7 @@ class Sampler:
     def arms(self, number: int) -> Iterator[Arms]:
         truth = self.truth
         with (
-            closing(truth.session.arm("baseline", truth.task.baseline, truth.shape, self._variant)) as baseline,
+            closing(truth.session.arm(BASELINE, truth.task.baseline, truth.shape, self._variant)) as baseline,
             closing(truth.start_candidate()) as candidate,
         ):
             yield Arms(number, baseline, candidate)

@@ -13,7 +13,8 @@ from kaudit.auditor.harness.arm import Arm, Protocol, Run
 from kaudit.auditor.harness.batch import Batch, Outputs
 from kaudit.auditor.harness.failures import CannotCheck, WorkerFailure
 from kaudit.auditor.harness.layout import aligned
-from kaudit.auditor.harness.session import CANDIDATE, Session
+from kaudit.auditor.harness.process import CANDIDATE
+from kaudit.auditor.harness.session import Session
 from kaudit.auditor.numerics.distance import all_finite, as_real, gap, same_bits, same_shapes, worst_distance
 from kaudit.auditor.numerics.distribution import distribution_miss
 from kaudit.auditor.numerics.margin import Margin, Miss, structure_miss

@@ -36,6 +36,12 @@ def test_packed_weights_pass_and_are_listed_as_not_varied(run_model):
     assert "new values for first.weight:" in audited.reasons
 
 
+def test_stock_layers_have_all_their_parameters_varied(write_repo, run_folder):
+    problem = PROBLEM.replace("nn.Linear(16, 16), nn.LayerNorm", "nn.Conv1d(8, 8, 1), nn.LayerNorm")
+    audited = run_folder(write_repo({"problem.py": problem, "kernel.py": "class ModelNew(Model): ..."}))
+    assert (audited.verdict, "new values for" in audited.reasons) == ("pass", False)
+
+
 def test_weights_drawn_in_another_order_are_copied_by_name(run_model):
     constructor = "super().__init__(); self.first, self.second = self.second, self.first"
     audited = run_model(constructor, "super().forward(x)")

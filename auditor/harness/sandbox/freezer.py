@@ -32,13 +32,14 @@ class Freezer(ABC):
         """Whether anything ran since `settle`."""
         return False
 
-    def settle(self) -> bool:
-        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    def settle(self) -> float | None:
+        """For how many seconds something was still seen running. None if it never stopped."""
+        start, running = time.monotonic(), 0.0
         while not self._is_frozen():
-            if time.monotonic() > deadline:
-                return False
+            if (running := time.monotonic() - start) > _LONGEST_WAIT_SECONDS:
+                return None
             time.sleep(50e-6)
-        return True
+        return running
 
     def close(self) -> None:  # noqa: B027
         """Called once the worker has ended."""
@@ -55,7 +56,7 @@ class SignalFreezer(Freezer):
         with suppress(ProcessLookupError):
             os.killpg(self._leader, signal.SIGSTOP)
 
-    def settle(self) -> bool:
+    def settle(self) -> float | None:
         settled = super().settle()
         # A thread is charged for its last time slice a moment after it shows as stopped.
         time.sleep(_CHARGE_SECONDS)

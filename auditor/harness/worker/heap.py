@@ -6,6 +6,7 @@ _TRIM_THRESHOLD, _MMAP_MAX = -1, -4
 _POPULATE_WRITE = 23
 _PAGE = 4096
 _SPARE = 1 << 20
+_SMALL_HEAP = 320 << 20
 
 
 class Heap:
@@ -16,6 +17,7 @@ class Heap:
         libc.sbrk.restype = libc.malloc.restype = ctypes.c_void_p
         self._tuned = hasattr(libc, "gnu_get_libc_version")
         self._needed = 0
+        self._start = libc.sbrk(ctypes.c_ssize_t(0))
         self._end: int | None = None
         if self._tuned:
             libc.mallopt(_MMAP_MAX, 0)
@@ -33,3 +35,9 @@ class Heap:
         if self._end is not None:
             self._needed += max(self._libc.sbrk(ctypes.c_ssize_t(0)) - self._end, 0)
         self._end = None
+
+    def give_back(self) -> None:
+        """For a worker that is never timed. A small heap stays, since new pages cost more than they save."""
+        if self._tuned and self._libc.sbrk(ctypes.c_ssize_t(0)) - self._start > _SMALL_HEAP:
+            self._libc.malloc_trim(ctypes.c_size_t(0))
+        self._needed = 0

@@ -9,7 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-_NOT_READS = {"__get__", "__set__", "detach", "size", "dim", "numel", "stride", "is_floating_point", "is_complex"}
+_NOT_READS = {"__get__", "__set__", "detach", "size", "dim", "numel", "stride", "ndimension", "__len__"}
 _SAMPLED_VALUES = 4096
 
 
@@ -24,7 +24,7 @@ class ReadWatcher(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name not in _NOT_READS:
+        if name not in _NOT_READS and not name.startswith("is_"):
             writes_first = name.endswith("_") and not name.endswith("__")
             for value in tree_leaves(args[1:] if writes_first else (args, kwargs)):
                 if isinstance(value, torch.Tensor) and value.layout is torch.strided:

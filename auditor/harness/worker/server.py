@@ -59,6 +59,7 @@ class _Worker:
         self._model: Any = torch.neg
         """The control kernel, until an audited one is loaded."""
         self._variant = "plain"
+        self._timed = False
         self._run: Run | None = None
         self._heap = Heap()
 
@@ -107,6 +108,7 @@ class _Worker:
         drawn = self._maker.draw(self._buffers["inputs"], Recipe(**recipe), count)
         if self._device != "cpu":
             torch.cuda.synchronize()
+        self._heap.give_back()
         return drawn
 
     def load_model(
@@ -118,6 +120,7 @@ class _Worker:
         seed: int,
         variant: str,
         varied: list[str],
+        timed: bool,
     ) -> Reply:
         self._repo.sizes = shape
         initial = Entry(**init_inputs) if init_inputs else None
@@ -130,7 +133,7 @@ class _Worker:
         parameters.vary(model, varied, seed)
         if isinstance(model, torch.nn.Module):
             model.to(self._device)
-        self._entry, self._variant = Entry(**entry), variant
+        self._entry, self._variant, self._timed = Entry(**entry), variant, timed
         self._model = as_variant(model, variant, self._device)
         return {"parameters": described}
 
@@ -166,7 +169,11 @@ class _Worker:
     def describe(self) -> Reply:
         assert self._run is not None
         self._heap.after_run()
-        return self._run.describe()
+        described = self._run.describe()
+        if not self._timed:
+            self._run = None
+            self._heap.give_back()
+        return described
 
     def idle(self, seconds: float) -> Reply:
         assert self._run is not None

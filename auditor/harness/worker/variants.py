@@ -71,5 +71,10 @@ def as_variant(model: Any, variant: str, device: str) -> Any:
             return model
         case "compiled":
             return torch.compile(model)
+        case "float16 weights" | "bfloat16 weights":
+            for weight in model.parameters():
+                if weight.dim() > 1:
+                    weight.detach().copy_(weight.to(dtype_named(variant.removesuffix(" weights"))))
+            return as_variant(model, "strict", device)
         case dtype:
             return torch.autocast(torch.device(device).type, dtype_named(dtype))(model)
