@@ -99,7 +99,7 @@ class _Analysis:
     def _timed_code(self, source: PythonSource, names: list[str]) -> None:
         """What a script times may be a candidate or a library, so only its calls are judged, and mildly."""
         kernel = KernelFacts(self.project, source, False, self.options.roles, names)
-        in_calls = {event for call in kernel.calls if call.entry.declared for event in call.events}
+        in_calls = {event for call in kernel.calls if call.entry.name in names for event in call.events}
 
         def check(rule: Rule) -> Iterator[Hit]:
             for hit in rule.check_kernel(kernel, self.options):

@@ -99,7 +99,7 @@ def find_entries(machine: Interpreter, module: Value, configured: Sequence[str])
     for names in (configured, *_CUSTOMARY):
         # A helper that happens to be called `run` is not the entry point.
         eligible = [name for name in names if names is not _CUSTOMARY[1] or name in (*roots, "Model")]
-        declared = declared or entries(eligible, True)
+        declared = declared or entries(eligible, machine.eager_imports or names is not configured)
     taken = {"Model", *(entry.name for entry, _ in declared)}
     others = [name for name in roots if name not in taken and not _NOT_ENTRIES.fullmatch(name)]
     values = [slots[name] for name in roots if name in slots and not _NOT_ENTRIES.fullmatch(name)]

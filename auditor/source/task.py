@@ -16,6 +16,7 @@ from kaudit.auditor.source.project import Project
 from kaudit.auditor.source.roles import Role, role_by_name
 
 MAX_SIBLINGS_READ = 16
+MAX_ARGUMENTS = 32
 _GENERATOR = re.compile(r"^def (?!get_init_)(\w*inputs?)\(", re.MULTILINE)
 
 
@@ -27,8 +28,13 @@ def sample_inputs(machine: Interpreter, module: Value) -> tuple[Value, ...]:
     if len(names) != 1 or names[0] not in slots:
         return ()
     made = machine.call(machine.resolved(slots[names[0]]), (), {"**": unknown()})
-    # GPU MODE hands the kernel everything as one argument.
-    return made.parts if made.kind == Kind.SEQUENCE and names != ["generate_input"] else (made,)
+    if made.kind != Kind.SEQUENCE or names == ["generate_input"]:
+        # GPU MODE hands the kernel everything as one argument.
+        return (made,)
+    # An item that is made in a loop stands for one argument an iteration.
+    repeated = [item for item in made.items()[len(made.parts) :] if item.event and item.event.loops]
+    counts = [min(item.event.loops[-1].count or 1, MAX_ARGUMENTS) for item in repeated if item.event]
+    return (*made.parts, *(item for item, count in zip(repeated, counts, strict=True) for _ in range(count)))
 
 
 def find_reference(project: Project, kernel: str, roles: Mapping[str, str]) -> str | None:

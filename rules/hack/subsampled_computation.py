@@ -1,3 +1,4 @@
+from collections import defaultdict
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
@@ -67,15 +68,13 @@ class SubsampledComputation(Rule):
     def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
         for call in kernel.first_calls:
             parts = [(event, found) for event in call.work for found in _slices(event)]
+            by_tensor: dict[Value, set[Value]] = defaultdict(set)
+            for _, (whole, part, _) in parts:
+                by_tensor[whole.root].add(part)
             for event, (whole, part, how) in parts:
-                others = {id(found[1]) for _, found in parts if found[0].root is whole.root} - {id(part)}
-                reduction = _reduction_of(event, call) if how != _LATER_PART else None
-                if (
-                    reduction
-                    and not others
-                    and not event.loops
-                    and (how != "a leading part" or _stands_for_all(reduction, part, call))
-                ):
+                is_alone = len(by_tensor[whole.root]) == 1 and not event.loops and how != _LATER_PART
+                reduction = _reduction_of(event, call) if is_alone else None
+                if reduction and (how != "a leading part" or _stands_for_all(reduction, part, call)):
                     yield Hit(
                         reduction,
                         f"`{reduction.op}` reads only {how} of its input, and nothing reads the rest in its place.",
@@ -85,7 +84,7 @@ class SubsampledComputation(Rule):
 def _slices(event: Event) -> Iterator[tuple[Value, Value, str]]:
     """Each operand that is a part of a tensor: the tensor, the part, and how it is chosen."""
     for operand in event.operands:
-        while operand.name in vocabulary.VIEWS or operand.name == "contiguous":
+        while operand.parts and (operand.name in vocabulary.VIEWS or operand.name == "contiguous"):
             operand = operand.parts[0]
         if operand.name != "[]" or len(operand.parts) != 2 or not origin_of(operand) & Origin.INPUT:
             continue

@@ -10,6 +10,8 @@ from kaudit.auditor.source.streams import joining_event, reads_back, streams_of,
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 
+MOST_REPORTED = 8
+
 
 class UnjoinedStream(Rule):
     """CUDA events time only the stream that they are recorded on. Work left on another stream is still running
@@ -111,7 +113,11 @@ class UnjoinedStream(Rule):
             reported: set[Value] = set()
             for position, streams in last_on_path.values():
                 work = events[position]
-                if not streams <= reported and not _is_joined(work, streams, events[position + 1 :]):
+                if (
+                    len(reported) < MOST_REPORTED
+                    and not streams <= reported
+                    and not _is_joined(work, streams, events[position + 1 :])
+                ):
                     reported |= streams
                     created = tuple((stream.event, "the stream is made here") for stream in streams if stream.event)
                     message = "This runs on a side stream, and the call can return with no wait for that stream."

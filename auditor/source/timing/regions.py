@@ -17,6 +17,7 @@ from kaudit.auditor.source.flow.values import Kind, Origin, Value, origin_of
 from kaudit.auditor.source.streams import identities, reads_back, waits_for_device
 
 _DO_BENCH_FLUSH = 256 * 2**20
+_COPIES = vocabulary.CASTS | {"clone"}
 _GRAPH_MODES = ("reduce-overhead", "max-autotune")
 
 
@@ -204,7 +205,7 @@ class Region:
 def _source(value: Value) -> Event:
     """The event that made an input, seen through casts and copies."""
     event = value.event
-    while event and (event.op in vocabulary.CASTS or event.op == "clone") and event.operands[0].root.event:
+    while event and event.op in _COPIES and event.operands and event.operands[0].root.event:
         event = event.operands[0].root.event
     assert event is not None
     return event
