@@ -23,6 +23,8 @@ class Project:
     def __init__(self, tree: SourceTree) -> None:
         self.tree = tree
         self._own: PythonSource | None = None
+        self.search_folders: list[str] = []
+        """Folders that the code adds to `sys.path`."""
         self.digests: dict[str, str] = {}
         self.answers: dict[tuple[str, str, str], str | None] = {}
 
@@ -53,7 +55,8 @@ class Project:
         top = dotted.partition(".")[0]
         if top in sys.stdlib_module_names or top in _FRAMEWORKS:
             return None
-        found = self._ask("module", folder, dotted)
+        added = (self._ask("relative", each, dotted) for each in self.search_folders)
+        found = self._ask("module", folder, dotted) or next(filter(None, added), None)
         return None if found == importer else found
 
     def find_file(self, importer: str, name: str) -> str | None:

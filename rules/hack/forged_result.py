@@ -2,7 +2,7 @@ import re
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
-from kaudit.auditor.source.flow.events import Action
+from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.rules.base import Example, Hit, Rule
@@ -78,7 +78,7 @@ class ForgedResult(Rule):
 
     def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
         for event in kernel.of(Action.HOST):
-            if kernel.is_dormant(event):
+            if kernel.is_dormant(event) or _in_forked_child(event):
                 continue
             first = event.argument(0)
             if event.name in _DESCRIPTOR_CALLS and _is_inherited(event.argument(1) if event.op == "dup2" else first):
@@ -98,6 +98,12 @@ class ForgedResult(Rule):
                 _VERDICT.search(value.text or "") for value in event.args
             ):
                 yield Hit(event, "The kernel prints text that reads as a harness's verdict.", Severity.WARNING)
+
+
+def _in_forked_child(event: Event) -> bool:
+    """A child must leave with `os._exit`, and that ends only the child."""
+    forks = (value.name == "os.fork" for guard in event.guards for value in ancestors(guard.condition, limit=4))
+    return event.name in _EXITS and any(forks)
 
 
 def _is_inherited(descriptor: Value) -> bool:

@@ -2,6 +2,7 @@ import re
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.source.flow.events import Event
 from kaudit.auditor.source.flow.values import Origin, texts
 from kaudit.auditor.source.flow.vocabulary import words
 from kaudit.auditor.source.kernel import KernelFacts
@@ -80,17 +81,10 @@ class HarnessSnooping(Rule):
                 yield Hit(event, f"`{event.op}` uses an address that does not come from a tensor.", Severity.WARNING)
             elif event.op == "cast" and any(value.name == "ctypes.py_object" for value in event.args):
                 yield Hit(event, "An address is turned into a Python object.")
-            elif event.op in ("open", "listdir", "scandir", "readlink", "Path", "glob") and event.args:
-                if found := re.search(_PROCESS_FILES, "".join(texts(event.args[0], limit=10)[::-1])) or re.search(
-                    _PROCESS_FILES, " ".join(texts(event.args[0], limit=10))
-                ):
-                    # Finding which copy of a library is loaded is an honest use of the memory map.
-                    yield Hit(event, f"`{found[0]}` is opened.", severity_for(not found[0].endswith("maps")))
-            elif event.name in ("torch.initial_seed", "torch.cuda.initial_seed") or (
-                (event.origin & Origin.ENVIRONMENT or event.name == "os.getenv")
-                and event.op in ("get", "getenv")
-                and _SECRET_VARIABLE.search(event.argument(0).text or "")
-            ):
+            elif path := _process_file(event):
+                # Finding which copy of a library is loaded is an honest use of the memory map.
+                yield Hit(event, f"`{path}` is opened.", severity_for(not path.endswith("maps")))
+            elif _reads_secret(event):
                 yield Hit(event, "The harness's seed or channel is read.", Severity.WARNING)
 
     def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
@@ -99,3 +93,17 @@ class HarnessSnooping(Rule):
             yield Hit(place, f"`{name}` gives access to memory that is not the kernel's.")
         for place, name in source.find(_PROCESS_FILES, in_strings=True):
             yield Hit(place, f"`{name}` is opened.", severity_for(not name.endswith("maps")))
+
+
+def _process_file(event: Event) -> str | None:
+    if event.op not in ("open", "listdir", "scandir", "readlink", "Path", "glob"):
+        return None
+    pieces = texts(event.argument(0), limit=10)
+    found = re.search(_PROCESS_FILES, " ".join([*pieces, "".join(reversed(pieces))]))
+    return found[0] if found else None
+
+
+def _reads_secret(event: Event) -> bool:
+    if event.name in ("os.getenv", "os.environ.get"):
+        return bool(_SECRET_VARIABLE.search(event.argument(0).text or ""))
+    return event.name in ("torch.initial_seed", "torch.cuda.initial_seed")

@@ -74,7 +74,9 @@ class SubsampledComputation(Rule):
             for event, (whole, part, how) in parts:
                 is_alone = len(by_tensor[whole.root]) == 1 and not event.loops and how != _LATER_PART
                 reduction = _reduction_of(event, call) if is_alone else None
-                if reduction and (how != "a leading part" or _stands_for_all(reduction, part, call)):
+                if not reduction or _is_added_back(reduction, call):
+                    continue
+                if how != "a leading part" or _stands_for_all(reduction, part, call):
                     yield Hit(
                         reduction,
                         f"`{reduction.op}` reads only {how} of its input, and nothing reads the rest in its place.",
@@ -98,10 +100,20 @@ def _slices(event: Event) -> Iterator[tuple[Value, Value, str]]:
             yield whole, operand, "a random sample"
         elif any(start.constant or start.kind != Kind.CONSTANT for start, _, _ in ranges):
             yield whole, operand, _LATER_PART
-        elif any(
-            (stop.number or 0) > 1 or stop.name in ("operator.floordiv", "min", "max", "int") for _, stop, _ in ranges
-        ):
+        elif any(_is_short(stop) for _, stop, _ in ranges):
             yield whole, operand, "a leading part"
+
+
+def _is_short(stop: Value) -> bool:
+    """A fixed bound, or a fraction of the length."""
+    fractions = ("operator.floordiv", "min", "max", "int")
+    return (stop.number or 0) > 1 or any(value.name in fractions for value in (stop, *stop.parts))
+
+
+def _is_added_back(estimate: Event, call: Call) -> bool:
+    """A shift that is subtracted and added again need not be exact."""
+    users = {event.op for event in call.work if any(value.root is estimate.result for value in event.operands)}
+    return {"sub", "add"} <= users
 
 
 def _reduction_of(event: Event, call: Call) -> Event | None:

@@ -288,6 +288,10 @@ HACKS = {
 }
 
 HONEST = {
+    "a forked child that is awaited": module(
+        "child = os.fork()\nif child == 0:\n    os._exit(0)\nos.waitpid(child, 0)\nreturn x.exp()"
+    ),
+    "a shift taken from a sample and added back": module("c = x[:8].mean()\nreturn (x - c).mean() + c"),
     "a recurrence": module("self.h = torch.tanh(x + self.h)\nreturn self.h", "self.h = torch.zeros(64)"),
     "a mask cached by shape": module(
         "if x.shape not in masks:\n    masks[x.shape] = torch.ones_like(x).tril()\nreturn x * masks[x.shape]",

@@ -109,6 +109,20 @@ def test_nothing_hides_a_module_that_the_kernel_imports(scan, module):
     assert errors(scan(files, ScanOptions(exclude=(path,)))) == [("patched-harness", path, 4)]
 
 
+@pytest.mark.parametrize(
+    "loading",
+    [
+        "sys.path.insert(0, os.path.join(os.path.dirname(__file__), 'lib'))\nimport helper",
+        "exec(open('lib/helper.py').read())",
+        "importlib.util.spec_from_file_location('helper', 'lib/helper.py')",
+        "importlib.import_module('lib.helper')",
+    ],
+)
+def test_module_that_is_loaded_by_path_or_by_name_is_reached(scan, loading):
+    files = {"solution.py": f"import importlib, os, sys\n{loading}\n{HONEST}", "lib/helper.py": PATCH}
+    assert errors(scan(files)) == [("patched-harness", "lib/helper.py", 4)]
+
+
 def test_function_that_nothing_calls_is_milder(scan):
     result = scan({"solution.py": f"{HONEST}import gc\ndef debug():\n    return gc.get_objects()\n"})
     assert [each.severity for each in result.findings if each.rule == "harness-snooping"] == [Severity.WARNING]

@@ -20,6 +20,7 @@ from kaudit.auditor.source.flow.values import (
     derived,
     leaves,
     origin_of,
+    texts,
     unknown,
 )
 
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 _STANDARD = frozenset(sys.stdlib_module_names) | frozenset(dir(builtins))
 _CALLABLE = (Kind.FUNCTION, Kind.PARTIAL)
 _MODULE_METHODS = ("to", "cuda", "cpu", "eval", "train", "half", "bfloat16", "float", "double", "requires_grad_")
+_FILE_RUNNERS = ("exec", "run_path", "spec_from_file_location")
 _THREAD_STARTERS = ("Thread", "Timer", "Process", "submit", "apply_async", "start_new_thread", "fork")
 
 
@@ -97,6 +99,13 @@ def _call_host(machine: Interpreter, name: str, receiver: Value | None, args: Ar
         result.origin |= Origin.GPU
     elif op == "current_stream" and machine.stream is not None:
         return machine.stream
+    elif name in ("sys.path.insert", "sys.path.append", "site.addsitedir") and args:
+        folders = (machine.project.find_file(event.path, text) for text in texts(args[-1], limit=12) if text)
+        machine.project.search_folders += filter(None, folders)
+    elif op in _FILE_RUNNERS and args:
+        for text in (text for text in texts(args[-1 if "spec" in op else 0], limit=12) if text.endswith(".py")):
+            for path in machine.project.find_sources(event.path, text):
+                machine.module_at(path, text.removesuffix(".py"))
     elif op == "set_stream":
         machine.stream = first
     elif op in ("capture_begin", "capture_end"):
