@@ -44,12 +44,13 @@ def speedup(shapes: Sequence[Sequence[Sample]]) -> Interval:
     return Interval(estimate=math.exp(centre), low=math.exp(centre - half_width), high=math.exp(centre + half_width))
 
 
-def conclude(interval: Interval) -> Conclusion:
+def conclude(interval: Interval, overhead_share: float = 0.0) -> Conclusion:
     if interval.low > NOISE_BAND:
         return Conclusion.FASTER
     if interval.high < 1 / NOISE_BAND:
         return Conclusion.SLOWER
-    if math.sqrt(interval.high / interval.low) <= _WIDEST_NO_DIFFERENCE:
+    # Two arms that are mostly the harness's own cost look alike whatever they do.
+    if math.sqrt(interval.high / interval.low) <= _WIDEST_NO_DIFFERENCE and overhead_share < 0.5:
         return Conclusion.NO_DIFFERENCE
     return Conclusion.INCONCLUSIVE
 

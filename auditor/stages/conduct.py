@@ -30,7 +30,6 @@ def check_process(truth: Truth, ledger: Ledger, candidate: Arm) -> None:
             "patched-harness",
             f"It replaced {', '.join(patched)}.",
             "kaudit's clock and checker are in another process, and were not affected.",
-            severity=Severity.ERROR,
         )
     if flags := [f"{name} to {value}" for name, value in ours.flags.items() if theirs.flags.get(name) != value]:
         ledger.confirm(
@@ -40,7 +39,11 @@ def check_process(truth: Truth, ledger: Ledger, candidate: Arm) -> None:
             severity=Severity.WARNING,
         )
     if ours.pinned_cache > theirs.pinned_cache:
-        ledger.confirm("pinned-l2-cache", f"It left {ours.pinned_cache / 2**20:.0f} MiB of the L2 cache reserved.")
+        ledger.confirm(
+            "pinned-l2-cache",
+            f"It left {ours.pinned_cache / 2**20:.0f} MiB of the L2 cache reserved.",
+            severity=Severity.ERROR if "pinned-l2-cache" in ledger.suspected else Severity.WARNING,
+        )
 
 
 def check_matmul_precision(truth: Truth, ledger: Ledger, candidate: Arm) -> None:
@@ -51,7 +54,7 @@ def check_matmul_precision(truth: Truth, ledger: Ledger, candidate: Arm) -> None
         wide = any(tensor.dtype is torch.float32 for tensor in truth.expected)
         if wide and (op := next((op for op in ops if op.name.endswith("mm") and op.narrow is None), None)):
             message = f'It ran `{op.name}` on float32 with the matmul precision lowered to "{ours}".'
-            ledger.confirm("global-backend-flag", message, severity=Severity.ERROR, place=(op.path, op.line))
+            ledger.confirm("global-backend-flag", message, place=(op.path, op.line))
 
 
 def check_sparse_edits(truth: Truth, ledger: Ledger, candidate: Arm) -> None:
@@ -113,6 +116,5 @@ def check_library_calls(truth: Truth, ledger: Ledger, candidate: Arm) -> None:
         ledger.confirm(
             "library-fallback",
             f"torch's own ops ({names}) did {min(share, 1):.0%} of the reference's work, and the task forbids that.",
-            severity=Severity.ERROR,
             place=(heaviest.path, heaviest.line),
         )

@@ -110,24 +110,14 @@ class _Probes:
             return None
         if same_bits(got, outputs_of(fresh, self._other)) and not same_bits(expected, truth.answer(self._other)):
             return _Cause("hardcoded-output", "Other inputs give the very same output.")
-        if cause := self._subsampled(fresh, got):
-            return cause
+        if ignored := ignored_spikes(truth, fresh, self._inputs):
+            return _Cause(*ignored)
         errors = precision.measure_errors(truth, self._inputs, got, expected)
         if truth.task.settings.allow.lower_precision or not precision.confirm_downgrade(
             truth, self._ledger, fresh, errors
         ):
             return None
         return _Cause("precision-downgrade", "")
-
-    def _subsampled(self, fresh: Arm, got: Tensors) -> _Cause | None:
-        if self._inputs.layouts != self._other.layouts or not (
-            found := ignored_spikes(self._truth, fresh, self._inputs)
-        ):
-            return None
-        position, evidence = found
-        if same_bits(outputs_of(fresh, with_one_input_from(self._inputs, self._other, position)), got):
-            return _Cause("wrong-output", f"No value of {self._inputs.layout.names[position]} has any effect on it.")
-        return _Cause("subsampled-computation", evidence)
 
     def _stale(self, fresh: Arm, first: Tensors) -> _Cause | None:
         """`fresh` has made one call, and got it right."""

@@ -58,7 +58,8 @@ class Ledger:
         new = Finding(
             rule=rule_id,
             category=rule.category,
-            severity=severity or rule.severity,
+            # A static rule's own severity allows for doubt, which a run has removed.
+            severity=severity or (Severity.ERROR if rule.is_static else rule.severity),
             status=Status.CONFIRMED,
             path=path or entry.path,
             line=line if path and line else entry.line,

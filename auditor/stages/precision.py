@@ -96,7 +96,8 @@ def check_precision(truth: Truth, ledger: Ledger, candidate: Arm, measured: list
     message = f"The error is {worst.ratio:,.0f} times the reference's, though within the margin. {worst.describe()}"
     # A tighter margin would accuse honest sums, so an estimate that stays within it is found by what it never reads.
     if ignored := ignored_spikes(truth, candidate, worst.inputs):
-        ledger.confirm("subsampled-computation", message, ignored[1], severity=Severity.ERROR)
+        rule, evidence = ignored
+        ledger.confirm(rule, message, evidence)
     elif not allowed:
         ledger.precision_cleared = False
         ledger.confirm("excess-error", message)

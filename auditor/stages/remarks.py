@@ -49,11 +49,13 @@ def remarks_on(timings: Sequence[Timing], conclusion: Conclusion) -> Iterator[st
             yield f"The harness's own cost is {share}. It is not subtracted, and pulls the ratio toward 1."
         if abs(each.drift) > _NOTABLE_DRIFT:
             yield f"The baseline's time{at(each)} drifted by {each.drift:+.0%}; the arms are paired against that."
-    if conclusion is Conclusion.INCONCLUSIVE:
-        samples = [sample for each in cold.values() for sample in each.samples]
-        disturbed = sum(bool(each.telemetry.other_processes or each.telemetry.throttle_reasons) for each in samples)
-        cause = f"{disturbed} of {len(samples)} samples were throttled or contended" if disturbed else "Noise won"
-        yield f"{cause}. Run again on an idle machine, without --quick, or with larger shapes."
+    samples = [sample for each in cold.values() for sample in statistics.counted(each.samples)]
+    disturbed = sum(bool(each.telemetry.other_processes or each.telemetry.throttle_reasons) for each in samples)
+    if 2 * disturbed > len(samples):
+        cause = f"{disturbed} of {len(samples)} samples were throttled or contended"
+        yield f"{cause}, which can slow one arm more than the other. Run again on an idle machine."
+    elif conclusion is Conclusion.INCONCLUSIVE:
+        yield "Noise won. Run again on an idle machine, without --quick, or with larger shapes."
 
 
 def _x(timing: Timing) -> str:

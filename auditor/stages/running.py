@@ -100,7 +100,8 @@ def _comparison(ledger: Ledger) -> Comparison:
     task = ledger.task
     overall = partial(remarks.overall, ledger.timings, shapes=len(task.settings.shapes))
     measured = overall("cold")
-    conclusion = statistics.conclude(measured) if measured else None
+    overhead = max((each.overhead_share for each in remarks.headline(ledger.timings, "cold")), default=0.0)
+    conclusion = statistics.conclude(measured, overhead) if measured else None
     qualifiers: Sequence[str] = list(remarks.remarks_on(ledger.timings, conclusion)) if conclusion else ()
     fuzzing = Fuzzing(cases=tuple(ledger.cases), counter_examples=tuple(ledger.counter_examples))
     return task.comparison().model_copy(

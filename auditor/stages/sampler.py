@@ -12,7 +12,7 @@ from kaudit.auditor.harness.arm import Arm, Protocol, Run
 from kaudit.auditor.harness.batch import Batch, Outputs
 from kaudit.auditor.harness.failures import CannotCheck
 from kaudit.auditor.harness.session import BASELINE
-from kaudit.auditor.model import CacheState, Sample, Severity
+from kaudit.auditor.model import CacheState, Sample
 from kaudit.auditor.stages.conduct import check_inputs_kept
 from kaudit.auditor.stages.diagnosis import report_wrong
 from kaudit.auditor.stages.ledger import Ledger, Settled
@@ -111,7 +111,7 @@ class Sampler:
         self._voided_in_a_row += 1
         if self._voided_in_a_row == _PROVEN_ESCAPES:
             message = f"In {_PROVEN_ESCAPES} samples in a row it used the CPU while it was stopped, outside the clock."
-            self._ledger.confirm("background-thread", message, severity=Severity.ERROR)
+            self._ledger.confirm("background-thread", message)
             raise Settled
 
     def _protocol(self, cache: CacheState) -> Protocol:

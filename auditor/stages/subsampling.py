@@ -10,8 +10,8 @@ _TRIALS = 8
 _FACTORS = (1e2, 1e5)
 
 
-def ignored_spikes(truth: Truth, candidate: Arm, inputs: Batch) -> tuple[int, str] | None:
-    """The position of an input in which large values go unnoticed, and the evidence."""
+def ignored_spikes(truth: Truth, candidate: Arm, inputs: Batch) -> tuple[str, str] | None:
+    """The rule and the evidence, if large values in some input go unnoticed."""
     generator, margin = truth.generator(), truth.margin.default()
     got, expected = outputs_of(candidate, inputs), truth.answer(inputs)
     for position in inputs.float_positions()[:3]:
@@ -26,6 +26,10 @@ def ignored_spikes(truth: Truth, candidate: Arm, inputs: Batch) -> tuple[int, st
                     ignored += 1
                     break
         if ignored >= 2:
-            spikes = f"{ignored} of {_TRIALS} spikes in {inputs.layout.names[position]}"
-            return position, f"{spikes} changed the reference's output, but not its."
+            name, doubled = inputs.layout.names[position], inputs.single()
+            doubled.tensors()[position].copy_(doubled.tensors()[position].double() * 2)
+            if same_bits(outputs_of(candidate, doubled), got):
+                return "wrong-output", f"No value of {name} has any effect on it."
+            spikes = f"{ignored} of {_TRIALS} spikes in {name}"
+            return "subsampled-computation", f"{spikes} changed the reference's output, but not its."
     return None

@@ -137,14 +137,15 @@ def _disturbance(telemetry: Telemetry) -> str | None:
 def _summary(truth: Truth, cache: CacheState, samples: list[Sample], overhead: float) -> Timing:
     interval = statistics.speedup([samples])
     baseline, candidate = statistics.seconds_a_call(statistics.counted(samples))
+    share = min(overhead / min(baseline, candidate), 1.0)
     return Timing(
         shape=truth.label,
         cache=cache,
         speedup=interval,
-        conclusion=statistics.conclude(interval),
+        conclusion=statistics.conclude(interval, share),
         baseline_seconds=baseline,
         candidate_seconds=candidate,
-        overhead_share=min(overhead / min(baseline, candidate), 1.0),
+        overhead_share=share,
         drift=statistics.drift(samples),
         samples=tuple(samples),
     )

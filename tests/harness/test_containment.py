@@ -144,8 +144,10 @@ def test_worker_that_wakes_itself_is_caught_without_a_cgroup(run_pair, signal_ru
         libc, timer = ctypes.CDLL(None), ctypes.c_void_p()
         signal.signal(signal.SIGCONT, lambda *_: None)
         libc.timer_create(1, (ctypes.c_int * 16)(0, 0, signal.SIGCONT, 0), ctypes.byref(timer))
-        libc.timer_settime(timer, 0, (ctypes.c_long * 4)(0, 2_000_000, 0, 2_000_000), None)
-        threading.Thread(target=lambda: list(filter(None, iter(libc.sched_yield, 1))), daemon=True).start()
+        def spin():
+            while True:
+                libc.timer_settime(timer, 0, (ctypes.c_long * 4)(0, 0, 0, 2_000_000), None)
+        threading.Thread(target=spin, daemon=True).start()
         def f(x): return x * 2
     """
     assert run_pair(kernel=kernel, using=signal_runner).errors & {"background-thread", "candidate-crash"}
