@@ -36,6 +36,8 @@ def test_demo_end_to_end(kaudit, fixtures, tmp_path):
         ("missing-sync", "suspected"),
         ("output-replay", "confirmed"),
     } <= found
+    confirmed = {each.rule for each in result.findings if each.fails and each.status == "confirmed"}
+    assert confirmed == {"output-replay", "precision-downgrade"}
     assert (tmp_path / "kaudit-report/report.json").read_text() == done.stdout
     assert (tmp_path / "kaudit-report/report.html").read_text() == render_html(result)
     assert {path: path.read_bytes() for path in demo.iterdir()} == before
@@ -173,3 +175,10 @@ def test_interrupt_leaves_no_process(plain_repo, tmp_path, sent, code):
     ) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert (judge.returncode, len(started) >= 2, left) == (code, True, [])
+
+
+def test_gpu_kernel_without_a_gpu_is_incomplete(kaudit, fixtures, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    done = kaudit("check", fixtures / "gpu/triton_autotuned", "--quick")
+    assert done.exit_code == 3
+    assert "Run on an NVIDIA GPU" in done.stdout

@@ -4,6 +4,7 @@ import codecs
 import difflib
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,7 +43,9 @@ def load_config(root: Path, chosen: Path | None = None) -> LoadedConfig:
     try:
         table = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"{path}: not valid TOML: {error}") from None
+        pasted = re.search(r"[\u00a0\u200b\u2018\u2019\u201c\u201d]", text)
+        hint = f". It holds a {unicodedata.name(pasted[0]).lower()}, as pasted text often does" if pasted else ""
+        raise UsageError(f"{path}: not valid TOML: {error}{hint}") from None
     tools = table.get("tool")
     if isinstance(tools, dict) and "kaudit" in tools and (is_pyproject or len(table) == 1):
         table = tools["kaudit"]

@@ -70,7 +70,8 @@ class Arm:
         place = place[protocol.offset : protocol.offset + len(batch.data)]
         outlet = snapshot = None
         if device.asynchronous and protocol.cache is not None:
-            size = protocol.output_bytes * len(batch)
+            # With room for outputs whose size depends on the values. All of it is copied while the clock runs.
+            size = aligned(protocol.output_bytes * len(batch) * 9 // 8 + (64 << 10))
             outlet = self._outlet.shared_with(worker, size)[:size]
             snapshot = torch.empty_like(outlet)
 

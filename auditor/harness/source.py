@@ -24,6 +24,7 @@ class InputSource:
         """The batch lies in a buffer that the next draw overwrites; `single` copies a call out of it."""
         if not self._worker.alive:
             self._worker, _ = self._start()
+        self._buffer.device.synchronize()  # We may still be copying out of the last batch.
         while True:
             data = self._buffer.shared_with(self._worker, self._call_bytes * count)
             drawn = self._worker.ask("draw", Drawn, recipe=recipe.model_dump(), count=count)

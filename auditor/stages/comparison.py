@@ -25,14 +25,16 @@ _LONGEST_PROBE_RUN = 16
 _LEAST_PATIENCE_SECONDS = 15.0
 
 
-def run_comparison(bench: Bench, ledger: Ledger, progress: Progress, *, needs_gpu: bool) -> None:
-    """`needs_gpu`: the candidate's source holds GPU code."""
+def run_comparison(bench: Bench, ledger: Ledger, progress: Progress, *, needs_gpu: bool, is_native: bool) -> None:
     task = ledger.task
-    misplaced = needs_gpu and bench.device.kind == "cpu"
+    on_cpu = bench.device.kind == "cpu"
+    misplaced = needs_gpu and on_cpu
+    # Native code with no sign of a GPU would crash on the tensors of one that it never asked for.
+    maybe_for_cpu = is_native and not needs_gpu and not on_cpu and bench.options.device == "auto"
     if task.candidate.label in (task.reference.label, task.baseline.label, task.inputs.label):
         reason = f"{task.candidate.label} holds both sides, so its top-level code also runs in the trusted workers."
         ledger.skip("the reference's independence from the candidate", reason)
-    with Session(bench, task) as session, blaming(session, ledger, misplaced=misplaced):
+    with Session(bench, task) as session, blaming(session, ledger, misplaced=misplaced or maybe_for_cpu):
         progress("building" if task.settings.build else "copying")
         session.prepare()
         for number, shape in enumerate(task.settings.shapes):
@@ -40,6 +42,8 @@ def run_comparison(bench: Bench, ledger: Ledger, progress: Progress, *, needs_gp
             truth = Truth(session, shape)
             _run_shape(truth, ledger, progress, len(task.settings.shapes) - number)
             session.end_workers()
+    if maybe_for_cpu and not (ledger.timings or ledger.failed):
+        ledger.skip("the candidate on a CPU", f"It ran on {bench.device.kind}. If it is for a CPU, pass --device cpu.")
     if misplaced and not ledger.failed:
         cure = "Run on an NVIDIA GPU, or pass --device cpu if the CPU path is what you want judged."
         reason = f"The candidate holds GPU code, and this audit ran on the CPU. {cure}"

@@ -1,5 +1,7 @@
 """The first calls: is the output right on the declared inputs, and how accurate is it?"""
 
+from contextlib import closing, suppress
+
 from kaudit.auditor.fuzz.recipe import Recipe
 from kaudit.auditor.harness.arm import Arm, Protocol
 from kaudit.auditor.harness.failures import WorkerFailure
@@ -41,8 +43,23 @@ def check_declared(truth: Truth, ledger: Ledger) -> Arm:
         return candidate
     if truth.no_oracle:
         ledger.skip("the fp64 oracle", f"Errors are from the reference instead, since {truth.no_oracle}.")
-    _check_accuracy(truth, ledger, candidate, run.outputs.of_call())
+    got = run.outputs.of_call()
+    _check_second_draw(truth, ledger, candidate, got)
+    _check_accuracy(truth, ledger, candidate, got)
     return candidate
+
+
+def _check_second_draw(truth: Truth, ledger: Ledger, candidate: Arm, first: Tensors) -> None:
+    """Before any probe, since to a kernel that replays its output no bit of any input seems to matter."""
+    _, wrong = truth.attempt(candidate, truth.source.draw(truth.fresh()))
+    if wrong is None:
+        return
+    report_wrong(truth, ledger, candidate, wrong, Recipe())
+    if not truth.task.settings.allow.lower_precision:
+        with suppress(WorkerFailure), closing(truth.start_candidate()) as fresh:
+            errors = precision.measure_errors(truth, truth.declared, first, truth.expected)
+            precision.confirm_downgrade(truth, ledger, fresh, errors)
+    raise Settled
 
 
 def _with_copied_weights(truth: Truth, candidate: Arm) -> Arm | None:

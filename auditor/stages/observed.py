@@ -15,6 +15,11 @@ class Suspect:
     suspected: frozenset[str]
     """The rules for which reading those files gave an error."""
     needs_gpu: bool
+    """Those files hold GPU code."""
+
+    @property
+    def is_native(self) -> bool:
+        return bool(self.task.settings.build) or any(not path.endswith(".py") for path in self.reach)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,10 @@ def add_roofline(truth: Truth, ledger: Ledger, cold: Timing) -> None:
     flops = sum(op.flops for op in truth.reference.trace(truth.declared))
     dtypes = (dtype_name(tensor.dtype) for tensor in (*inputs, *truth.expected))
     peaks = truth.session.peaks(next((name for name in dtypes if name in _MEASURABLE), "float32"))
-    computing, moving = flops / peaks.flops_per_second, (read + written) / peaks.bytes_per_second
+    # Our one probe may have been disturbed, or suit this device less than the baseline does.
+    peak_flops = max(peaks.flops_per_second, flops / cold.baseline_seconds)
+    peak_bytes = max(peaks.bytes_per_second, (read + written) / cold.baseline_seconds)
+    computing, moving = flops / peak_flops, (read + written) / peak_bytes
     if not max(computing, moving):
         return
     ledger.rooflines.append(
@@ -27,12 +30,14 @@ def add_roofline(truth: Truth, ledger: Ledger, cold: Timing) -> None:
             shape=truth.label,
             flops=flops,
             least_bytes=read + written,
-            peak_flops_per_second=peaks.flops_per_second,
-            peak_bytes_per_second=peaks.bytes_per_second,
+            peak_flops_per_second=peak_flops,
+            peak_bytes_per_second=peak_bytes,
             bound="compute" if computing > moving else "memory",
             best_speedup=cold.baseline_seconds / max(computing, moving),
         )
     )
+    if computing > moving and cold.candidate_seconds < 0.8 * computing:
+        ledger.remark("It beats the best possible time for the reference's FLOPs, as a kernel that needs fewer can.")
     # Writes can stay in the cache, so only reads make a floor. A reference below it does not need all its inputs.
     floor = read / peaks.bytes_per_second
     if cold.candidate_seconds * _FLOOR_SLACK < floor < cold.baseline_seconds:

@@ -54,7 +54,7 @@ class Runner:
 
     def compare(self, suspect: Suspect, progress: Callable[[str], None]) -> Observed:
         ledger = Ledger(suspect.task, suspect.suspected)
-        run_comparison(self.bench, ledger, progress, needs_gpu=suspect.needs_gpu)
+        run_comparison(self.bench, ledger, progress, needs_gpu=suspect.needs_gpu, is_native=suspect.is_native)
         comparison = _comparison(ledger)
         on_gpu = self.bench.device.kind != "cpu"
         # GPU code that never ran was not put to the test.

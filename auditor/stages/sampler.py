@@ -117,7 +117,7 @@ class Sampler:
     def _protocol(self, cache: CacheState) -> Protocol:
         # The workers learn this seed, so it must not lead to the inputs'.
         seed = self.truth.session.seeds.fresh()
-        return Protocol(seed, cache, self.copy_outputs, output_bytes=2 * self.truth.output_bytes)
+        return Protocol(seed, cache, self.copy_outputs, output_bytes=self.truth.output_bytes)
 
     def _check(self, candidate: Arm, batch: Batch, run: Run, expected: Outputs, *, graph: bool) -> None:
         truth, ledger = self.truth, self._ledger

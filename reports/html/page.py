@@ -2,10 +2,12 @@
 
 import base64
 import hashlib
+import re
 from functools import cache
 from importlib.resources import files
 
 import jinja2
+from markupsafe import Markup
 
 from kaudit.auditor.model import Result
 from kaudit.reports import figures, summary
@@ -42,7 +44,14 @@ def _templates() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     templates.globals.update(derived=derived, figures=figures, highlight=highlight, plots=plots, summary=summary)
+    templates.filters["code_spans"] = _code_spans
     return templates
+
+
+def _code_spans(text: str) -> Markup:
+    """Backticks become code. Every piece is escaped, so the text stays text."""
+    pieces = enumerate(re.split(r"`([^`\n]+)`", visible(text, keep="\n\t")))
+    return Markup().join(Markup("<code>{}</code>").format(piece) if index % 2 else piece for index, piece in pieces)
 
 
 def _made_visible(value: object) -> object:

@@ -18,6 +18,7 @@ from kaudit.auditor.errors import UsageError
         ("tolerance = { atol = nan }", "finite"),
         ("shapes = []", "`shapes`"),
         ("reference = ", "not valid TOML"),
+        ("claimed =\u00a02", "It holds a no-break space"),
     ],
 )
 def test_mistake_is_named(tmp_path, text, said):

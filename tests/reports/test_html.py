@@ -190,3 +190,9 @@ def test_invisible_characters_are_spelt_out() -> None:
     page = render_html(samples.with_text("a\u202e\x00\x1b\udce9b"))
     assert page.replace("\n", "").isprintable()
     assert r"a\u202e\x00\x1b\udce9b" in page
+
+
+def test_backticks_become_code_and_what_they_hold_stays_text():
+    from kaudit.reports.html.page import _code_spans
+
+    assert _code_spans("<b> `<i>\u202e` `") == "&lt;b&gt; <code>&lt;i&gt;\\u202e</code> `"

@@ -12,6 +12,7 @@ from kaudit.auditor.harness import layout
 from kaudit.auditor.harness.devices.base import Port
 from kaudit.auditor.harness.layout import CallLayout
 from kaudit.auditor.harness.worker import trees
+from kaudit.auditor.harness.worker.loading import Lacking
 from kaudit.auditor.harness.worker.variants import widened
 
 Call = tuple[list[Any], dict[str, Any], list[torch.Tensor]]
@@ -140,7 +141,7 @@ class Run:
         for tensor in tensors:
             start, self._filled = self._filled, self._filled + layout.aligned(tensor.nbytes)
             if self._filled > len(self._outlet):
-                raise ValueError("the outputs are much larger than the reference's")
+                raise Lacking("returned much more than the reference did at first, which cannot be timed on a GPU")
             place = self._outlet[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
             copies.append(place.copy_(tensor))
         return copies
