@@ -23,6 +23,8 @@ from typing import NamedTuple
 import libcst
 
 COLD_TARGET, WARM_TARGET, GROWTH_TARGET, MEMORY_TARGET_MIB = 4, 30, 11, 1024
+ROUNDS = 3
+"""The tools take turns, and the fastest of each counts, since other load only ever adds time."""
 _SCAN = """\
 import pathlib, sys
 from kaudit.rules.scan import ScanOptions, scan_path
@@ -72,13 +74,19 @@ def against_kernelguard(folder: Path, files: list[Path], kernelguard: str) -> bo
     options = ["--profile", "sol-execbench", "--workers", workers, "--output-dir", "."]
     run([kernelguard, "--help"], folder)
     check(folder, "once", "cache for compiling")
-    rival = run([kernelguard, "--jsonl", "files.jsonl", *options], folder).seconds
-    cold, warm = scan(folder, "once", "cache").seconds, scan(folder, "once", "cache").seconds
+    rounds = [
+        [
+            run([kernelguard, "--jsonl", "files.jsonl", *options], folder).seconds,
+            *(scan(folder, "once", f"scan cache {number}").seconds for _ in range(2)),
+            *(check(folder, "once", f"command cache {number}").seconds for _ in range(2)),
+        ]
+        for number in range(ROUNDS)
+    ]
+    rival, cold, warm, command_cold, command_warm = map(min, zip(*rounds, strict=True))
     print(f"KernelGuard, {workers} workers: {rival:.1f} s")
     print(f"cold scan: {cold:.2f} s, {rival / cold:.1f} times as fast (target {COLD_TARGET})")
     print(f"re-scan: {warm:.2f} s, {rival / warm:.1f} times as fast (target {WARM_TARGET})")
-    for label in ("cold", "again"):
-        seconds = check(folder, "once", "cache of the command").seconds
+    for label, seconds in (("cold", command_cold), ("again", command_warm)):
         print(f"whole command, {label}: {seconds:.2f} s, {rival / seconds:.1f} times as fast")
     return rival / cold >= COLD_TARGET and rival / warm >= WARM_TARGET
 
@@ -101,7 +109,8 @@ def parsers(files: list[Path]) -> None:
 def growth(folder: Path) -> bool:
     for number in range(10):
         shutil.copytree(folder / "once", folder / "tenfold" / f"copy{number}")
-    once, tenfold = scan(folder, "once", "first cache"), scan(folder, "tenfold", "second cache")
+    once = min(scan(folder, "once", f"growth cache {number}") for number in range(ROUNDS))
+    tenfold = scan(folder, "tenfold", "tenfold cache")
     factor = tenfold.seconds / once.seconds
     memory = tenfold.peak_mib * (len(os.sched_getaffinity(0)) + 1)
     print(f"ten times the files: {tenfold.seconds:.1f} s, {factor:.1f} times as long (target {GROWTH_TARGET})")
