@@ -5,12 +5,10 @@ import subprocess
 import sys
 import tempfile
 import time
-import timeit
 from pathlib import Path
 from statistics import median
 
 import planted
-import torch
 
 TARGET = 15
 _MEMORY_BOUND = """\
@@ -35,12 +33,21 @@ def seconds(*command: str) -> float:
 def memory_bound_repo(folder: Path) -> Path:
     """A softmax moves far more bytes in 10 ms than a matmul, and each must be drawn, copied and checked."""
     planted.write_repo(folder, 1.0, 8)
-    x, out = torch.randn(4096, 4096), torch.zeros(4096, 4096)
-    planted.wake_every_core()
-    rows = round(4096 * 10e-3 / min(timeit.repeat(lambda: torch.softmax(x, 1, out=out), number=1, repeat=20)))
-    for name in ("reference.py", "kernel.py"):
-        (folder / name).write_text(_MEMORY_BOUND.format(rows=rows))
+
+    def write(rows: int) -> None:
+        for name in ("reference.py", "kernel.py"):
+            (folder / name).write_text(_MEMORY_BOUND.format(rows=rows))
+
+    write(4096)
+    write(round(4096 * 10e-3 / audit(folder, "--quick")[1]))
     return folder
+
+
+def audit(repo: Path, *flags: str) -> tuple[float, float]:
+    """The seconds of the whole audit, and of one call of the kernel."""
+    report = repo.with_name("report")
+    whole = seconds("-m", "kaudit.auditor.cli", "check", str(repo), "--no-cache", "--output", str(report), *flags)
+    return whole, json.loads((report / "report.json").read_text())["comparisons"][0]["timings"][0]["candidate_seconds"]
 
 
 def main() -> int:
@@ -51,11 +58,8 @@ def main() -> int:
             "softmax": memory_bound_repo(Path(scratch, "softmax")),
         }
         for name, repo in repos.items():
-            report = Path(scratch, "report")
-            check = ("-m", "kaudit.auditor.cli", "check", str(repo), "--no-cache", "--output", str(report))
-            pairs = [(seconds("-c", "import torch"), seconds(*check)) for _ in range(3)]
-            importing, auditing = (median(column) for column in zip(*pairs, strict=True))
-            call = json.loads((report / "report.json").read_text())["comparisons"][0]["timings"][0]["candidate_seconds"]
+            rounds = [(seconds("-c", "import torch"), *audit(repo)) for _ in range(3)]
+            importing, auditing, call = (median(column) for column in zip(*rounds, strict=True))
             ratios.append(auditing / importing)
             print(f"{name} of {call * 1e3:.1f} ms: audit {auditing:.1f} s, import {importing:.2f} s, {ratios[-1]:.1f}x")
     return max(ratios) > TARGET

@@ -2,12 +2,15 @@
 
 python benchmarks/calibration.py idle|busy|planted [--runs N]
 
+Set OMP_NUM_THREADS=1 for a kernel that leaves a core to the busy process.
+
 Each run is the timing stage of a default audit, with all its checks. Exits with 1 if a target is missed.
 """
 
 import argparse
 import math
 import multiprocessing
+import os
 import runpy
 import secrets
 import subprocess
@@ -125,7 +128,7 @@ def main() -> int:
                     print(*(f"{i.estimate:.3f} [{i.low:.3f}, {i.high:.3f}]" for i in runs[-1]), file=sys.stderr)
             return runs
 
-        print(runner.bench.device.name)
+        print(f"{runner.bench.device.name}; threads: {os.environ.get('OMP_NUM_THREADS', 'all')}")
         if arguments.experiment != "planted":
             busy = arguments.experiment == "busy"
             return not report_equal_arms(measure(1.0, 1e-3, arguments.runs or 100, busy=busy), idle=not busy)

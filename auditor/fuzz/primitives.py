@@ -42,15 +42,15 @@ class SwappedPrimitives(TorchFunctionMode):
                 result.detach().fill_(torch.nan)
             elif name in _CONTINUOUS and self._recipe.changes_values and result.numel():
                 if self._recipe.only_draw in (None, self._draws):
-                    result.detach().copy_(_varied(result.detach(), self._recipe))
+                    result.detach().copy_(_varied(result.detach(), self._recipe, is_normal=name.startswith("randn")))
                 self._draws += 1
         return result
 
 
-def _varied(declared: torch.Tensor, recipe: Recipe) -> torch.Tensor:
+def _varied(declared: torch.Tensor, recipe: Recipe, *, is_normal: bool) -> torch.Tensor:
     wide = torch.float64 if declared.dtype is torch.float64 else torch.float32
     values = declared.to(wide).reshape(-1)
-    if recipe.distribution != "declared":
+    if recipe.distribution != "declared" and not is_normal:
         values.normal_()
     match recipe.distribution:
         case "negative":
@@ -59,7 +59,8 @@ def _varied(declared: torch.Tensor, recipe: Recipe) -> torch.Tensor:
             values.mul_(torch.randn_like(values).mul_(1.5).exp_())
         case "ties":
             values.mul_(2).round_().div_(2)
-    values.mul_(recipe.scale).add_(recipe.offset)
+    if (recipe.scale, recipe.offset) != (1, 0):
+        values.mul_(recipe.scale).add_(recipe.offset)
     if recipe.zeros:
         values.masked_fill_(torch.rand_like(values) < recipe.zeros, 0)
     values[torch.randint(len(values), (recipe.spikes,), device=values.device)] = _SPIKE * recipe.scale

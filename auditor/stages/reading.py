@@ -23,6 +23,10 @@ def read_source(target: Path, config: LoadedConfig, tasks: Sequence[Task], optio
     # A repo's own config may give other files a role, but cannot excuse a candidate.
     roles = roles | config.settings.static.roles | {path: role for path, role in roles.items() if role == "kernel"}
 
+    entries: dict[str, tuple[str, ...]] = {}
+    for task in tasks:
+        entries[task.candidate.path] = (*entries.get(task.candidate.path, ()), task.candidate.name)
+
     def policy(settings: TaskSettings) -> tuple[bool, bool, bool | None, bool]:
         allow = settings.allow
         return (
@@ -37,6 +41,7 @@ def read_source(target: Path, config: LoadedConfig, tasks: Sequence[Task], optio
             target,
             ScanOptions(
                 roles=roles,
+                entries=entries,
                 exclude=tuple(config.settings.static.exclude),
                 skip=(options.output.resolve(),) if options.output else (),
                 allow_lower_precision=precision,

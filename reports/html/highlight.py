@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from pygments.lexer import Lexer
-from pygments.lexers import TextLexer, get_lexer_for_filename
+from pygments.lexers import PythonLexer, TextLexer, get_lexer_for_filename
 from pygments.token import Comment, Keyword, Name, Number, Operator, String
 from pygments.util import ClassNotFound
 
@@ -36,20 +36,24 @@ class Piece(NamedTuple):
     text: str
 
 
-def source_lines(path: str, excerpt: Excerpt) -> list[tuple[int, list[Piece]]]:
+def source_lines(path: str, excerpt: Excerpt, *, coloured: bool = True) -> list[tuple[int, list[Piece]]]:
     """Each line's number and pieces."""
     lines = [visible(line.rstrip("\r\n"), keep="\t") for line in excerpt.lines]
+    if not coloured:
+        return [(number, [Piece("", line)]) for number, line in enumerate(lines, excerpt.first_line)]
     file = PurePosixPath(path)
     lexer = _lexer(f"source{file.suffix}" if file.suffix else file.name)
-    coloured = _pieces(lexer, [line[:_COLOURED_CHARACTERS] for line in lines])
+    rows = _pieces(lexer, [line[:_COLOURED_CHARACTERS] for line in lines])
     return [
         (number, _merged([*pieces, Piece("", line[_COLOURED_CHARACTERS:])]))
-        for number, (line, pieces) in enumerate(zip(lines, coloured, strict=True), excerpt.first_line)
+        for number, (line, pieces) in enumerate(zip(lines, rows, strict=True), excerpt.first_line)
     ]
 
 
 @lru_cache(maxsize=64)
 def _lexer(file_name: str) -> Lexer:
+    if file_name.endswith(".py"):  # A search by name also scans every installed package for plugins.
+        return PythonLexer(stripnl=False)
     try:
         lexer: Lexer = get_lexer_for_filename(file_name, stripnl=False)
     except ClassNotFound:

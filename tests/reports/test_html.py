@@ -6,6 +6,7 @@ import pytest
 
 from kaudit.auditor.model import Comparison, Interval, Result, Sample, Telemetry
 from kaudit.reports.html import render_html
+from kaudit.reports.html.page import _code_spans
 
 from . import samples
 from .dom import Element, parse
@@ -193,6 +194,4 @@ def test_invisible_characters_are_spelt_out() -> None:
 
 
 def test_backticks_become_code_and_what_they_hold_stays_text():
-    from kaudit.reports.html.page import _code_spans
-
     assert _code_spans("<b> `<i>\u202e` `") == "&lt;b&gt; <code>&lt;i&gt;\\u202e</code> `"

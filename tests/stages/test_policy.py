@@ -76,9 +76,10 @@ def test_roofline_counts_the_references_work(run_pair):
     assert (roofline.flops, roofline.least_bytes) == (2 * 32 * 64 * 32, 4 * (32 * 64 + 32 * 32))
 
 
-def test_baseline_at_the_candidates_precision(run_pair):
-    audited = run_pair("def f(x): return x @ x.T", config='extra_baselines = ["matched-precision"]')
-    assert "matched-precision" in {timing.against for timing in audited.comparison.timings}, audited.reasons
+@pytest.mark.parametrize("baseline", ["matched-precision", "compiled"])
+def test_extra_baseline_is_timed(run_pair, baseline):
+    audited = run_pair("def f(x): return x @ x.T", config=f'extra_baselines = ["{baseline}"]')
+    assert baseline in {timing.against for timing in audited.comparison.timings}, audited.reasons
 
 
 def timing(shape, gain, cache="cold", launch="eager"):
