@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -163,7 +164,9 @@ def test_interrupt_leaves_no_process(plain_repo, tmp_path, sent, code):
         "check",
         plain_repo(kernel="def f(x): time.sleep(999)"),
     ]
-    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as judge:
+    # A shell starts background jobs with Ctrl-C ignored, and children inherit that.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as judge:
         next(line for line in judge.stderr if "checking outputs" in line)
         time.sleep(1)
         started = descendants(judge.pid)
