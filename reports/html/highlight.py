@@ -52,10 +52,10 @@ def source_lines(path: str, excerpt: Excerpt, *, coloured: bool = True) -> list[
 
 @lru_cache(maxsize=64)
 def _lexer(file_name: str) -> Lexer:
-    if file_name.endswith(".py"):  # A search by name also scans every installed package for plugins.
-        return PythonLexer(stripnl=False)
     try:
-        lexer: Lexer = get_lexer_for_filename(file_name, stripnl=False)
+        # A search by name also scans every installed package for plugins.
+        is_python = file_name.endswith(".py")
+        lexer: Lexer = PythonLexer(stripnl=False) if is_python else get_lexer_for_filename(file_name, stripnl=False)
     except ClassNotFound:
         lexer = TextLexer(stripnl=False)
     return lexer
