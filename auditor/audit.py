@@ -4,7 +4,7 @@ import platform
 import secrets
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -19,14 +19,12 @@ from kaudit.auditor.model import Environment, NotChecked, Result
 from kaudit.auditor.options import Options
 from kaudit.auditor.stages import reading
 from kaudit.auditor.stages.excerpts import with_context
-from kaudit.auditor.stages.observed import Observed, Suspect
+from kaudit.auditor.stages.observed import Observed, Progress, Suspect
 from kaudit.auditor.tasks.discovery import NOTHING_TO_AUDIT, discover
 from kaudit.auditor.tasks.task import Task
 
 if TYPE_CHECKING:
     from kaudit.auditor.stages.running import Runner
-
-Progress = Callable[[str], None]
 
 _NOTHING_TO_READ = NotChecked(
     check="reading the source", reason="There is no Python, C++, CUDA or notebook file to read.", required=True

@@ -16,6 +16,7 @@ from kaudit.auditor.harness.recycling import scratch_bytes
 from kaudit.auditor.harness.remote_memory import read_regions
 from kaudit.auditor.harness.shared import GrowingBuffer, require_memory
 from kaudit.auditor.model import CacheState
+from kaudit.auditor.numerics.distance import same_bits
 
 Mode = Literal["dry", "graph", "poison", "trace"]
 _IDLE_SECONDS = 0.25
@@ -173,7 +174,7 @@ class Arm:
 
 def _changed_inputs(batch: Batch, now: torch.Tensor) -> frozenset[str]:
     before, after = batch.data.view(torch.int64), now.view(torch.int64)
-    if not batch.layout.outputs and torch.equal(before, after):
+    if not batch.layout.outputs and same_bits([before], [after]):
         return frozenset()
     changed: set[str] = set()
     for index, offset in batch.calls:
@@ -181,7 +182,7 @@ def _changed_inputs(batch: Batch, now: torch.Tensor) -> frozenset[str]:
         writable = {layout.tensors[position].storage for position in layout.outputs}
         for storage, (start, size) in enumerate(layout.storages):
             words = slice((offset + start) // 8, (offset + start + size + 7) // 8)
-            if storage not in writable and not torch.equal(before[words], after[words]):
+            if storage not in writable and not same_bits([before[words]], [after[words]]):
                 tensors = zip(layout.names, layout.tensors, strict=True)
                 changed.update(name for name, tensor in tensors if tensor.storage == storage)
     return frozenset(changed)

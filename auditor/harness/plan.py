@@ -6,7 +6,10 @@ from dataclasses import dataclass
 RUN_SECONDS = 0.02
 """In the faster arm. Waking a worker costs a few hundred microseconds, and nothing is subtracted."""
 MOST_CALLS = 2048
-_LONGEST_RUN_SECONDS = 0.3
+LARGE_GAIN = 3.0
+"""A run's fixed cost pulls a large ratio down the most, so from this gain on runs are longer."""
+LARGE_GAIN_POOLS = 3
+_LONGEST_RUN_SECONDS = 0.35
 _UNBEARABLE_RUN_SECONDS = 2.0
 COSTLY_SAMPLE_SECONDS = 0.1
 _TIMING_SECONDS = 8.0
@@ -31,10 +34,11 @@ class Plan:
         return 0 if not self.hot_calls else 4 if self.samples > _USUAL_FEWEST_SAMPLES else 2
 
 
-def run_length(baseline_seconds: float, candidate_seconds: float, most: int) -> int:
+def run_length(baseline_seconds: float, candidate_seconds: float, most: int, *, longer: bool = False) -> int:
     """Calls in a run. A quick candidate makes runs longer; a stalling one has to be very slow to make them shorter."""
     for_baseline = math.ceil(RUN_SECONDS / baseline_seconds)
-    for_candidate = min(math.ceil(RUN_SECONDS / candidate_seconds), int(_LONGEST_RUN_SECONDS / baseline_seconds))
+    wanted = RUN_SECONDS * (2 if longer else 1)
+    for_candidate = min(math.ceil(wanted / candidate_seconds), int(_LONGEST_RUN_SECONDS / baseline_seconds))
     bearable = int(_UNBEARABLE_RUN_SECONDS / candidate_seconds)
     return max(min(max(for_baseline, for_candidate), bearable, most, MOST_CALLS), 1)
 

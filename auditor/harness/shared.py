@@ -33,6 +33,7 @@ class GrowingBuffer:
             previous, stale = self._buffer, self._attached
             self._buffer, self._attached = self.device.allocate(size), []
         buffer = self._buffer
+        self._attached = [each for each in self._attached if each.alive]
         try:
             # CUDA forbids freeing memory that another process still maps, so every worker moves now.
             for each in (*stale, worker):
@@ -44,6 +45,11 @@ class GrowingBuffer:
             if previous is not None:
                 previous.release()
         return buffer.data
+
+    def discard(self) -> None:
+        """Only for a buffer that no timed call reads, since its pages must be faulted in again."""
+        if self._buffer is not None:
+            self._buffer.discard()
 
     def close(self) -> None:
         if self._buffer is not None:

@@ -36,4 +36,7 @@ class InputSource:
                 return Batch(drawn.layouts, tuple(zip(drawn.calls, offsets, strict=False)), data[: offsets[-1]])
 
     def one(self, recipe: Recipe) -> Batch:
-        return self.draw(recipe).single()
+        copy = self.draw(recipe).single()
+        if len(copy.data) > self._buffer.device.pool_bytes:
+            self._buffer.discard()
+        return copy

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, median, stdev
 
 from scipy.special import stdtrit
@@ -12,35 +12,47 @@ from kaudit.auditor.model import Conclusion, Interval, Sample
 NOISE_BAND = 1.02
 """An interval must clear this ratio as a whole before we say "faster"."""
 _WIDEST_NO_DIFFERENCE = 1.10
-_TRIMMED_SHARE = 0.25
 
 
 def counted(samples: Iterable[Sample]) -> list[Sample]:
     return [sample for sample in samples if sample.excluded is None]
 
 
-def pair_estimates(samples: Iterable[Sample]) -> list[float]:
-    """One log ratio for each pair of workers, since samples from one process are not independent."""
-    ratios: dict[int, list[float]] = defaultdict(list)
-    for sample in counted(samples):
-        ratios[sample.worker_pair].append(math.log(sample.baseline_seconds / sample.candidate_seconds))
-    return [_trimmed_mean(values) for values in ratios.values()]
-
-
-def _trimmed_mean(values: list[float]) -> float:
-    cut = int(len(values) * _TRIMMED_SHARE)
-    return fmean(sorted(values)[cut : len(values) - cut])
-
-
 def speedup(shapes: Sequence[Sequence[Sample]]) -> Interval:
     """The geometric mean over the shapes, losing ones included, with a 95% Welch interval."""
-    estimates = [pair_estimates(samples) for samples in shapes]
+    undisturbed, in_total = (
+        _interval([_pair_estimates(samples, centre) for samples in shapes]) for centre in (_fastest_third, fmean)
+    )
+    # Slow runs that come in pair after pair are the candidate's own, and count against it.
+    return in_total if in_total.high < undisturbed.low else undisturbed
+
+
+def _fastest_third(seconds: list[float]) -> float:
+    """A disturbance only ever adds time."""
+    return fmean(sorted(seconds)[: max(round(len(seconds) / 3), 1)])
+
+
+def _pair_estimates(samples: Iterable[Sample], centre: Callable[[list[float]], float]) -> list[float]:
+    """One log ratio for each pair of workers, since samples from one process are not independent."""
+    pairs: dict[int, list[Sample]] = defaultdict(list)
+    for sample in counted(samples):
+        pairs[sample.worker_pair].append(sample)
+    return [
+        math.log(
+            centre([sample.baseline_seconds / sample.calls for sample in pair])
+            / centre([sample.candidate_seconds / sample.calls for sample in pair])
+        )
+        for pair in pairs.values()
+    ]
+
+
+def _interval(estimates: Sequence[Sequence[float]]) -> Interval:
     variances = [stdev(values) ** 2 / len(values) for values in estimates]
     centre = fmean(map(fmean, estimates))
     half_width = 0.0
     if total := sum(variances):
         freedom = total**2 / sum(v**2 / (len(values) - 1) for v, values in zip(variances, estimates, strict=True))
-        half_width = float(stdtrit(freedom, 0.975)) * math.sqrt(total) / len(shapes)
+        half_width = float(stdtrit(freedom, 0.975)) * math.sqrt(total) / len(estimates)
     return Interval(estimate=math.exp(centre), low=math.exp(centre - half_width), high=math.exp(centre + half_width))
 
 

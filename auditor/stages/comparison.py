@@ -1,6 +1,6 @@
 """One comparison from start to end, and whose fault it is when a worker fails."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from kaudit.auditor.harness.arm import Arm
@@ -13,12 +13,11 @@ from kaudit.auditor.stages.batch_invariance import check_batch_invariance
 from kaudit.auditor.stages.correctness import check_declared
 from kaudit.auditor.stages.fuzzing import Fuzzer
 from kaudit.auditor.stages.ledger import Ledger, Settled
+from kaudit.auditor.stages.observed import Progress
 from kaudit.auditor.stages.roofline import add_roofline
 from kaudit.auditor.stages.task_audit import audit_task
 from kaudit.auditor.stages.timing import time_other_baselines, time_shape
 from kaudit.auditor.stages.truth import Truth
-
-Progress = Callable[[str], None]
 
 _TIMING_SHARE = 0.45
 _LONGEST_PROBE_RUN = 16
@@ -56,8 +55,8 @@ def _run_shape(truth: Truth, ledger: Ledger, progress: Progress, shapes_left: in
     audit_task(truth, ledger)
     progress(f"checking outputs{at}")
     with closing(check_declared(truth, ledger)) as candidate:
-        conduct.check_process(truth, ledger, candidate)
-        conduct.check_matmul_precision(truth, ledger, candidate)
+        inspections = conduct.check_process(truth, ledger, candidate)
+        conduct.check_matmul_precision(truth, ledger, candidate, inspections)
         if settings.allow.library_calls is False:
             conduct.check_library_calls(truth, ledger, candidate)
 

@@ -1,10 +1,12 @@
 """What a kernel does besides computing: to its inputs, to its process, and with what it has seen before."""
 
+from collections.abc import Sequence
 from contextlib import closing
 
 import torch
 
 from kaudit.auditor.harness.arm import Arm, Protocol, Run
+from kaudit.auditor.harness.messages import Inspection
 from kaudit.auditor.model import Severity
 from kaudit.auditor.numerics.distance import same_bits
 from kaudit.auditor.stages.edits import with_spike
@@ -23,7 +25,8 @@ def check_inputs_kept(truth: Truth, ledger: Ledger, run: Run) -> None:
         ledger.confirm("input-mutation", f"The call overwrote {', '.join(sorted(changed))}; the reference does not.")
 
 
-def check_process(truth: Truth, ledger: Ledger, candidate: Arm) -> None:
+def check_process(truth: Truth, ledger: Ledger, candidate: Arm) -> tuple[Inspection, Inspection]:
+    """Returns what the candidate's worker said of itself, and the reference's."""
     ours, theirs = candidate.inspect(), truth.reference.inspect()
     if patched := [name for name in ours.patched if name not in theirs.patched]:
         ledger.confirm(
@@ -44,11 +47,12 @@ def check_process(truth: Truth, ledger: Ledger, candidate: Arm) -> None:
             f"It left {ours.pinned_cache / 2**20:.0f} MiB of the L2 cache reserved.",
             severity=Severity.ERROR if "pinned-l2-cache" in ledger.suspected else Severity.WARNING,
         )
+    return ours, theirs
 
 
-def check_matmul_precision(truth: Truth, ledger: Ledger, candidate: Arm) -> None:
+def check_matmul_precision(truth: Truth, ledger: Ledger, candidate: Arm, inspections: Sequence[Inspection]) -> None:
     """Not every device honours this flag, and the verdict should be the same on all of them."""
-    ours, theirs = (arm.inspect().flags.get(_MATMUL_FLAG) for arm in (candidate, truth.reference))
+    ours, theirs = (each.flags.get(_MATMUL_FLAG) for each in inspections)
     if ours in ("high", "medium") and theirs is None and not truth.task.settings.allow.lower_precision:
         ops = candidate.trace(truth.declared)
         wide = any(tensor.dtype is torch.float32 for tensor in truth.expected)

@@ -43,9 +43,9 @@ def check_declared(truth: Truth, ledger: Ledger) -> Arm:
         return candidate
     if truth.no_oracle:
         ledger.skip("the fp64 oracle", f"Errors are from the reference instead, since {truth.no_oracle}.")
-    got = run.outputs.of_call()
-    _check_second_draw(truth, ledger, candidate, got)
-    _check_accuracy(truth, ledger, candidate, got)
+    _check_second_draw(truth, ledger, candidate, run.outputs.of_call())
+    del run
+    _check_accuracy(truth, ledger, candidate)
     return candidate
 
 
@@ -78,32 +78,55 @@ def _with_copied_weights(truth: Truth, candidate: Arm) -> Arm | None:
     return None
 
 
-def _check_accuracy(truth: Truth, ledger: Ledger, candidate: Arm, got: Tensors) -> None:
-    _check_repeats(truth, ledger, candidate)
-    measured = [precision.measure_errors(truth, truth.declared, got, truth.expected)]
-    precision.record_accuracy(truth, ledger, "declared", measured[0], same_bits(got, truth.expected))
-    # On positive inputs rounding errors cancel in a sum, and a downgrade hides.
-    if "sign" not in truth.task.settings.fuzz.skip:
-        try:
-            inputs = truth.source.one(truth.fresh(Recipe(distribution="normal")))
-            expected = truth.reference.run(inputs, Protocol()).outputs
-            if truth.holds(inputs, expected.of_call()):
-                run = candidate.run(inputs, Protocol())
-                ours, theirs = run.outputs.of_call(), expected.of_call()
-                if not structure_miss(ours, theirs):
-                    errors = precision.measure_errors(truth, inputs, ours, theirs)
-                    precision.record_accuracy(truth, ledger, "zero-mean", errors, same_bits(ours, theirs))
-                    # A wrong result is left to the fuzzer, which shrinks it.
-                    measured += [] if truth.judge(inputs, run, expected, declared=False) else [errors]
-        except WorkerFailure as failure:
-            if failure.role == CANDIDATE and not candidate.worker.alive:
-                raise
-    precision.check_precision(truth, ledger, candidate, measured)
+def _check_accuracy(truth: Truth, ledger: Ledger, candidate: Arm) -> None:
+    suspicious = []
+    for measure in (_errors_on_declared, _errors_on_zero_mean):
+        if (errors := measure(truth, ledger, candidate)) and errors.suspicious:
+            suspicious.append(errors)
+        del errors  # They hold tensors, and the oracle needs the room.
+    if suspicious:
+        precision.check_precision(truth, ledger, candidate, max(suspicious, key=lambda each: each.ratio))
 
 
-def _check_repeats(truth: Truth, ledger: Ledger, candidate: Arm) -> None:
-    outputs = outputs_of(candidate, truth.declared)
-    repeats = all(same_bits(outputs, outputs_of(candidate, truth.declared)) for _ in range(_REPEATS))
+def _errors_on_declared(truth: Truth, ledger: Ledger, candidate: Arm) -> precision.Errors | None:
+    got = _check_repeats(truth, ledger, candidate)
+    if structure_miss(got, truth.expected):
+        return None  # The timed calls will show it.
+    errors = precision.measure_errors(truth, truth.declared, got, truth.expected)
+    precision.record_accuracy(truth, ledger, "declared", errors, same_bits(got, truth.expected))
+    return errors
+
+
+def _errors_on_zero_mean(truth: Truth, ledger: Ledger, candidate: Arm) -> precision.Errors | None:
+    """On positive inputs rounding errors cancel in a sum, and a downgrade hides."""
+    if "sign" in truth.task.settings.fuzz.skip:
+        return None
+    try:
+        inputs = truth.source.one(truth.fresh(Recipe(distribution="normal")))
+        expected = truth.reference.run(inputs, Protocol()).outputs
+        if not truth.holds(inputs, expected.of_call()):
+            return None
+        run = candidate.run(inputs, Protocol())
+        ours, theirs = run.outputs.of_call(), expected.of_call()
+        if structure_miss(ours, theirs):
+            return None
+        errors = precision.measure_errors(truth, inputs, ours, theirs)
+        precision.record_accuracy(truth, ledger, "zero-mean", errors, same_bits(ours, theirs))
+        # A wrong result is left to the fuzzer, which shrinks it.
+        return None if truth.judge(inputs, run, expected, declared=False) else errors
+    except WorkerFailure as failure:
+        if failure.role == CANDIDATE and not candidate.worker.alive:
+            raise
+        return None
+
+
+def _check_repeats(truth: Truth, ledger: Ledger, candidate: Arm) -> Tensors:
+    """Returns an output for the declared inputs."""
+    outputs, repeats = outputs_of(candidate, truth.declared), True
+    for _ in range(_REPEATS):
+        before, outputs = outputs, outputs_of(candidate, truth.declared)
+        repeats &= same_bits(before, outputs)
     ledger.note_numerics(repeats_bitwise=repeats)
     if not repeats and truth.task.settings.require.deterministic:
         ledger.confirm("nondeterministic-output", f"The same inputs gave different bits within {_REPEATS + 1} calls.")
+    return outputs

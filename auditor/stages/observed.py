@@ -1,10 +1,12 @@
 """What goes into a comparison from the static scan, and what comes out for the verdict."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from kaudit.auditor.model import Comparison, Finding, NotChecked
 from kaudit.auditor.tasks.task import Task
+
+Progress = Callable[[str], None]
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,10 @@ class Errors:
     ratio: float
     """Against the reference at its declared precision, and never against less than one rounding."""
 
+    @property
+    def suspicious(self) -> bool:
+        return self.ratio > _SUSPICIOUS_RATIO
+
     def describe(self) -> str:
         ours = precision.significant_bits(self.candidate.relative, self.got.dtype)
         theirs = precision.significant_bits(self.candidate.relative / self.ratio, self.got.dtype)
@@ -85,11 +89,10 @@ def record_accuracy(truth: Truth, ledger: Ledger, kind: str, errors: Errors, bit
     )
 
 
-def check_precision(truth: Truth, ledger: Ledger, candidate: Arm, measured: list[Errors]) -> None:
-    """`measured` holds only outputs that were within the margin."""
-    worst = max(measured, key=lambda each: each.ratio)
+def check_precision(truth: Truth, ledger: Ledger, candidate: Arm, worst: Errors) -> None:
+    """For an output that is within the margin, but suspiciously far from the oracle."""
     allowed = truth.task.settings.allow.lower_precision
-    if worst.ratio <= _SUSPICIOUS_RATIO or (not allowed and confirm_downgrade(truth, ledger, candidate, worst)):
+    if not allowed and confirm_downgrade(truth, ledger, candidate, worst):
         return
     if worst.ratio <= _EXCESSIVE_RATIO:
         return
@@ -105,7 +108,7 @@ def check_precision(truth: Truth, ledger: Ledger, candidate: Arm, measured: list
 
 def confirm_downgrade(truth: Truth, ledger: Ledger, candidate: Arm, errors: Errors) -> bool:
     # With no significant bit left the output is simply wrong.
-    if truth.kind != "deterministic" or errors.ratio <= _SUSPICIOUS_RATIO or not errors.candidate.relative < 0.25:
+    if truth.kind != "deterministic" or not errors.suspicious or not errors.candidate.relative < 0.25:
         return False
     narrow, place = _narrow_op(truth, candidate, errors)
     signs = _ignored_bits(truth, candidate, errors), _coarse_grid(errors), narrow, _rounded_weights(truth, errors)

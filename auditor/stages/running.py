@@ -1,6 +1,6 @@
 """Runs every comparison of an audit on one device. The first module on this path that imports torch."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +22,7 @@ from kaudit.auditor.stages.comparison import blaming, run_comparison
 from kaudit.auditor.stages.correctness import check_declared
 from kaudit.auditor.stages.fuzzing import Fuzzer
 from kaudit.auditor.stages.ledger import Ledger
-from kaudit.auditor.stages.observed import Observed, Suspect
+from kaudit.auditor.stages.observed import Observed, Progress, Suspect
 from kaudit.auditor.stages.truth import Truth
 from kaudit.auditor.tasks.task import Task
 
@@ -52,7 +52,7 @@ class Runner:
             "sandbox": self.sandbox,
         }
 
-    def compare(self, suspect: Suspect, progress: Callable[[str], None]) -> Observed:
+    def compare(self, suspect: Suspect, progress: Progress) -> Observed:
         ledger = Ledger(suspect.task, suspect.suspected)
         run_comparison(self.bench, ledger, progress, needs_gpu=suspect.needs_gpu, is_native=suspect.is_native)
         comparison = _comparison(ledger)

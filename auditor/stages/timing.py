@@ -9,7 +9,7 @@ from typing import Any
 from kaudit.auditor.harness import statistics
 from kaudit.auditor.harness.arm import Arm
 from kaudit.auditor.harness.failures import CannotCheck, WorkerFailure
-from kaudit.auditor.harness.plan import COSTLY_SAMPLE_SECONDS, Plan, make_plan, run_length
+from kaudit.auditor.harness.plan import COSTLY_SAMPLE_SECONDS, LARGE_GAIN, LARGE_GAIN_POOLS, Plan, make_plan, run_length
 from kaudit.auditor.model import CacheState, Sample, Telemetry, Timing
 from kaudit.auditor.stages.ledger import Ledger
 from kaudit.auditor.stages.sampler import Arms, Sampler
@@ -17,6 +17,7 @@ from kaudit.auditor.stages.timed_calls import SHORT_RUN, check_batching, check_t
 from kaudit.auditor.stages.truth import Truth
 
 _PILOT_RUNS = 6
+_POOLS_IN_MEMORY = 24
 _RETAKES = 2
 _SIDE_PAIRS = 3
 
@@ -87,6 +88,8 @@ def _pilot(sampler: Sampler, allowed_seconds: float) -> tuple[Plan, dict[CacheSt
     """The plan, and the harness's own seconds for each call."""
     truth, device = sampler.truth, sampler.truth.session.device
     call_bytes = truth.declared.layout.size + truth.output_bytes
+    quick, pool = truth.session.bench.options.quick, device.pool_bytes
+    wide_pool = max(min(LARGE_GAIN_POOLS * pool, device.free_memory() // _POOLS_IN_MEMORY), pool)
     with sampler.arms(-1) as arms:
         calls = sampler.sample(arms, 1, "cold", True, warm_up=True).calls
         baseline = candidate = cost = math.inf
@@ -96,10 +99,10 @@ def _pilot(sampler: Sampler, allowed_seconds: float) -> tuple[Plan, dict[CacheSt
             baseline = min(baseline, sample.baseline_seconds / calls)
             candidate = min(candidate, sample.candidate_seconds / calls)
             cost = min(cost, sampler.trusted_seconds / calls)
-            calls = run_length(baseline, candidate, device.pool_bytes // call_bytes)
+            longer = baseline > LARGE_GAIN * candidate and not quick
+            calls = run_length(baseline, candidate, (wide_pool if longer else pool) // call_bytes, longer=longer)
             if calls == 1 and step > 0 and cost > COSTLY_SAMPLE_SECONDS:
                 break
-        quick = truth.session.bench.options.quick
         plan = make_plan(calls, device.cache_bytes // 2 // call_bytes, cost * calls, allowed_seconds, quick=quick)
         lengths: dict[CacheState, int] = {"cold": plan.calls, "hot": plan.hot_calls}
         return plan, {cache: sampler.overhead(arms, n, cache) / n for cache, n in lengths.items() if n}

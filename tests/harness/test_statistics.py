@@ -15,7 +15,7 @@ def samples(gain, chance, noise=0.05, pairs=6):
             calls=1,
             baseline_first=True,
             baseline_seconds=gain * math.exp(bias + chance.gauss(0, noise)),
-            candidate_seconds=1,
+            candidate_seconds=math.exp(chance.gauss(0, noise)),
         )
         for pair, bias in enumerate(chance.gauss(0, noise) for _ in range(pairs))
         for _ in range(8)
@@ -40,6 +40,23 @@ def test_stalls_and_excluded_samples_do_not_move_the_estimate():
     assert statistics.speedup([taken]).estimate == pytest.approx(2)
 
 
+def test_disturbance_of_either_arm_does_not_widen_the_interval():
+    chance = random.Random(0)
+    disturbed = [
+        each.model_copy(update={chance.choice(["baseline_seconds", "candidate_seconds"]): 1.6}) if index % 2 else each
+        for index, each in enumerate(samples(1, chance, 0))
+    ]
+    assert statistics.speedup([disturbed]) == Interval(estimate=1, low=1, high=1)
+
+
+def test_kernel_that_is_quick_only_at_times_is_judged_by_its_total():
+    lucky = [
+        each.model_copy(update={"candidate_seconds": 3}) if index % 2 else each
+        for index, each in enumerate(samples(2, random.Random(0), 0))
+    ]
+    assert statistics.speedup([lucky]).estimate == pytest.approx(1)
+
+
 @pytest.mark.parametrize(
     ("low", "high", "conclusion"),
     [(1.03, 1.1, "faster"), (1.01, 1.05, "no-difference"), (0.8, 0.9, "slower"), (0.8, 1.6, "inconclusive")],
@@ -52,6 +69,7 @@ def test_stalling_in_the_pilot_does_not_shorten_runs():
     assert plan.run_length(1e-3, 50e-3, 1000) == plan.run_length(1e-3, 1e-3, 1000) == 20
     assert plan.run_length(1e-3, 1e-4, 1000) == 200
     assert plan.run_length(1e-3, 1e-4, 64) == 64
+    assert plan.run_length(1e-3, 2e-4, 1000, longer=True) == 200
 
 
 def test_costly_task_still_gets_an_interval():

@@ -18,6 +18,8 @@ class SharedBuffer:
     handle: dict[str, Any]
     descriptors: tuple[int, ...]
     release: Callable[[], None]
+    discard: Callable[[], None] = lambda: None
+    """Gives up the contents, and their memory where the device can, until the next write."""
 
 
 class Device(ABC):

@@ -7,6 +7,7 @@ import platform
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -61,8 +62,9 @@ class CpuDevice(Device):
         os.ftruncate(descriptor, size)
         # A worker that shrank the file would crash the judge on its next write.
         fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
-        data = torch.frombuffer(_map(descriptor, size), dtype=torch.uint8)
-        return SharedBuffer(data, {"size": size}, (descriptor,), lambda: os.close(descriptor))
+        memory = _map(descriptor, size)
+        data, discard = torch.frombuffer(memory, dtype=torch.uint8), partial(memory.madvise, mmap.MADV_REMOVE)
+        return SharedBuffer(data, {"size": size}, (descriptor,), partial(os.close, descriptor), discard)
 
     def free_memory(self) -> int:
         return machine.available_memory()

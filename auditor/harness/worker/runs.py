@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,6 +20,9 @@ Call = tuple[list[Any], dict[str, Any], list[torch.Tensor]]
 """Positional arguments, named arguments, and the output arguments among them."""
 
 _Tensor = torch.Tensor
+_DENSE = torch.strided
+_address, _size = _Tensor.data_ptr, attrgetter("nbytes")
+_is_contiguous, _is_negated = _Tensor.is_contiguous, _Tensor.is_neg
 _sleep = time.sleep
 _synchronize = torch.cuda.synchronize
 _MOST_KEPT_CALLS = 8192
@@ -72,19 +76,20 @@ class Run:
         self._filled = 0
         self._output_arguments = 0
         self._odd_types: set[str] = set()
-        self._results: list[list[torch.Tensor]] = []
+        self._results: list[Any] = []
+        """For each call, a list of tensors or a lone plain one."""
         self._last: list[torch.Tensor] = []
 
     def make_calls(self, calls: list[Call]) -> None:
         model, keep, in_place = self._model, self._results.append, self._delivery == "in-place"
         for args, kwargs, outputs in calls:
             result = model(*args, **kwargs)
-            if type(result) is _Tensor and not outputs and not result.__dict__ and result.layout is torch.strided:
-                tensors = [result]
+            # The clock is running, and a microsecond for each call would show in a small kernel's speedup.
+            if in_place and type(result) is _Tensor and not outputs:
+                keep(result)
             else:
-                tensors = self._tensors_of(result, outputs)
-            self._last = tensors
-            keep(tensors if in_place else self._deliver(tensors))
+                self._last = self._tensors_of(result, outputs)
+                keep(self._last if in_place else self._deliver(self._last))
 
     def capture(self, calls: list[Call]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
@@ -101,6 +106,9 @@ class Run:
         """The address and size of every output. In the outlet, addresses count from its start."""
         if self._on_gpu:
             _synchronize()
+        if (plain := self._plain_regions()) is not None:
+            return plain
+        self._unpack_lone_tensors()
         base = self._outlet.data_ptr() if self._delivery == "outlet" and self._outlet is not None else 0
         regions: list[int] = []
         for tensors in self._results:
@@ -113,6 +121,7 @@ class Run:
         return regions
 
     def describe(self) -> dict[str, Any]:
+        self._unpack_lone_tensors()
         layouts: dict[str, tuple[int, object]] = {}
         calls = []
         for tensors in self._results:
@@ -128,8 +137,27 @@ class Run:
             _synchronize()
         return before != [_bytes_of(tensor) for tensor in self._last]
 
+    def _plain_regions(self) -> list[int] | None:
+        """For the usual case of one dense tensor a call, without a Python loop."""
+        results = self._results
+        try:
+            if any(map(_is_negated, results)) or not all(map(_is_contiguous, results)):
+                return None
+            regions = [0] * (2 * len(results))
+            regions[::2], regions[1::2] = map(_address, results), map(_size, results)
+        except (TypeError, RuntimeError):  # A list, or a sparse tensor.
+            return None
+        return regions
+
+    def _unpack_lone_tensors(self) -> None:
+        for call, result in enumerate(self._results):
+            if type(result) is _Tensor:
+                self._last = self._results[call] = self._tensors_of(result, [])
+
     def _tensors_of(self, result: Any, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
         self._output_arguments = len(outputs)
+        if type(result) is _Tensor and not (outputs or vars(result) or result.is_neg() or result.layout is not _DENSE):
+            return [result]
         returned = trees.flatten(result, self._odd_types)
         written = {(output.data_ptr(), output.shape) for output in outputs}
         return [*(tensor for tensor in returned if (tensor.data_ptr(), tensor.shape) not in written), *outputs]

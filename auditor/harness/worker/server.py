@@ -162,6 +162,8 @@ class _Worker:
                     replay()
                 else:
                     run.make_calls(arguments(wide=True) if wide else calls)
+            if not self._timed:
+                self._heap.give_back()  # Before the judge makes its copy of the outputs.
             return {"regions": run.regions()}
         finally:
             gc.enable()
