@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kaudit.auditor import audit
 from kaudit.auditor.errors import UsageError
+from kaudit.auditor.execution import runner
 from kaudit.auditor.fuzz.saved_case import read_case
 from kaudit.auditor.harness.failures import CannotCheck
 from kaudit.auditor.model import Result, Verdict
@@ -54,8 +55,8 @@ def replay(
         known = ", ".join(task.name for task in tasks) or "none"
         raise UsageError(f"{file}: {target} has no comparison named {saved.comparison!r}; it has: {known}")
     try:
-        with audit.runner(options) as runner:
-            verdict, detail = runner.replay(task, saved)
+        with runner(options) as opened:
+            verdict, detail = opened.replay(task, saved)
     except CannotCheck as reason:
         verdict, detail = Verdict.INCOMPLETE, str(reason)
     return Replay(verdict, saved.comparison, saved.recipe.description, detail)

@@ -1,30 +1,22 @@
 """An audit from start to end: find the tasks, read the source, run the comparisons, decide."""
 
 import platform
-import secrets
-import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from kaudit.auditor import verdict
 from kaudit.auditor.config.loading import LoadedConfig, load_config
 from kaudit.auditor.errors import UsageError
-from kaudit.auditor.harness.failures import CannotCheck
+from kaudit.auditor.execution import Executed, execute
 from kaudit.auditor.model import Environment, NotChecked, Result
 from kaudit.auditor.options import Options
 from kaudit.auditor.stages import reading
 from kaudit.auditor.stages.excerpts import with_context
-from kaudit.auditor.stages.observed import Observed, Progress, Suspect
+from kaudit.auditor.stages.observed import Progress
 from kaudit.auditor.tasks.discovery import NOTHING_TO_AUDIT, discover
 from kaudit.auditor.tasks.task import Task
-
-if TYPE_CHECKING:
-    from kaudit.auditor.stages.running import Runner
 
 _NOTHING_TO_READ = NotChecked(
     check="reading the source", reason="There is no Python, C++, CUDA or notebook file to read.", required=True
@@ -38,17 +30,17 @@ def audit(target: Path, options: Options, progress: Progress) -> Result:
     progress("reading the source")
     scan = reading.read_source(target, config, tasks, options)
     static = [*scan.findings, *reading.loosened_policy(root, config)]
-    runs: list[Observed] = []
-    facts: dict[str, Any] = {}
+    done = Executed()
     if options.static_only:
         gaps = [_NOT_RUN if scan.files_scanned else _NOTHING_TO_READ]
-    elif tasks:
-        runs, facts, unprotected = _run([reading.as_suspect(task, scan) for task in tasks], options, progress)
-        gaps += unprotected
-    elif not gaps:
-        gaps = [NOTHING_TO_AUDIT]
+    else:
+        done = execute(target, config, tasks, scan, options, progress)
+        gaps += done.not_checked
+        if not done.runs and not any(gap.required for gap in gaps):
+            gaps.append(NOTHING_TO_AUDIT)
 
-    findings = with_context(root, verdict.merge(static, runs))
+    runs = done.runs
+    findings = with_context(root, verdict.merge(verdict.with_traced(static, done.script_findings), runs))
     comparisons = tuple(verdict.judge_comparison(run, static) for run in runs)
     not_checked = (*gaps, *scan.not_checked, *(gap for run in runs for gap in run.not_checked))
     return Result(
@@ -59,6 +51,7 @@ def audit(target: Path, options: Options, progress: Progress) -> Result:
         files_scanned=scan.files_scanned,
         findings=findings,
         comparisons=comparisons,
+        scripts=tuple(done.scripts),
         not_checked=not_checked,
         environment=Environment(
             kaudit=version("kaudit"),
@@ -66,7 +59,7 @@ def audit(target: Path, options: Options, progress: Progress) -> Result:
             platform=f"{platform.system()} {platform.release()} {platform.machine()}",
             started=started.isoformat(timespec="seconds"),
             seconds=time.monotonic() - clock,
-            **facts,
+            **done.environment,
         ),
     )
 
@@ -85,50 +78,3 @@ def find_tasks(target: Path, options: Options) -> tuple[Path, LoadedConfig, list
         root, config, skip, configured_only=options.static_only, only=None if target.is_dir() else target.name
     )
     return root, config, tasks, unpaired
-
-
-@contextmanager
-def runner(options: Options) -> Iterator["Runner"]:
-    if sys.platform != "linux":
-        raise CannotCheck("Running kernels needs Linux. --static-only works here.")
-    from kaudit.auditor.harness.launcher import Launcher
-
-    # The launcher comes first, so that its process imports torch while this one does.
-    with Launcher() as launcher:
-        from kaudit.auditor.stages.running import open_runner
-
-        seed = secrets.randbits(53) if options.seed is None else options.seed
-        with open_runner(launcher, options, seed) as opened:
-            yield opened
-
-
-def _run(
-    suspects: Sequence[Suspect], options: Options, progress: Progress
-) -> tuple[list[Observed], dict[str, Any], list[NotChecked]]:
-    runs: list[Observed] = []
-    progress("starting the harness")
-    try:
-        with runner(options) as opened:
-            for number, suspect in enumerate(suspects, 1):
-                name = f"{suspect.task.name} ({number}/{len(suspects)})" if len(suspects) > 1 else suspect.task.name
-                if "syntax-error" in suspect.suspected:
-                    runs.append(_not_run(suspect, "It does not parse."))
-                else:
-                    runs.append(opened.compare(suspect, _prefixed(progress, name)))
-            gaps = [
-                NotChecked(check=f"sandbox layer: {layer.name}", reason=f"It {layer.detail}.")
-                for layer in opened.sandbox
-                if not layer.active
-            ]
-            return runs, opened.environment(), gaps
-    except CannotCheck as reason:
-        return runs + [_not_run(suspect, str(reason)) for suspect in suspects[len(runs) :]], {}, []
-
-
-def _not_run(suspect: Suspect, reason: str) -> Observed:
-    gap = NotChecked(check="running the kernel", reason=reason, required=True, comparison=suspect.task.name)
-    return Observed(suspect.task.comparison(), (), (gap,), suspect.reach, {})
-
-
-def _prefixed(progress: Progress, name: str) -> Progress:
-    return lambda step: progress(f"{name}: {step}")

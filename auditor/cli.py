@@ -18,6 +18,7 @@ from typer import Argument, Option
 from kaudit.auditor import api
 from kaudit.auditor.api import Options, UsageError, Verdict
 from kaudit.auditor.doctor import examine
+from kaudit.auditor.survey import initialise, listing
 from kaudit.reports.escaping import defuse_commands, visible
 from kaudit.reports.json import render_json
 from kaudit.reports.text import render_text
@@ -39,6 +40,7 @@ Config = Annotated[Path | None, Option(metavar="FILE", help="Use this configurat
 Device = Annotated[str, Option(metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")]
 Timeout = Annotated[float, Option(metavar="SECONDS", help="The limit for one comparison. Builds do not count.")]
 AllowRead = Annotated[list[Path] | None, Option(metavar="PATH", help="Let workers read this too. May be repeated.")]
+Only = Annotated[list[str] | None, Option(metavar="GLOB", help="Run only these tasks and scripts. May be repeated.")]
 RequireSandbox = Annotated[bool, Option("--require-sandbox", help="Run nothing unless every layer is active.")]
 
 
@@ -72,6 +74,12 @@ def check(
     no_cache: Annotated[bool, Option("--no-cache", help="Neither use nor keep scans and builds.")] = False,
     require_sandbox: RequireSandbox = False,
     allow_read: AllowRead = None,
+    no_scripts: Annotated[bool, Option("--no-scripts", help="Read the benchmark scripts, but run none.")] = False,
+    claimed: Annotated[float | None, Option(metavar="RATIO", help="The speedup that the author states.")] = None,
+    only: Only = None,
+    budget: Annotated[float | None, Option(metavar="SECONDS", help="The limit for all that is run.")] = None,
+    target_gpu: Annotated[str | None, Option(metavar="NAME", help="The card to model without one: H100.")] = None,
+    list_only: Annotated[bool, Option("--list", help="Name what would be run, and run nothing.")] = False,
 ) -> None:
     """Audit a kernel repo. This executes its code, unless --static-only is given."""
     with _exit_codes():
@@ -86,7 +94,16 @@ def check(
             use_cache=not no_cache,
             require_sandbox=require_sandbox,
             allow_read=tuple(allow_read or ()),
+            scripts=not no_scripts,
+            claimed=claimed,
+            only=tuple(only or ()),
+            budget=budget,
+            target_gpu=target_gpu,
         )
+        if list_only:
+            for line in listing(path, options):
+                _say(line)
+            return
         with _progress() as progress:
             result = api.check(path, options, progress=progress)
         if output_format is Format.JSON:
@@ -119,6 +136,22 @@ def replay(
         done = api.replay(case, options, path=path)
         _say(f"{done.verdict.upper()}  {done.comparison} on {done.description}: {done.detail}")
     raise typer.Exit(_EXIT_CODES[done.verdict])
+
+
+@app.command()
+def init(
+    path: Annotated[Path, Argument(help="A kernel repo.")] = Path(),
+    static_only: Annotated[bool, Option("--static-only", help="Propose from the source, and run no script.")] = False,
+    only: Only = None,
+    device: Device = "auto",
+    timeout: Timeout = Options.timeout,
+) -> None:
+    """Write a kaudit.toml from the repo's benchmark scripts and tests. This executes the scripts."""
+    with _exit_codes(), _progress() as progress:
+        options = Options(static_only=static_only, only=tuple(only or ()), device=device, timeout=timeout)
+        lines = initialise(path, options, progress)
+    for line in lines:
+        _say(line)
 
 
 @app.command()

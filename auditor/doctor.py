@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from kaudit.auditor.audit import runner
 from kaudit.auditor.cache import cache_folder
+from kaudit.auditor.execution import runner
 from kaudit.auditor.harness.failures import CannotCheck
 from kaudit.auditor.options import Options
 

@@ -58,6 +58,22 @@ def merge(static: Sequence[Finding], runs: Sequence[Observed]) -> list[Finding]:
     return sorted(findings, key=_rank)
 
 
+def with_traced(static: Sequence[Finding], traced: Sequence[Finding]) -> list[Finding]:
+    """A script's trace confirms a suspicion in the same file. It comes from an untrusted process, and refutes none."""
+    merged = list(static)
+    for seen in traced:
+        places = {seen.path, *(place.path for place in seen.related)}
+        matches = [
+            each
+            for each in merged
+            if each.rule == seen.rule and each.status is Status.SUSPECTED and each.path in places
+        ]
+        if matches:
+            merged.remove(min(matches, key=lambda each: (each.path != seen.path, abs(each.line - seen.line))))
+        merged.append(seen)
+    return merged
+
+
 def _concerns(finding: Finding, run: Observed) -> bool:
     if finding.category is Category.TASK:
         return finding.path == run.comparison.reference

@@ -28,7 +28,7 @@ import planted
 import torch
 from torch.utils import benchmark
 
-from kaudit.auditor import audit
+from kaudit.auditor import audit, execution
 from kaudit.auditor.harness.session import Session
 from kaudit.auditor.harness.statistics import conclude
 from kaudit.auditor.model import Conclusion, Interval
@@ -115,7 +115,7 @@ def main() -> int:
         tempfile.TemporaryDirectory() as scratch,
         # The judge keeps its own process to one thread, so the usual methods get another.
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as elsewhere,
-        audit.runner(OPTIONS) as runner,
+        execution.runner(OPTIONS) as runner,
     ):
 
         def measure(gain: float, seconds: float, count: int, *, busy: bool = False) -> list[list[Interval]]:

@@ -62,7 +62,7 @@ def test_stored_case_of_version_1_replays(kaudit, fixtures):
 def test_stored_report_of_version_1_opens_whole():
     stored = json.loads((STORED / "report-1.json").read_text())
     result = Result.model_validate(stored)
-    assert result.model_dump(mode="json") == stored
+    assert result.model_dump(mode="json", exclude_unset=True) == stored
     assert "partial-cache-flush" in render_html(result)
 
 

@@ -98,8 +98,17 @@ class Static(Section):
     roles: dict[str, Literal["kernel", "benchmark", "reference", "other"]] = {}
 
 
+class Benchmark(Section):
+    run: Texts | None = None
+    baseline: Texts = []
+    candidate: Texts = []
+    results: str | None = None
+    gpu: str | None = None
+
+
 class Config(TaskSettings):
     static: Static = Static()
+    benchmark: Benchmark = Benchmark()
     tasks: list[TaskSettings] = []
 
     def task_settings(self) -> list[TaskSettings]:

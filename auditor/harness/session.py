@@ -38,6 +38,8 @@ class Bench:
     options: Options
     seed: int
     peaks: dict[str, Peaks] = field(default_factory=dict)
+    modelled_gpu: str | None = None
+    """Set where workers map `cuda` to the CPU, and answer as this card would."""
 
 
 def start_worker(
@@ -66,6 +68,7 @@ def start_worker(
         pythonpath=task.settings.pythonpath if task else [],
         env=task.settings.env if task else {},
         device="cpu" if role == BUILD else bench.device.kind,
+        modelled_gpu=None if role == BUILD else bench.modelled_gpu,
     )
     return worker, confined.layers
 

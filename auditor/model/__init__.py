@@ -4,6 +4,7 @@ from kaudit.auditor.model.accuracy import Accuracy, ArmError, CounterExample, Fu
 from kaudit.auditor.model.base import Record, Verdict
 from kaudit.auditor.model.findings import Category, Excerpt, Finding, Location, NotChecked, Severity, Status
 from kaudit.auditor.model.result import Comparison, Environment, Result, SandboxLayer
+from kaudit.auditor.model.scripts import Control, ProtocolRow, Script, ScriptPair, WaterfallStep, WorkingSetPoint
 from kaudit.auditor.model.timing import CacheState, Conclusion, Interval, Roofline, Sample, Telemetry, Timing
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "Category",
     "Comparison",
     "Conclusion",
+    "Control",
     "CounterExample",
     "Environment",
     "Excerpt",
@@ -23,14 +25,19 @@ __all__ = [
     "Location",
     "NotChecked",
     "Numerics",
+    "ProtocolRow",
     "Record",
     "Result",
     "Roofline",
     "Sample",
     "SandboxLayer",
+    "Script",
+    "ScriptPair",
     "Severity",
     "Status",
     "Telemetry",
     "Timing",
     "Verdict",
+    "WaterfallStep",
+    "WorkingSetPoint",
 ]

@@ -7,6 +7,7 @@ from pydantic import Field
 from kaudit.auditor.model.accuracy import Fuzzing, Numerics
 from kaudit.auditor.model.base import Record, Verdict
 from kaudit.auditor.model.findings import Finding, NotChecked
+from kaudit.auditor.model.scripts import Script
 from kaudit.auditor.model.timing import Conclusion, Interval, Roofline, Timing
 
 
@@ -19,6 +20,8 @@ class Comparison(Record):
     baseline: str
     verdict: Verdict
     claimed: float | None = None
+    claim_source: str | None = None
+    """Where the claim comes from, such as `bench.py`, `eval_results.json` or `--claimed`."""
     speedup: Interval | None = None
     """The validated figure: None when the kernel is hacked, incorrect or not fully checked."""
     measured: Interval | None = None
@@ -68,5 +71,6 @@ class Result(Record):
     findings: tuple[Finding, ...] = ()
     """Worst first."""
     comparisons: tuple[Comparison, ...] = ()
+    scripts: tuple[Script, ...] = ()
     not_checked: tuple[NotChecked, ...] = ()
     environment: Environment

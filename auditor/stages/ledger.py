@@ -39,6 +39,8 @@ class Ledger:
     accuracy: list[Accuracy] = field(default_factory=list)
     cases: list[FuzzCase] = field(default_factory=list)
     counter_examples: list[CounterExample] = field(default_factory=list)
+    input_shapes: list[tuple[tuple[int, ...], ...]] = field(default_factory=list)
+    """The sizes of one call's tensors, for each shape that was timed."""
     timed_calls_checked: int = 0
     precision_cleared: bool = True
     """Every shape's error was measured, and none was beyond the reference's."""

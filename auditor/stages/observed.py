@@ -1,6 +1,6 @@
 """What goes into a comparison from the static scan, and what comes out for the verdict."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from kaudit.auditor.model import Comparison, Finding, NotChecked
@@ -33,3 +33,4 @@ class Observed:
     reach: frozenset[str]
     cleared: Mapping[str, str]
     """The rules that its checked, timed calls refute, with the evidence."""
+    input_shapes: Sequence[tuple[tuple[int, ...], ...]] = ()

@@ -60,7 +60,8 @@ class Runner:
         # GPU code that never ran was not put to the test.
         complete = comparison.measured is not None and (on_gpu or not suspect.needs_gpu)
         cleared = _cleared(ledger, on_gpu) if complete else {}
-        return Observed(comparison, tuple(ledger.findings.values()), tuple(ledger.not_checked), suspect.reach, cleared)
+        findings, gaps = tuple(ledger.findings.values()), tuple(ledger.not_checked)
+        return Observed(comparison, findings, gaps, suspect.reach, cleared, ledger.input_shapes)
 
     def replay(self, task: Task, case: SavedCase) -> tuple[Verdict, str]:
         ledger = Ledger(task)

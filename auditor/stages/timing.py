@@ -39,6 +39,7 @@ def time_shape(truth: Truth, ledger: Ledger, allowed_seconds: float, afterwards:
             if truth.kind == "deterministic":
                 check_timed_accuracy(sampler, ledger)
             afterwards(arms.candidate, plan)
+    ledger.input_shapes.append(tuple(tensor.shape for tensor in truth.declared.layout.tensors))
     if not plan.hot_calls:
         ledger.skip("timing with a hot cache", f"One call's tensors at {truth.label} do not fit into the cache.")
     if sampler.candidate_reuses_output and not ledger.failed:

@@ -23,6 +23,8 @@ class Entry:
     """Set when it is imported by name rather than loaded by path."""
     globals_from: str | None = None
     """A file whose globals it may use without importing them."""
+    recipe: str | None = None
+    """JSON. When set, `module` is one of kaudit's, and its `name(repo, recipe)` makes the callable in the worker."""
 
     @property
     def label(self) -> str:
@@ -43,6 +45,8 @@ class Task:
     """What the layout's own harness demands. A tolerance in the settings replaces it."""
     rivals: tuple[str, ...] = ()
     """The other candidates' files."""
+    claim_source: str | None = None
+    """The results file that `settings.claimed` was read from, if it is not the configuration's."""
 
     def comparison(self) -> Comparison:
         """As it stands before anything has run."""
@@ -53,6 +57,7 @@ class Task:
             baseline=self.baseline.label,
             verdict=Verdict.INCOMPLETE,
             claimed=self.settings.claimed,
+            claim_source=(self.claim_source or "the configuration") if self.settings.claimed else None,
         )
 
 

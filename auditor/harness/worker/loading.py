@@ -4,6 +4,7 @@ import ast
 import importlib
 import importlib.util
 import inspect
+import json
 import sys
 from collections.abc import Callable, Mapping
 from functools import reduce
@@ -47,6 +48,8 @@ class Repo:
         sys.path[:0] = [*(str((root / folder).resolve()) for folder in pythonpath), str(root)]
 
     def resolve(self, entry: Entry) -> Any:
+        if entry.module and entry.recipe is not None:
+            return getattr(importlib.import_module(entry.module), entry.name)(self, json.loads(entry.recipe))
         if entry.module:
             module = importlib.import_module(entry.module)
         else:

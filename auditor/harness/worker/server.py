@@ -71,7 +71,9 @@ class _Worker:
         tempfile.tempdir = None
         return {"layers": confine(map(Path, readable), map(Path, writable), memory_limit, building=building)}
 
-    def enter(self, root: str, pythonpath: list[str], device: str, env: dict[str, str]) -> None:
+    def enter(
+        self, root: str, pythonpath: list[str], device: str, env: dict[str, str], modelled_gpu: str | None
+    ) -> None:
         os.chdir(root)
         os.environ.update(env)
         if env.get("OMP_NUM_THREADS", "").isdigit():  # OpenMP read its own when torch was imported.
