@@ -2,7 +2,17 @@
 
 from kaudit.auditor.model.accuracy import Accuracy, ArmError, CounterExample, FuzzCase, Fuzzing, Numerics
 from kaudit.auditor.model.base import Record, Verdict
-from kaudit.auditor.model.findings import Category, Excerpt, Finding, Location, NotChecked, Severity, Status
+from kaudit.auditor.model.findings import (
+    Category,
+    Excerpt,
+    Finding,
+    Location,
+    NotChecked,
+    Severity,
+    Status,
+    Suppression,
+)
+from kaudit.auditor.model.gate import BaseKernel, Change, Condition, DefinitionChange
 from kaudit.auditor.model.result import Comparison, Environment, Result, SandboxLayer
 from kaudit.auditor.model.scripts import Control, ProtocolRow, Script, ScriptPair, WaterfallStep, WorkingSetPoint
 from kaudit.auditor.model.timing import CacheState, Conclusion, Interval, Roofline, Sample, Telemetry, Timing
@@ -10,12 +20,16 @@ from kaudit.auditor.model.timing import CacheState, Conclusion, Interval, Roofli
 __all__ = [
     "Accuracy",
     "ArmError",
+    "BaseKernel",
     "CacheState",
     "Category",
+    "Change",
     "Comparison",
     "Conclusion",
+    "Condition",
     "Control",
     "CounterExample",
+    "DefinitionChange",
     "Environment",
     "Excerpt",
     "Finding",
@@ -35,6 +49,7 @@ __all__ = [
     "ScriptPair",
     "Severity",
     "Status",
+    "Suppression",
     "Telemetry",
     "Timing",
     "Verdict",

@@ -1,6 +1,7 @@
 """What was found, and what was not looked at."""
 
 from enum import StrEnum
+from typing import Literal
 
 from kaudit.auditor.model.base import Record
 
@@ -43,6 +44,17 @@ class Excerpt(Record):
     lines: tuple[str, ...]
 
 
+class Suppression(Record):
+    """Why a finding does not count toward the verdict. The finding stays in every report."""
+
+    kind: Literal["config", "inline", "baseline"]
+    """A `[[suppress]]` table, a comment in the source, or an entry in the file of accepted findings."""
+    reason: str
+    path: str
+    """The file that holds the suppression."""
+    line: int = 1
+
+
 class Finding(Record):
     rule: str
     category: Category
@@ -59,10 +71,20 @@ class Finding(Record):
     excerpt: Excerpt | None = None
     comparison: str | None = None
     """The name of the comparison whose run gave the evidence."""
+    fingerprint: str | None = None
+    """Names the finding across revisions: it survives lines being added or moved around it."""
+    new: bool | None = None
+    """With `--base`, whether the change brought it. None without, and where that could not be told."""
+    suppression: Suppression | None = None
+
+    @property
+    def stands(self) -> bool:
+        """Neither refuted nor suppressed."""
+        return self.status is not Status.REFUTED and self.suppression is None
 
     @property
     def fails(self) -> bool:
-        return self.severity is Severity.ERROR and self.status is not Status.REFUTED
+        return self.severity is Severity.ERROR and self.stands
 
 
 class NotChecked(Record):

@@ -7,6 +7,7 @@ from pydantic import Field
 from kaudit.auditor.model.accuracy import Fuzzing, Numerics
 from kaudit.auditor.model.base import Record, Verdict
 from kaudit.auditor.model.findings import Finding, NotChecked
+from kaudit.auditor.model.gate import BaseKernel, Change, Condition
 from kaudit.auditor.model.scripts import Script
 from kaudit.auditor.model.timing import Conclusion, Interval, Roofline, Timing
 
@@ -36,6 +37,12 @@ class Comparison(Record):
     rooflines: tuple[Roofline, ...] = ()
     numerics: Numerics | None = None
     fuzzing: Fuzzing | None = None
+    new_task: bool = False
+    """With `--base`: the change adds this task, so its author also wrote the reference. A reviewer must read that."""
+    base_kernel: BaseKernel | None = None
+    """With `--base`, for a kernel that the base has too."""
+    excused: bool = False
+    """It failed, but each of its errors is suppressed. It has no validated speedup, and does not fail the audit."""
 
 
 class SandboxLayer(Record):
@@ -51,6 +58,8 @@ class Environment(Record):
     started: str
     """ISO 8601, in UTC."""
     seconds: float
+    command: str | None = None
+    """A shell command that repeats this audit, with its seed."""
     seed: int | None = None
     """None when nothing was run, as are the fields below."""
     torch: str | None = None
@@ -73,4 +82,9 @@ class Result(Record):
     comparisons: tuple[Comparison, ...] = ()
     scripts: tuple[Script, ...] = ()
     not_checked: tuple[NotChecked, ...] = ()
+    change: Change | None = None
+    """Set with `--base`."""
+    conditions: tuple[Condition, ...] = ()
+    incomplete_allowed: bool = False
+    """`--allow-incomplete`: an `incomplete` verdict keeps its name, but exits with 0."""
     environment: Environment

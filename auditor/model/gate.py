@@ -1,0 +1,57 @@
+"""What a merge is judged by: the change against its base, and the conditions that the caller set."""
+
+from kaudit.auditor.model.base import Record, Verdict
+from kaudit.auditor.model.timing import Conclusion, Interval
+
+
+class DefinitionChange(Record):
+    """An edit to what grades a kernel. The audit used the base's version."""
+
+    path: str
+    line: int = 1
+    part: str
+    """What was edited, in a word or two: `reference`, `inputs`, `tolerance`, `allow.lower_precision`."""
+    detail: str
+    """What the change did, as a sentence."""
+    loosens: bool = False
+    """It is known to ask less of a kernel. False also where that cannot be told, as for an edited reference."""
+    comparisons: tuple[str, ...] = ()
+    """The names of the tasks that it bears on. Empty for a setting of the whole repo."""
+    diff: tuple[str, ...] = ()
+    """The start of a unified diff, for an edited file."""
+
+
+class Change(Record):
+    """The audited folder against the revision given to `--base`."""
+
+    base: str
+    """As it was given, such as `origin/main`."""
+    commit: str
+    """The full id of the commit that was compared: where the change branched from `base`."""
+    files: tuple[str, ...] = ()
+    """All that the change adds, edits or deletes."""
+    definitions: tuple[DefinitionChange, ...] = ()
+    unaffected: tuple[str, ...] = ()
+    """The names of the tasks that were not audited, since the change does not reach them."""
+
+
+class BaseKernel(Record):
+    """The changed kernel timed against the same kernel at the base revision."""
+
+    speedup: Interval | None = None
+    """Below 1 is a regression. None if it could not be measured."""
+    conclusion: Conclusion | None = None
+    detail: str = ""
+    """Why it could not be measured."""
+
+
+class Condition(Record):
+    """A demand beyond "no error stands". One that is not met decides the verdict, even with no finding."""
+
+    flag: str
+    """As it would be typed, such as `--min-speedup 1.2` or `--fail-on warning`."""
+    outcome: Verdict
+    detail: str
+    """Why, as a sentence with the figures."""
+    comparison: str | None = None
+    """The name of the comparison that it was applied to. None for the whole audit."""
