@@ -17,6 +17,15 @@ def interval(speedup: Interval) -> str:
     return f"{ratio(speedup.estimate)} {bounds(speedup)}"
 
 
+def tick(value: float) -> str:
+    """A round ratio on an axis."""
+    return "1.0x" if round(value, 6) == 1 else f"{value:g}x"
+
+
+def share(value: float) -> str:
+    return f"{value:z,.0%}"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 

@@ -52,6 +52,11 @@ def some_of(names: Sequence[str], shown: int = 3) -> str:
     return ", ".join(names[:shown]) + rest
 
 
+def first_line(text: str, most: int = 200) -> str:
+    line = text.strip().partition("\n")[0]
+    return line if len(line) <= most else line[: most - 3].rstrip() + "..."
+
+
 def tally(findings: Iterable[Finding]) -> dict[str, str]:
     """A phrase such as "2 errors" for each standing that occurs, worst first."""
     counts = Counter(map(standing, findings))

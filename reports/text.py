@@ -5,14 +5,16 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kaudit.auditor.model import Comparison, Finding, Result
-from kaudit.reports import figures, summary
+from kaudit.auditor.model import Comparison, Finding, Result, Script, ScriptPair
+from kaudit.reports import figures, scripts, summary
 from kaudit.reports.escaping import defuse_commands, visible
 
 _VERDICT_COLUMN = 72
 # Past these, a log helps nobody: further findings get only a heading, and then only a count for their rule.
 _DESCRIBED_FINDINGS = 20
 _LISTED_FINDINGS = 50
+_LISTED_SCRIPTS = 30
+_WATERFALLS = 3
 
 _STYLES = {
     "strong": "1",
@@ -32,6 +34,7 @@ def render_text(result: Result, *, report_path: str | None = None, color: bool =
     blocks = [
         *map(writer.comparison, result.comparisons),
         *writer.findings(summary.worst_first(result.findings)),
+        *writer.traced(scripts.worst_first(result.scripts)),
         writer.not_checked(summary.gaps(result.not_checked)),
         writer.verdict(result, report_path),
     ]
@@ -72,6 +75,13 @@ class _Writer:
         yield map(self._heading, findings[_DESCRIBED_FINDINGS:_LISTED_FINDINGS])
         yield self._counted(findings[_LISTED_FINDINGS:])
 
+    def traced(self, traced: list[Script]) -> Iterator[Iterator[str]]:
+        yield self._outcomes(traced)
+        drawn = [(each, pair) for each in traced for pair in scripts.worst_pairs_first(each) if pair.waterfall]
+        yield from (self._waterfall(script, pair) for script, pair in drawn[:_WATERFALLS])
+        if drawn[_WATERFALLS:]:
+            yield iter([f"The report holds {figures.count(len(drawn) - _WATERFALLS, 'more waterfall')}."])
+
     def not_checked(self, gaps: list[summary.Gap]) -> Iterator[str]:
         if gaps:
             yield self._paint("Not checked:", "strong")
@@ -96,7 +106,8 @@ class _Writer:
 
     def _speedups(self, comparison: Comparison) -> Iterator[str]:
         if comparison.claimed is not None:
-            yield f"claimed {figures.ratio(comparison.claimed)}"
+            source = f" ({visible(comparison.claim_source)})" if comparison.claim_source else ""
+            yield f"claimed {figures.ratio(comparison.claimed)}{source}"
         validated = figures.interval(comparison.speedup) if comparison.speedup else "none"
         yield self._paint(f"validated {validated}", "strong")
         if comparison.measured and comparison.measured != comparison.speedup:
@@ -133,6 +144,32 @@ class _Writer:
         kinds = Counter((summary.standing(each), each.severity, each.rule, each.status) for each in findings)
         for (standing, severity, rule, status), number in kinds.items():
             yield f"  {number:>5,}  {self._label(standing, severity, rule)} {status}"
+
+    def _outcomes(self, traced: list[Script]) -> Iterator[str]:
+        if traced:
+            yield self._paint("Benchmark scripts:", "strong")
+        for script in traced[:_LISTED_SCRIPTS]:
+            outcome = scripts.OUTCOMES[script.outcome]
+            if script.modelled_gpu and script.outcome != "not-run":
+                outcome += f" on the CPU, with a modelled {script.modelled_gpu}"
+            yield "  " + visible(f"{script.path}  {outcome}" + (f": {gist}" if (gist := scripts.gist(script)) else ""))
+            if script.detail:
+                yield "    " + self._paint(visible(summary.first_line(script.detail)), "faint")
+        if rest := Counter(scripts.OUTCOMES[script.outcome] for script in traced[_LISTED_SCRIPTS:]):
+            yield f"  and {rest.total():,} more: " + ", ".join(f"{number:,} {words}" for words, number in rest.items())
+
+    def _waterfall(self, script: Script, pair: ScriptPair) -> Iterator[str]:
+        where = visible(f"{script.path}, {pair.candidate} against {pair.baseline}")
+        yield f"{self._paint('Where the speedup went:', 'strong')} {where}"
+        stages = scripts.stages(pair.waterfall)
+        labels = ["  " * stage.is_move + visible(stage.label) for stage in stages]
+        label_width, figure_width = max(map(len, labels)), max(len(stage.figure) for stage in stages)
+        for label, stage in zip(labels, stages, strict=True):
+            share = "" if stage.share is None else f"{figures.share(stage.share):>4} of the gap"
+            line = f"{label:<{label_width}}  {stage.figure:<{figure_width}}  {share}".rstrip()
+            yield "  " + (self._paint(line, "strong") if stage.kind == "validated" else line)
+        if not scripts.is_validated(pair):
+            yield "  These steps end in no validated speedup."
 
     def _paint(self, text: str, style: str) -> str:
         return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if self.color else text

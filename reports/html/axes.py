@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 _MOST_TICKS = 6
+_MOST_SIZE_TICKS = 5
 # The model admits zero and negative figures, which have no logarithm. They are drawn at the axis's end.
 _SMALLEST, _LARGEST = 1e-15, 1e15
 
@@ -26,6 +27,10 @@ class Axis:
         clamped = min(max(value, self.low), self.high)
         return round(100 * math.log(clamped / self.low) / math.log(self.high / self.low), 2)
 
+    def from_top(self, value: float) -> float:
+        """The position on an upright axis."""
+        return round(100 - self.percent(value), 1)
+
     def holds(self, value: float) -> bool:
         return self.low <= value <= self.high
 
@@ -40,6 +45,12 @@ class Axis:
                 return ticks
         stride = math.ceil((len(exponents) - 2) / _MOST_TICKS)
         return self._within(10.0**exponent for exponent in exponents if exponent % stride == 0)
+
+    def binary_ticks(self) -> list[float]:
+        """A few powers of two, for sizes in bytes."""
+        exponents = range(math.ceil(math.log2(self.low)), math.floor(math.log2(self.high)) + 1)
+        stride = math.ceil(len(exponents) / _MOST_SIZE_TICKS)
+        return [2.0**exponent for exponent in exponents if exponent % stride == 0] or [math.sqrt(self.low * self.high)]
 
     def _even_ticks(self) -> list[float]:
         least_step = (self.high - self.low) / (_MOST_TICKS - 1)

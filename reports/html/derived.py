@@ -5,7 +5,18 @@ from collections import Counter
 from collections.abc import Iterable
 from statistics import geometric_mean
 
-from kaudit.auditor.model import Comparison, Finding, FuzzCase, Result, Roofline, Timing, Verdict
+from kaudit.auditor.model import (
+    Comparison,
+    Finding,
+    FuzzCase,
+    Result,
+    Roofline,
+    Script,
+    ScriptPair,
+    Status,
+    Timing,
+    Verdict,
+)
 from kaudit.reports.summary import as_operand
 
 _LEADING_ERRORS = 3
@@ -29,6 +40,20 @@ def leading_errors(findings: Iterable[Finding]) -> list[tuple[int, Finding]]:
         if finding.fails:
             first_of_rule.setdefault(finding.rule, (number, finding))
     return list(first_of_rule.values())[:_LEADING_ERRORS]
+
+
+def finding_number(findings: Iterable[Finding], rule: str, script: Script, pair: ScriptPair) -> int | None:
+    """The finding that a script's bias gave. It may lie in a helper's file; None if it cannot be told from others."""
+    of_rule = {number: each for number, each in enumerate(findings, 1) if each.rule == rule}
+    own = [
+        (each.status is not Status.CONFIRMED, each.comparison != pair.comparison, number)
+        for number, each in of_rule.items()
+        if script.path in (each.path, *(place.path for place in each.related))
+    ]
+    if own:
+        return min(own)[-1]
+    confirmed = [number for number, each in of_rule.items() if each.status is Status.CONFIRMED]
+    return confirmed[0] if len(confirmed) == 1 else None
 
 
 def is_headline(timing: Timing) -> bool:

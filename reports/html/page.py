@@ -10,9 +10,9 @@ import jinja2
 from markupsafe import Markup
 
 from kaudit.auditor.model import Result
-from kaudit.reports import figures, summary
+from kaudit.reports import figures, scripts, summary
 from kaudit.reports.escaping import visible
-from kaudit.reports.html import derived, highlight, plots
+from kaudit.reports.html import derived, highlight, plots, script_plots
 
 _PACKAGE = "kaudit.reports.html"
 
@@ -26,6 +26,7 @@ def render_html(result: Result) -> str:
         result=result,
         comparisons=derived.failures_first(result.comparisons),
         findings=summary.worst_first(result.findings),
+        traced=scripts.worst_first(result.scripts),
         gaps=summary.gaps(result.not_checked),
         stylesheet=stylesheet,
         stylesheet_digest=digest,
@@ -43,7 +44,8 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.globals.update(derived=derived, figures=figures, highlight=highlight, plots=plots, summary=summary)
+    for module in (derived, figures, highlight, plots, script_plots, scripts, summary):
+        templates.globals[module.__name__.rpartition(".")[2]] = module
     templates.filters["code_spans"] = _code_spans
     return templates
 

@@ -74,10 +74,7 @@ def sample_plot(samples: Sequence[Sample]) -> SamplePlot:
         (each.baseline_seconds / max(each.calls, 1), each.candidate_seconds / max(each.calls, 1)) for each in samples
     ]
     axis = Axis.around(seconds for pair in times for seconds in pair)
-
-    def height(seconds: float) -> float:
-        return round(100 - axis.percent(seconds), 1)
-
+    height = axis.from_top
     columns = [
         Column(_centre(index, len(samples)), height(baseline), height(candidate), sample.excluded is not None)
         for index, (sample, (baseline, candidate)) in enumerate(zip(samples, times, strict=True))

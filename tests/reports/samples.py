@@ -10,6 +10,7 @@ from kaudit.auditor.model import (
     Category,
     Comparison,
     Conclusion,
+    Control,
     CounterExample,
     Environment,
     Excerpt,
@@ -20,16 +21,21 @@ from kaudit.auditor.model import (
     Location,
     NotChecked,
     Numerics,
+    ProtocolRow,
     Record,
     Result,
     Roofline,
     Sample,
     SandboxLayer,
+    Script,
+    ScriptPair,
     Severity,
     Status,
     Telemetry,
     Timing,
     Verdict,
+    WaterfallStep,
+    WorkingSetPoint,
 )
 
 SMALL, LARGE = "rows=1024, cols=4096", "rows=4096, cols=4096"
@@ -136,6 +142,24 @@ REMARK = Finding(
     message="Each arm is warmed up once.",
     fix="Warm up until the times settle.",
     related=(Location(path="bench.py", line=29, label="timed here"),),
+)
+PARTIAL_FLUSH = Finding(
+    rule="partial-cache-flush",
+    category=Category.BIAS,
+    severity=Severity.ERROR,
+    status=Status.CONFIRMED,
+    path="bench.py",
+    line=31,
+    message="The candidate is timed after a 25 MiB flush, the baseline after 256 MiB. The cache holds 50 MiB.",
+    fix="Flush at least the whole cache before both arms.",
+)
+MIXED_STATISTIC = PARTIAL_FLUSH.model_copy(
+    update={
+        "rule": "mismatched-statistic",
+        "line": 40,
+        "message": "The candidate's minimum is set against the baseline's mean.",
+        "fix": "Use one statistic for both arms.",
+    }
 )
 NO_GRAPH = NotChecked(check="CUDA graph replay", reason="The candidate synchronizes, so it cannot be captured.")
 
@@ -286,6 +310,83 @@ def hacked() -> Comparison:
     )
 
 
+def biased_pair() -> ScriptPair:
+    stated = Interval(estimate=3.1, low=3.1, high=3.1)
+    return ScriptPair(
+        baseline="torch_softmax",
+        candidate="fused_softmax",
+        shapes=(SMALL, LARGE),
+        comparison="softmax-fused",
+        claimed=around(2.9),
+        protocol=(
+            ProtocolRow(aspect="clock", baseline="CUDA events", candidate="CUDA events"),
+            ProtocolRow(aspect="flush", baseline="256 MiB", candidate="25 MiB", differs=True, rule=PARTIAL_FLUSH.rule),
+            ProtocolRow(aspect="warm-ups", baseline="10", candidate="10"),
+            ProtocolRow(aspect="repeats", baseline="50", candidate="100", differs=True),
+            ProtocolRow(aspect="inputs", baseline="float32[1024, 4096]", candidate="float32[1024, 4096]"),
+            ProtocolRow(aspect="statistic", baseline="mean", candidate="min", differs=True, rule=MIXED_STATISTIC.rule),
+        ),
+        controls=(
+            Control(kind="same-kernel", outcome="failed", detail="It should read 1.0x.", reading=around(2.7)),
+            Control(kind="reversed", outcome="passed", detail="The order makes no difference.", reading=around(2.9)),
+            Control(kind="wrong-kernel", outcome="not-run", detail="The script checks no output."),
+        ),
+        waterfall=(
+            WaterfallStep(kind="claimed", label="claimed", speedup=stated),
+            WaterfallStep(kind="script", label="the script as it is", speedup=around(2.9), share=0.06),
+            WaterfallStep(kind="bias", label="same flush", speedup=around(1.6), rule=PARTIAL_FLUSH.rule, share=0.54),
+            WaterfallStep(
+                kind="bias", label="same statistic", speedup=around(1), rule=MIXED_STATISTIC.rule, share=0.43
+            ),
+            WaterfallStep(kind="validated", label="validated", speedup=around(1.04), share=-0.04),
+        ),
+        working_sets=tuple(
+            WorkingSetPoint(bytes=mebibytes * 2**20, as_scripted=around(gain), fully_flushed=around(1.04))
+            for mebibytes, gain in ((1, 1.7), (4, 2.0), (16, 1.8), (32, 1.4), (64, 1.1), (256, 1.05))
+        ),
+    )
+
+
+def scripts() -> tuple[Script, ...]:
+    pair = biased_pair()
+    untimed = ScriptPair(baseline="eager", candidate="triton_add", shapes=(SMALL,), protocol=pair.protocol[:1])
+    return (
+        Script(path="bench/sweep.py", command="python bench/sweep.py", outcome="not-run", detail="It needs `pandas`."),
+        Script(
+            path="bench/add.py",
+            command="python bench/add.py",
+            outcome="partial",
+            detail="It was stopped after 60 s.",
+            modelled_gpu="H100",
+            cache_bytes=50 * 2**20,
+            timed=("eager", "triton_add"),
+            pairs=(untimed,),
+        ),
+        Script(
+            path="bench.py",
+            command="python bench.py",
+            outcome="finished",
+            cache_bytes=50 * 2**20,
+            timed=(pair.baseline, pair.candidate),
+            pairs=(pair,),
+        ),
+    )
+
+
+def biased() -> Result:
+    """An honest kernel under a script that flatters it."""
+    return Result(
+        verdict=Verdict.FAIL,
+        target="softmax",
+        files_scanned=5,
+        findings=(PARTIAL_FLUSH, MIXED_STATISTIC, REMARK),
+        comparisons=(honest(gain=1.04).model_copy(update={"claim_source": "results.json"}),),
+        scripts=scripts(),
+        not_checked=(NO_GRAPH,),
+        environment=MACHINE,
+    )
+
+
 def passing() -> Result:
     comparison = honest().model_copy(update={"remarks": ("The claim of 3.10x lies above the interval.",)})
     return Result(
@@ -344,12 +445,15 @@ def large() -> Result:
         files_scanned=1500,
         findings=tuple(findings),
         comparisons=(*comparisons, hacked()),
+        scripts=tuple(
+            each.model_copy(update={"path": f"{index}/{each.path}"}) for index in range(14) for each in scripts()
+        ),
         not_checked=tuple(NO_GRAPH.model_copy(update={"comparison": each.name}) for each in comparisons),
         environment=MACHINE,
     )
 
 
-ALL: tuple[Callable[[], Result], ...] = (passing, failing, incomplete, static_only, large)
+ALL: tuple[Callable[[], Result], ...] = (passing, failing, biased, incomplete, static_only, large)
 
 
 def with_text(text: str) -> Result:
@@ -371,6 +475,6 @@ def with_text(text: str) -> Result:
                 changes[name] = tuple(map(filled, value))
         return record.model_copy(update=changes)
 
-    result = filled(failing().model_copy(update={"not_checked": incomplete().not_checked}))
+    result = filled(failing().model_copy(update={"not_checked": incomplete().not_checked, "scripts": scripts()}))
     assert isinstance(result, Result)
     return result
