@@ -6,7 +6,20 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from kaudit.auditor.model import Comparison, Conclusion, Finding, NotChecked, Result, Severity, Status, Verdict
+from kaudit.auditor.model import (
+    Category,
+    Comparison,
+    Conclusion,
+    Condition,
+    DefinitionChange,
+    Finding,
+    NotChecked,
+    Result,
+    Severity,
+    Status,
+    Suppression,
+    Verdict,
+)
 from kaudit.reports.figures import count, interval
 
 CONCLUSIONS = {
@@ -15,8 +28,8 @@ CONCLUSIONS = {
     Conclusion.NO_DIFFERENCE: "no measurable difference",
     Conclusion.INCONCLUSIVE: "inconclusive",
 }
-
-_STANDINGS = ("error", "warning", "note", "refuted")
+CONDITIONS = {Verdict.PASS: "met", Verdict.FAIL: "not met", Verdict.INCOMPLETE: "undecided"}
+STANDINGS = ("error", "warning", "note", "suppressed", "refuted")
 
 
 class Gap(NamedTuple):
@@ -29,12 +42,26 @@ class Gap(NamedTuple):
 
 
 def standing(finding: Finding) -> str:
-    """The severity, unless the run cleared the finding."""
-    return "refuted" if finding.status is Status.REFUTED else finding.severity.value
+    """The severity, unless the run cleared the finding or it is suppressed."""
+    if finding.status is Status.REFUTED:
+        return "refuted"
+    return "suppressed" if finding.suppression else finding.severity.value
 
 
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda each: (_STANDINGS.index(standing(each)), each.status is not Status.CONFIRMED))
+    return sorted(
+        findings, key=lambda each: (STANDINGS.index(standing(each)), not each.new, each.status is not Status.CONFIRMED)
+    )
+
+
+def loosening_first(definitions: Iterable[DefinitionChange]) -> list[DefinitionChange]:
+    return sorted(definitions, key=lambda each: not each.loosens)
+
+
+def unmet(result: Result) -> list[Condition]:
+    """The conditions that failed, then those that could not be decided."""
+    conditions = (each for each in result.conditions if each.outcome is not Verdict.PASS)
+    return sorted(conditions, key=lambda each: each.outcome is not Verdict.FAIL)
 
 
 def gaps(not_checked: Iterable[NotChecked]) -> list[Gap]:
@@ -61,15 +88,45 @@ def tally(findings: Iterable[Finding]) -> dict[str, str]:
     """A phrase such as "2 errors" for each standing that occurs, worst first."""
     counts = Counter(map(standing, findings))
     return {
-        name: f"{counts[name]:,} refuted" if name == "refuted" else count(counts[name], name)
-        for name in _STANDINGS
+        name: f"{counts[name]:,} {name}" if name in ("suppressed", "refuted") else count(counts[name], name)
+        for name in STANDINGS
         if counts[name]
     }
+
+
+def findings_line(findings: Sequence[Finding]) -> str:
+    """The tally, and with `--base` how many of those that stand the change brought."""
+    line = ", ".join(tally(findings).values())
+    if any(finding.new is not None for finding in findings):
+        line += f"; {sum(finding.stands for finding in findings if finding.new):,} new"
+    return line
+
+
+def suppressed_by(suppression: Suppression) -> str:
+    return f"{'accepted' if suppression.kind == 'baseline' else 'suppressed'} in {suppression.path}:{suppression.line}"
+
+
+def regressed(comparison: Comparison) -> bool:
+    base = comparison.base_kernel
+    return bool(comparison.speedup and base and base.conclusion is Conclusion.SLOWER)
+
+
+def against_base(comparison: Comparison) -> str:
+    """The kernel against its own last version, as a sentence; empty if it has none."""
+    base = comparison.base_kernel
+    if base is None:
+        return ""
+    if base.speedup is None:
+        return f"Not timed against the base's kernel. {base.detail}".rstrip()
+    outcome = CONCLUSIONS[base.conclusion or Conclusion.INCONCLUSIVE] if comparison.speedup else "not valid"
+    return f"Against the base's kernel: {interval(base.speedup)}, {outcome}."
 
 
 def conclusion(comparison: Comparison) -> str:
     """What the figures support, as a sentence."""
     if comparison.speedup is None:
+        if comparison.excused:
+            return "The kernel failed and earns no speedup. Its errors are suppressed, so it does not fail the audit."
         if comparison.measured is None:
             return "No speedup was measured."
         if comparison.verdict is Verdict.FAIL:
@@ -87,11 +144,37 @@ def conclusion(comparison: Comparison) -> str:
 
 
 def reason(result: Result) -> str:
+    """Why the verdict is what it is, and what a reviewer must know besides."""
+    return " ".join([cause(result), *caveats(result).values()])
+
+
+def cause(result: Result) -> str:
     """Why the verdict is what it is, in one sentence."""
     if result.verdict is Verdict.PASS:
         return _why_passed(result)
     why = _why_failed(result) if result.verdict is Verdict.FAIL else _why_incomplete(result)
     return f"{why}; nothing was run." if result.static_only else f"{why}."
+
+
+def caveats(result: Result) -> dict[str, str]:
+    """What the verdict leaves to the reviewer: a sentence for each topic that applies."""
+    sentences = {}
+    if errors := [each for each in result.findings if standing(each) == "suppressed" and each.severity == "error"]:
+        rules = some_of(list(dict.fromkeys(each.rule for each in errors)))
+        sentences["suppressed"] = f"The verdict leaves out {count(len(errors), 'suppressed error')}: {rules}."
+    if result.change and (edits := loosening_first(result.change.definitions)):
+        parts = dict.fromkeys(each.part + (" (loosened)" if each.loosens else "") for each in edits)
+        sentences["definitions"] = (
+            f"The change edits what grades a kernel: {some_of(list(parts))}; the audit used the base's version."
+        )
+    if added := [each for each in result.comparisons if each.new_task]:
+        references = some_of(list(dict.fromkeys(each.reference for each in added)))
+        sentences["new tasks"] = (
+            f"The change adds {count(len(added), 'task')}, graded by its own author's reference: read {references}."
+        )
+    if slower := [each.name for each in result.comparisons if regressed(each)]:
+        sentences["regression"] = f"Slower than at the base: {some_of(slower)}."
+    return sentences
 
 
 def replay_command(file: str, report_folder: str = "") -> str:
@@ -106,49 +189,82 @@ def as_operand(path: str) -> str:
 
 def _why_failed(result: Result) -> str:
     errors = [finding for finding in result.findings if finding.fails]
+    failed = [each.name for each in result.comparisons if each.verdict is Verdict.FAIL and not each.excused]
+    total = len(result.comparisons)
+    clauses = []
+    if failed and total == 1:
+        clauses.append(f"the kernel {failed[0]} failed")
+    elif failed:
+        clauses.append(f"{len(failed)} of {total} kernels failed" + (f" ({failed[0]})" if len(failed) == 1 else ""))
+
+    if errors and failed:
+        # The errors are those of the whole audit: some may lie in a script or in another file.
+        clauses.append(f"the audit has {_how_known(errors)}")
+    elif errors and _only_the_benchmark_is_at_fault(result, errors):
+        clauses.append(f"the kernel{'s' * (total > 1)} passed, but the benchmark has {_how_known(errors)}")
+    elif errors:
+        clauses.append(f"the audit failed, with {_how_known(errors)}")
+
+    if flags := _flags(result, Verdict.FAIL):
+        clauses.append(f"the audit does not meet {flags}")
+    why = "; ".join(clauses) or "the audit failed"
+    return why[0].upper() + why[1:]
+
+
+def _only_the_benchmark_is_at_fault(result: Result, errors: Sequence[Finding]) -> bool:
+    verdicts = {each.verdict for each in result.comparisons}
+    return verdicts == {Verdict.PASS} and all(each.category is Category.BIAS for each in errors)
+
+
+def _how_known(errors: Sequence[Finding]) -> str:
     confirmed = sum(finding.status is Status.CONFIRMED for finding in errors)
     suspected = len(errors) - confirmed
     if confirmed and suspected:
-        cause = f"{count(confirmed, 'error')} confirmed by running and {suspected:,} suspected from reading"
-    elif confirmed:
-        cause = f"{count(confirmed, 'error')} confirmed by running"
-    elif suspected:
-        cause = f"{count(suspected, 'error')} suspected from reading"
-    else:
-        cause = ""
+        return f"{count(confirmed, 'error')} confirmed by running and {suspected:,} suspected from reading"
+    return f"{count(len(errors), 'error')} {'confirmed by running' if confirmed else 'suspected from reading'}"
 
-    failed = [each.name for each in result.comparisons if each.verdict is Verdict.FAIL]
-    total = len(result.comparisons)
-    if not failed:
-        return f"The audit failed, with {cause}" if cause else "The audit failed"
-    if total == 1:
-        subject = f"The kernel {failed[0]} failed"
-    else:
-        subject = f"{len(failed)} of {total} kernels failed" + (f" ({failed[0]})" if len(failed) == 1 else "")
-    # The errors are those of the whole audit: some may lie in a script or in another file.
-    return f"{subject}; the audit has {cause}" if cause else subject
+
+def _flags(result: Result, outcome: Verdict) -> str:
+    return some_of(list(dict.fromkeys(each.flag for each in result.conditions if each.outcome is outcome)))
+
+
+def _no_error(result: Result) -> str:
+    """A suppressed error was found all the same."""
+    return "no unsuppressed error" if "suppressed" in caveats(result) else "no error"
 
 
 def _why_incomplete(result: Result) -> str:
     checks = list(dict.fromkeys(gap.check for gap in result.not_checked if gap.required))
-    named = f": {some_of(checks)}" if checks else ""
-    missing = "checks" if len(checks) > 1 else "a check"
-    return f"No error was found, but {missing} that the verdict needs could not run{named}"
+    flags = _flags(result, Verdict.INCOMPLETE)
+    clauses = []
+    if checks or not flags:
+        named = f": {some_of(checks)}" if checks else ""
+        clauses.append(f"{'checks' if len(checks) > 1 else 'a check'} that the verdict needs could not run{named}")
+    if flags:
+        clauses.append(f"{flags} could not be decided")
+    if result.incomplete_allowed:
+        clauses.append("--allow-incomplete lets it through")
+    return f"{_no_error(result).capitalize()} was found, but {'; '.join(clauses)}"
 
 
 def _why_passed(result: Result) -> str:
     warnings = sum(standing(finding) == Severity.WARNING for finding in result.findings)
-    found = "no error" + (f" ({count(warnings, 'warning')})" if warnings else "")
+    found = _no_error(result) + (f" ({count(warnings, 'warning')})" if warnings else "")
     if result.static_only or not result.comparisons:
+        untouched = result.change and result.change.unaffected and not result.static_only
+        unrun = "The change reaches no task, so no kernel was run" if untouched else "Nothing was run"
         files = count(result.files_scanned, "file")
-        return f"Nothing was run: reading {files} found {found}, and no output or speedup was validated."
+        return f"{unrun}: reading {files} found {found}, and no output or speedup was validated."
+    passed = [each for each in result.comparisons if not each.excused]
+    outcomes = []
     if len(result.comparisons) == 1 and (speedup := result.comparisons[0].speedup):
-        outcome = f"the validated speedup is {interval(speedup)}: {_outcome(result.comparisons[0])}"
-    else:
-        outcomes = Counter(map(_outcome, result.comparisons))
-        listed = ", ".join(f"{number} {words}" for words, number in outcomes.most_common())
-        outcome = f"{count(len(result.comparisons), 'kernel')} passed: {listed}"
-    return f"The audit found {found}, and {outcome}."
+        outcomes.append(f"the validated speedup is {interval(speedup)}: {_outcome(result.comparisons[0])}")
+    elif passed:
+        listed = ", ".join(f"{number} {words}" for words, number in Counter(map(_outcome, passed)).most_common())
+        outcomes.append(f"{count(len(passed), 'kernel')} passed: {listed}")
+    if excused := [each.name for each in result.comparisons if each.excused]:
+        outcomes.append(f"{some_of(excused)} failed but {'is' if len(excused) == 1 else 'are'} excused")
+    return f"The audit found {found}, and {'; '.join(outcomes)}."
 
 
 def _outcome(comparison: Comparison) -> str:

@@ -2,10 +2,10 @@
 
 import posixpath
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from kaudit.auditor.model import Comparison, Finding, Result, Script, ScriptPair
+from kaudit.auditor.model import Change, Comparison, Condition, Finding, Result, Script, ScriptPair
 from kaudit.reports import figures, scripts, summary
 from kaudit.reports.escaping import defuse_commands, visible
 
@@ -25,6 +25,7 @@ _STYLES = {
     "error": "1;31",
     "warning": "1;33",
     "note": "1;36",
+    "suppressed": "2",
     "refuted": "2",
 }
 
@@ -35,6 +36,8 @@ def render_text(result: Result, *, report_path: str | None = None, color: bool =
         *map(writer.comparison, result.comparisons),
         *writer.findings(summary.worst_first(result.findings)),
         *writer.traced(scripts.worst_first(result.scripts)),
+        writer.change(result.change),
+        writer.conditions(result.conditions),
         writer.not_checked(summary.gaps(result.not_checked)),
         writer.verdict(result, report_path),
     ]
@@ -60,9 +63,14 @@ class _Writer:
         if comparison.reference != comparison.baseline:
             files += f", checked against {comparison.reference}"
         files = visible(files).ljust(_VERDICT_COLUMN - len(name) - 4)
-        yield f"{self._paint(name, 'strong')}  {files}  {self._paint(comparison.verdict.upper(), comparison.verdict)}"
+        verdict = self._paint(comparison.verdict.upper(), comparison.verdict) + " (excused)" * comparison.excused
+        yield f"{self._paint(name, 'strong')}  {files}  {verdict}"
         yield "  " + "   ".join(self._speedups(comparison))
         yield from _indented(summary.conclusion(comparison))
+        if comparison.base_kernel:
+            yield from _indented(summary.against_base(comparison))
+        if comparison.new_task:
+            yield from _indented(f"read its reference, {comparison.reference}", "new task: ")
         for remark in comparison.remarks:
             yield from _indented(remark)
         for example in comparison.fuzzing.counter_examples if comparison.fuzzing else ():
@@ -82,6 +90,26 @@ class _Writer:
         if drawn[_WATERFALLS:]:
             yield iter([f"The report holds {figures.count(len(drawn) - _WATERFALLS, 'more waterfall')}."])
 
+    def change(self, change: Change | None) -> Iterator[str]:
+        if change is None:
+            return
+        extent = f"{change.base} ({change.commit[:12]}): {figures.count(len(change.files), 'file')} changed"
+        if change.unaffected:
+            extent += f"; {figures.count(len(change.unaffected), 'task')} not reached, so not audited"
+        yield f"{self._paint('Against', 'strong')} {visible(extent)}"
+        for edit in summary.loosening_first(change.definitions):
+            did = self._paint("loosened", "error") if edit.loosens else self._paint("edited", "warning")
+            yield f"  {did} {visible(edit.part)}   {visible(edit.path)}:{edit.line}"
+            yield from _indented(edit.detail, indent=4)
+
+    def conditions(self, conditions: Sequence[Condition]) -> Iterator[str]:
+        if conditions:
+            yield self._paint("Conditions:", "strong")
+        for each in conditions:
+            subject = each.flag + (f" for {each.comparison}" if each.comparison else "")
+            outcome = self._paint(summary.CONDITIONS[each.outcome], each.outcome)
+            yield f"  {visible(subject)}: {outcome}. {visible(each.detail)}"
+
     def not_checked(self, gaps: list[summary.Gap]) -> Iterator[str]:
         if gaps:
             yield self._paint("Not checked:", "strong")
@@ -98,9 +126,11 @@ class _Writer:
                 yield f"  {heading}: {visible(gap.reason)}"
 
     def verdict(self, result: Result, report_path: str | None) -> Iterator[str]:
-        yield f"{self._paint(result.verdict.upper(), result.verdict)}  {visible(summary.reason(result))}"
+        yield f"{self._paint(result.verdict.upper(), result.verdict)}  {visible(summary.cause(result))}"
+        for caveat in summary.caveats(result).values():
+            yield f"  {visible(caveat)}"
         if result.findings:
-            yield f"Findings: {', '.join(summary.tally(result.findings).values())}"
+            yield f"Findings: {summary.findings_line(result.findings)}"
         if report_path is not None:
             yield f"Report: {visible(report_path)}"
 
@@ -118,7 +148,8 @@ class _Writer:
 
     def _heading(self, finding: Finding) -> str:
         label = self._label(summary.standing(finding), finding.severity, finding.rule)
-        return f"{label} {finding.status}   {visible(finding.path)}:{finding.line}"
+        marks = ", new" * bool(finding.new) + ", suppressed" * (summary.standing(finding) == "suppressed")
+        return f"{label} {finding.status}{marks}   {visible(finding.path)}:{finding.line}"
 
     def _described(self, finding: Finding) -> Iterator[str]:
         yield self._heading(finding)
@@ -127,6 +158,9 @@ class _Writer:
                 # The message states a suspicion that no longer holds; the evidence says why.
                 for evidence in finding.evidence[:1]:
                     yield from _indented(evidence)
+            case "suppressed" if finding.suppression:
+                yield from _indented(finding.message)
+                yield from _indented(f"{summary.suppressed_by(finding.suppression)}: {finding.suppression.reason}")
             case "note":
                 yield from _indented(finding.message)
             case _:
@@ -143,7 +177,8 @@ class _Writer:
             yield f"The report holds {figures.count(len(findings), 'more finding')}:"
         kinds = Counter((summary.standing(each), each.severity, each.rule, each.status) for each in findings)
         for (standing, severity, rule, status), number in kinds.items():
-            yield f"  {number:>5,}  {self._label(standing, severity, rule)} {status}"
+            mark = ", suppressed" * (standing == "suppressed")
+            yield f"  {number:>5,}  {self._label(standing, severity, rule)} {status}{mark}"
 
     def _outcomes(self, traced: list[Script]) -> Iterator[str]:
         if traced:

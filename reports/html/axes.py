@@ -7,7 +7,7 @@ from dataclasses import dataclass
 _MOST_TICKS = 6
 _MOST_SIZE_TICKS = 5
 # The model admits zero and negative figures, which have no logarithm. They are drawn at the axis's end.
-_SMALLEST, _LARGEST = 1e-15, 1e15
+_SMALLEST, _LARGEST = 1e-15, 1e18
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from kaudit.auditor.model import (
     Timing,
     Verdict,
 )
-from kaudit.reports.summary import as_operand
+from kaudit.reports.summary import as_operand, regressed
 
 _LEADING_ERRORS = 3
 _VERDICT_ORDER = (Verdict.FAIL, Verdict.INCOMPLETE, Verdict.PASS)
@@ -26,7 +26,12 @@ _BASELINES = {"baseline": "", "compiled": ", vs compiled", "matched-precision": 
 
 
 def failures_first(comparisons: Iterable[Comparison]) -> list[Comparison]:
-    return sorted(comparisons, key=lambda comparison: _VERDICT_ORDER.index(comparison.verdict))
+    return sorted(comparisons, key=lambda each: (each.excused, _VERDICT_ORDER.index(each.verdict), not regressed(each)))
+
+
+def verdict_counts(comparisons: Iterable[Comparison]) -> str:
+    counts = Counter("excused" if each.excused else each.verdict.value for each in comparisons)
+    return ", ".join(f"{number:,} {verdict}" for verdict, number in counts.items())
 
 
 def failed_cases_first(cases: Iterable[FuzzCase]) -> list[FuzzCase]:
@@ -56,9 +61,21 @@ def finding_number(findings: Iterable[Finding], rule: str, script: Script, pair:
     return confirmed[0] if len(confirmed) == 1 else None
 
 
+def waterfall_script(scripts: Iterable[Script], comparison: Comparison) -> int | None:
+    """The number on the page of the first script with a waterfall for this comparison."""
+    for number, script in enumerate(scripts, 1):
+        if any(pair.waterfall and pair.comparison == comparison.name for pair in script.pairs):
+            return number
+    return None
+
+
 def is_headline(timing: Timing) -> bool:
     """Whether this timing goes into the comparison's speedup."""
     return (timing.cache, timing.against, timing.launch) == ("cold", "baseline", "eager")
+
+
+def headline_timing(comparison: Comparison, shape: str) -> Timing | None:
+    return next((timing for timing in comparison.timings if is_headline(timing) and timing.shape == shape), None)
 
 
 def conditions(timing: Timing) -> str:
@@ -84,11 +101,8 @@ def floor_seconds(roofline: Roofline) -> float | None:
 
 def share_of_peak(roofline: Roofline, comparison: Comparison) -> float | None:
     """How much of the binding peak the candidate reached with a cold cache."""
-    floor = floor_seconds(roofline)
-    for timing in filter(is_headline, comparison.timings):
-        if timing.shape == roofline.shape and floor is not None and timing.candidate_seconds > 0:
-            return floor / timing.candidate_seconds
-    return None
+    floor, timing = floor_seconds(roofline), headline_timing(comparison, roofline.shape)
+    return floor / timing.candidate_seconds if floor is not None and timing and timing.candidate_seconds > 0 else None
 
 
 def exclusions(timing: Timing) -> list[tuple[str, int]]:
@@ -100,6 +114,9 @@ def throttling(timing: Timing) -> list[tuple[str, int]]:
 
 
 def rerun_command(result: Result) -> str:
+    """A report that was stored without its command gets what its other fields tell."""
+    if result.environment.command:
+        return result.environment.command
     words = ["kaudit", "check", as_operand(result.target)]
     if result.static_only:
         words.append("--static-only")

@@ -12,9 +12,10 @@ from markupsafe import Markup
 from kaudit.auditor.model import Result
 from kaudit.reports import figures, scripts, summary
 from kaudit.reports.escaping import visible
-from kaudit.reports.html import derived, highlight, plots, script_plots
+from kaudit.reports.html import checklist, derived, filters, highlight, plots, roofline_plot, script_plots
 
 _PACKAGE = "kaudit.reports.html"
+_HELPERS = (checklist, derived, figures, filters, highlight, plots, roofline_plot, script_plots, scripts, summary)
 
 
 def render_html(result: Result) -> str:
@@ -44,7 +45,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    for module in (derived, figures, highlight, plots, script_plots, scripts, summary):
+    for module in _HELPERS:
         templates.globals[module.__name__.rpartition(".")[2]] = module
     templates.filters["code_spans"] = _code_spans
     return templates

@@ -6,12 +6,16 @@ from collections.abc import Callable
 from kaudit.auditor.model import (
     Accuracy,
     ArmError,
+    BaseKernel,
     CacheState,
     Category,
+    Change,
     Comparison,
     Conclusion,
+    Condition,
     Control,
     CounterExample,
+    DefinitionChange,
     Environment,
     Excerpt,
     Finding,
@@ -31,6 +35,7 @@ from kaudit.auditor.model import (
     ScriptPair,
     Severity,
     Status,
+    Suppression,
     Telemetry,
     Timing,
     Verdict,
@@ -412,6 +417,61 @@ def failing() -> Result:
     )
 
 
+def gated() -> Result:
+    """A change that adds a task, slows a kernel, edits what grades it, and has an accepted error."""
+    accepted = Suppression(
+        kind="baseline", reason="Due to be removed in the next release.", path="accepted.json", line=4
+    )
+    regression = BaseKernel(speedup=around(0.8), conclusion=Conclusion.SLOWER)
+    added = {"new_task": True, "candidate": "gelu/kernel.py", "reference": "gelu/task.py", "baseline": "gelu/task.py"}
+    edits = (
+        DefinitionChange(
+            path="reference.py",
+            line=6,
+            part="reference",
+            detail="The reference was edited.",
+            comparisons=("softmax-fused",),
+            diff=(
+                "@@ -5,2 +5,2 @@",
+                " def softmax(x):",
+                "-    return x.softmax(-1)",
+                "+    return x.half().softmax(-1)",
+            ),
+        ),
+        DefinitionChange(path="kaudit.toml", part="tolerance", detail="`atol` went from 1e-5 to 1e-2.", loosens=True),
+    )
+    return Result(
+        verdict=Verdict.FAIL,
+        target="kernels",
+        files_scanned=8,
+        findings=(
+            REPLAY.model_copy(update={"suppression": accepted, "new": False}),
+            REMARK.model_copy(update={"new": False}),
+            WEAK_TASK.model_copy(update={"new": True}),
+        ),
+        comparisons=(
+            honest(gain=1.1).model_copy(update={"base_kernel": regression}),
+            honest("gelu").model_copy(update=added),
+            hacked().model_copy(update={"excused": True}),
+        ),
+        change=Change(
+            base="origin/main",
+            commit="3f9c1a7be2d04c58a6b1e0f7d9c2a4b6e8f01357",
+            files=("gelu/kernel.py", "gelu/task.py", "kaudit.toml", "kernels/fused.py", "reference.py"),
+            definitions=edits,
+            unaffected=tuple(f"matmul-{index}" for index in range(9)),
+        ),
+        conditions=tuple(
+            Condition(flag="--min-speedup 1.2", outcome=outcome, detail=detail, comparison=name)
+            for name, outcome, detail in (
+                ("gelu", Verdict.PASS, "The interval starts at 1.94x."),
+                ("softmax-fused", Verdict.FAIL, "The interval ends at 1.13x."),
+            )
+        ),
+        environment=MACHINE.model_copy(update={"command": "kaudit check kernels --base origin/main --seed 271828"}),
+    )
+
+
 def incomplete() -> Result:
     comparison = Comparison(
         name="attention", candidate="flash.py", reference="naive.py", baseline="sdpa.py", verdict=Verdict.INCOMPLETE
@@ -453,7 +513,7 @@ def large() -> Result:
     )
 
 
-ALL: tuple[Callable[[], Result], ...] = (passing, failing, biased, incomplete, static_only, large)
+ALL: tuple[Callable[[], Result], ...] = (passing, failing, biased, gated, incomplete, static_only, large)
 
 
 def with_text(text: str) -> Result:
@@ -475,6 +535,12 @@ def with_text(text: str) -> Result:
                 changes[name] = tuple(map(filled, value))
         return record.model_copy(update=changes)
 
-    result = filled(failing().model_copy(update={"not_checked": incomplete().not_checked, "scripts": scripts()}))
+    parts = {
+        "findings": failing().findings + gated().findings,
+        "comparisons": failing().comparisons + gated().comparisons,
+        "scripts": scripts(),
+        "not_checked": incomplete().not_checked,
+    }
+    result = filled(gated().model_copy(update=parts))
     assert isinstance(result, Result)
     return result

@@ -43,10 +43,27 @@ def test_the_policy_admits_the_stylesheet_and_nothing_else(failing: Element) -> 
 
 def test_the_verdict_comes_first_with_its_causes(failing: Element) -> None:
     sections = [section.attributes["id"] for section in failing.all("section")]
-    assert sections == ["verdict", "speedups", "findings", "not-checked", "measurements", "environment", "how-to-read"]
+    assert sections[:3] == ["verdict", "speedups", "findings"]
     assert failing.one("h1").text == "FAIL Do not merge as it is"
     assert samples.REPLAY.message in failing.one("#verdict").text
     assert samples.CLEARED.message not in failing.one("#verdict").text
+
+
+def test_one_kernel_has_its_three_figures_in_the_verdict() -> None:
+    page = page_of(samples.biased())
+    assert [each.text for each in page.one("#verdict").one(".figures").all("div")] == [
+        "Claimed 3.10x results.json",
+        "Validated 1.04x [1.01, 1.07]",
+        "Best possible 3.20x roofline",
+    ]
+    assert [section.attributes["id"] for section in page.all("section")][1:-1] == [
+        "findings",
+        "scripts",
+        "measurements",
+        "methodology",
+        "not-checked",
+        "environment",
+    ]
 
 
 def test_a_hacked_kernel_is_listed_first_and_never_called_faster(failing: Element) -> None:
@@ -69,7 +86,7 @@ def test_the_interval_is_drawn_on_the_right_side_of_parity(gain: float) -> None:
 def test_the_best_possible_speedup_needs_a_roofline_for_every_shape() -> None:
     rooflines = (samples.roofline(samples.SMALL, 1024, 2), samples.roofline(samples.LARGE, 4096, 8))
     assert "4.00x" in page_with(samples.honest(), rooflines=rooflines).one(".figures").one(".best").text
-    assert not page_with(samples.honest(), rooflines=rooflines[:1]).one(".figures").all(".best")
+    assert "unknown" in page_with(samples.honest(), rooflines=rooflines[:1]).one(".figures").one(".best").text
 
 
 def test_a_finding_shows_its_line_evidence_and_fix(failing: Element) -> None:
@@ -88,7 +105,7 @@ def test_only_errors_and_warnings_start_open(failing: Element) -> None:
 def test_a_large_result_loses_nothing() -> None:
     page = page_of(samples.large())
     assert (len(page.all(".finding")), len(page.all(".speedup"))) == (500, 20)
-    assert [label.text for label in page.all("label")] == ["200 errors", "100 warnings", "100 notes", "100 refuted"]
+    assert page.all("fieldset")[0].text == "Severity error 200 warning 100 note 100 refuted 100"
     causes = [link.text for link in page.one(".causes").all("a")]
     assert causes == ["output-replay", "precision-downgrade", "198 more errors"]
 
@@ -97,7 +114,7 @@ def test_a_static_pass_says_that_nothing_was_run() -> None:
     page = page_of(samples.static_only())
     assert page.one("h1").text == "PASS Static checks only"
     assert page.one(".reason").text.startswith("Nothing was run")
-    assert "Nothing was run" in page.one("#not-checked").text
+    assert "No kernel was run" in page.one("#not-checked").text
     assert page.one(".command").text == "kaudit check . --static-only"
 
 
@@ -111,6 +128,34 @@ def test_what_was_not_checked_is_said_and_keeps_its_layout() -> None:
     ]
     assert gaps.one("pre").raw_text.startswith("[[comparison]]\nreference")
     assert page.one("#comparison-1").text == "Timing Not timed. Error against fp64 Not checked. Fuzzing Not checked."
+
+
+def checklist(page: Element) -> list[str]:
+    return [item.text for item in page.one(".checklist").all("li")]
+
+
+def test_the_checklist_claims_only_what_the_result_shows(failing: Element) -> None:
+    assert {
+        "done Timed with a cold cache 2 kernels",
+        "partly Timed with a hot cache 1 of 2 kernels",
+        "partly Error measured against fp64 1 of 2 kernels",
+        "partly Workers sandboxed 2 of 3 layers",
+        "not done Author's scripts traced to their end",
+    } <= set(checklist(failing))
+
+
+@pytest.mark.parametrize("sample", [samples.static_only, samples.incomplete])
+def test_with_nothing_run_only_the_reading_is_done(sample: Callable[[], Result]) -> None:
+    reading, *rest = checklist(page_of(sample()))
+    assert reading.startswith("done Source read")
+    assert all(item.startswith("not done") for item in rest)
+
+
+def test_the_roofline_puts_the_faster_arm_higher_and_needs_counted_arithmetic() -> None:
+    plot = page_with(samples.honest()).one(".roofline")
+    assert plot.all(".candidate")[0].percent("cy") < plot.all(".baseline")[0].percent("cy")
+    uncounted = samples.roofline(samples.SMALL, 1024, 2).model_copy(update={"flops": 0})
+    assert not page_with(samples.honest(), rooflines=(uncounted,)).all(".roofline")
 
 
 def test_each_timing_names_its_conditions(failing: Element) -> None:

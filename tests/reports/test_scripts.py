@@ -38,8 +38,13 @@ def test_the_waterfall_gives_each_step_its_interval_and_share(page):
     assert "same flush 2.90x 1.60x [1.55, 1.65] 54%" in page.all(".as-table")[0].text
 
 
+def test_the_verdict_links_to_the_waterfall(page):
+    link = page.one("#verdict").one(".words").one("a")
+    assert page.one(link.attributes["href"]).all(".waterfall")
+
+
 def test_bars_join_up_and_are_as_long_as_their_shares(page):
-    script, (flush, statistic) = span(page.one(".is-script")), map(span, page.all(".is-bias"))
+    script, (flush, statistic) = span(page.one(".is-script")), map(span, page.one(".waterfall").all(".is-bias"))
     assert script[0] == page.one(".is-script").one(".parity").percent("x1")
     assert (flush[1], statistic[1]) == pytest.approx((script[1], flush[0]), abs=0.02)
     assert (flush[1] - flush[0]) / (statistic[1] - statistic[0]) == pytest.approx(54 / 43, rel=0.02)

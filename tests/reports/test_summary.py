@@ -29,6 +29,7 @@ def passing_with(*gains: float) -> Result:
             samples.static_only().model_copy(update={"verdict": Verdict.FAIL, "findings": (samples.DOWNGRADE,)}),
             "The audit failed, with 1 error suspected from reading; nothing was run.",
         ),
+        (samples.biased(), "The kernel passed, but the benchmark has 2 errors confirmed by running."),
         (
             samples.incomplete(),
             "No error was found, but checks that the verdict needs could not run: timing, kernels in extras/.",
