@@ -251,10 +251,8 @@ def _why_passed(result: Result) -> str:
     warnings = sum(standing(finding) == Severity.WARNING for finding in result.findings)
     found = _no_error(result) + (f" ({count(warnings, 'warning')})" if warnings else "")
     if result.static_only or not result.comparisons:
-        untouched = result.change and result.change.unaffected and not result.static_only
-        unrun = "The change reaches no task, so no kernel was run" if untouched else "Nothing was run"
         files = count(result.files_scanned, "file")
-        return f"{unrun}: reading {files} found {found}, and no output or speedup was validated."
+        return f"{_unrun(result)}: reading {files} found {found}, and no output or speedup was validated."
     passed = [each for each in result.comparisons if not each.excused]
     outcomes = []
     if len(result.comparisons) == 1 and (speedup := result.comparisons[0].speedup):
@@ -265,6 +263,12 @@ def _why_passed(result: Result) -> str:
     if excused := [each.name for each in result.comparisons if each.excused]:
         outcomes.append(f"{some_of(excused)} failed but {'is' if len(excused) == 1 else 'are'} excused")
     return f"The audit found {found}, and {'; '.join(outcomes)}."
+
+
+def _unrun(result: Result) -> str:
+    if result.change and result.change.unaffected and not result.static_only:
+        return "The change reaches no task, so no kernel was run"
+    return "No kernel was audited" if result.scripts else "Nothing was run"
 
 
 def _outcome(comparison: Comparison) -> str:

@@ -2,10 +2,10 @@
 
 import posixpath
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kaudit.auditor.model import Change, Comparison, Condition, Finding, Result, Script, ScriptPair
+from kaudit.auditor.model import Change, Comparison, Finding, Result, Script, ScriptPair
 from kaudit.reports import figures, scripts, summary
 from kaudit.reports.escaping import defuse_commands, visible
 
@@ -15,6 +15,7 @@ _DESCRIBED_FINDINGS = 20
 _LISTED_FINDINGS = 50
 _LISTED_SCRIPTS = 30
 _WATERFALLS = 3
+_LISTED_CONDITIONS = 10
 
 _STYLES = {
     "strong": "1",
@@ -37,7 +38,7 @@ def render_text(result: Result, *, report_path: str | None = None, color: bool =
         *writer.findings(summary.worst_first(result.findings)),
         *writer.traced(scripts.worst_first(result.scripts)),
         writer.change(result.change),
-        writer.conditions(result.conditions),
+        writer.conditions(result),
         writer.not_checked(summary.gaps(result.not_checked)),
         writer.verdict(result, report_path),
     ]
@@ -102,10 +103,11 @@ class _Writer:
             yield f"  {did} {visible(edit.part)}   {visible(edit.path)}:{edit.line}"
             yield from _indented(edit.detail, indent=4)
 
-    def conditions(self, conditions: Sequence[Condition]) -> Iterator[str]:
-        if conditions:
-            yield self._paint("Conditions:", "strong")
-        for each in conditions:
+    def conditions(self, result: Result) -> Iterator[str]:
+        unmet, total = summary.unmet(result), len(result.conditions)
+        if total:
+            yield f"{self._paint('Conditions:', 'strong')} {total - len(unmet):,} of {total:,} met"
+        for each in result.conditions if total <= _LISTED_CONDITIONS else unmet:
             subject = each.flag + (f" for {each.comparison}" if each.comparison else "")
             outcome = self._paint(summary.CONDITIONS[each.outcome], each.outcome)
             yield f"  {visible(subject)}: {outcome}. {visible(each.detail)}"

@@ -48,9 +48,7 @@ _OF_A_KERNEL: dict[str, Callable[[Comparison], bool]] = {
 
 def checks(result: Result) -> Iterator[Check]:
     yield Check("Source read", "done" if result.files_scanned else "not done", count(result.files_scanned, "file"))
-    yield _over(
-        "Author's scripts traced to their end", [each.outcome == "finished" for each in result.scripts], "script"
-    )
+    yield _over("Author's scripts traced in full", [each.outcome == "finished" for each in result.scripts], "script")
     yield _over("Workers sandboxed", [layer.active for layer in result.environment.sandbox], "layer")
     for name, ran in _OF_A_KERNEL.items():
         yield _over(name, list(map(ran, result.comparisons)), "kernel")

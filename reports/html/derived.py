@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from statistics import geometric_mean
 
 from kaudit.auditor.model import (
@@ -17,9 +17,10 @@ from kaudit.auditor.model import (
     Timing,
     Verdict,
 )
-from kaudit.reports.summary import as_operand, regressed
+from kaudit.reports.summary import as_operand, regressed, standing
 
 _LEADING_ERRORS = 3
+_OPENED_FINDINGS = 6
 _VERDICT_ORDER = (Verdict.FAIL, Verdict.INCOMPLETE, Verdict.PASS)
 _OUTCOME_ORDER = ("failed", "skipped", "passed")
 _BASELINES = {"baseline": "", "compiled": ", vs compiled", "matched-precision": ", vs matched precision"}
@@ -45,6 +46,15 @@ def leading_errors(findings: Iterable[Finding]) -> list[tuple[int, Finding]]:
         if finding.fails:
             first_of_rule.setdefault(finding.rule, (number, finding))
     return list(first_of_rule.values())[:_LEADING_ERRORS]
+
+
+def opened_findings(findings: Sequence[Finding]) -> list[int]:
+    """The numbers of the findings that start unfolded. Of many, only each rule's first, since the rest read alike."""
+    grave = {number: each for number, each in enumerate(findings, 1) if standing(each) in ("error", "warning")}
+    if len(grave) <= _OPENED_FINDINGS:
+        return list(grave)
+    first_of_rule = {each.rule: number for number, each in reversed(grave.items())}
+    return sorted(first_of_rule.values())[:_OPENED_FINDINGS]
 
 
 def finding_number(findings: Iterable[Finding], rule: str, script: Script, pair: ScriptPair) -> int | None:

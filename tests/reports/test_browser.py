@@ -134,8 +134,10 @@ def test_print_is_light_and_holds_what_is_folded_or_filtered(open_report):
     page = open_report(samples.biased(), {"width": 700, "height": 1000}, color_scheme="dark")
     page.locator("#show-error").uncheck()
     page.emulate_media(media="print")
-    assert page.evaluate("[...document.querySelectorAll('details > *')].every(each => each.checkVisibility())")
-    expect(page.locator(".filters")).to_be_hidden()
+    assert page.evaluate(
+        "[...document.querySelectorAll('details > :not(summary)')].every(each => each.checkVisibility())"
+    )
+    assert page.locator(".filters:visible, nav:visible").count() == 0
     expect(page.locator("body")).to_have_css("background-color", "rgb(255, 255, 255)")
     assert overflow(page) == 0
     assert page.evaluate(LOWEST_CONTRAST) >= 4.5

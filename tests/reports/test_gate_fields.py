@@ -103,6 +103,13 @@ def test_the_terminal_shows_them_too():
     assert sum(line.endswith("FAIL (excused)") for line in lines) == 1
 
 
+def test_of_many_conditions_the_terminal_lists_only_the_unmet():
+    met, unmet = gated().conditions
+    output = render_text(gated(conditions=(*[met] * 40, unmet)))
+    assert "Conditions: 40 of 41 met\n  --min-speedup 1.2 for softmax-fused: not met." in output
+    assert met.detail not in output
+
+
 @pytest.mark.parametrize(
     ("base", "sentence"),
     [

@@ -106,6 +106,8 @@ def test_a_large_result_loses_nothing() -> None:
     page = page_of(samples.large())
     assert (len(page.all(".finding")), len(page.all(".speedup"))) == (500, 20)
     assert page.all("fieldset")[0].text == "Severity error 200 warning 100 note 100 refuted 100"
+    opened = [finding.one(".rule").text for finding in page.all(".finding") if "open" in finding.attributes]
+    assert opened == ["output-replay", "precision-downgrade", "weak-tolerance"]
     causes = [link.text for link in page.one(".causes").all("a")]
     assert causes == ["output-replay", "precision-downgrade", "198 more errors"]
 
@@ -114,7 +116,7 @@ def test_a_static_pass_says_that_nothing_was_run() -> None:
     page = page_of(samples.static_only())
     assert page.one("h1").text == "PASS Static checks only"
     assert page.one(".reason").text.startswith("Nothing was run")
-    assert "No kernel was run" in page.one("#not-checked").text
+    assert "No kernel was audited" in page.one("#not-checked").text
     assert page.one(".command").text == "kaudit check . --static-only"
 
 
@@ -140,7 +142,7 @@ def test_the_checklist_claims_only_what_the_result_shows(failing: Element) -> No
         "partly Timed with a hot cache 1 of 2 kernels",
         "partly Error measured against fp64 1 of 2 kernels",
         "partly Workers sandboxed 2 of 3 layers",
-        "not done Author's scripts traced to their end",
+        "not done Author's scripts traced in full",
     } <= set(checklist(failing))
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kaudit.auditor.model import Interval, Location, WorkingSetPoint
+from kaudit.auditor.model import Interval, Location, Verdict, WorkingSetPoint
 from kaudit.reports.html import render_html
 from kaudit.reports.text import render_text
 
@@ -109,6 +109,11 @@ def test_a_modelled_gpu_is_labelled_even_while_folded(page):
     assert "modelled GPU" in modelled.all("summary")[0].text
     assert "No GPU ran this script" in modelled.text
     assert "modelled" not in real.text
+
+
+def test_a_pass_with_only_scripts_does_not_say_that_nothing_ran():
+    result = samples.biased().model_copy(update={"verdict": Verdict.PASS, "findings": (), "comparisons": ()})
+    assert parse(render_html(result)).one("#verdict").text.startswith("PASS No kernel audited No kernel was audited:")
 
 
 def test_the_terminal_gives_each_outcome_and_the_waterfall():
