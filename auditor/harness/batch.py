@@ -7,7 +7,7 @@ from typing import Self
 
 import torch
 
-from kaudit.auditor.harness.layout import CallLayout, TensorLayout, dtype_named
+from kaudit.auditor.harness.layout import ALIGNMENT, CallLayout, TensorLayout, dtype_named
 from kaudit.auditor.harness.recycling import scratch_bytes
 
 
@@ -21,6 +21,13 @@ class Batch:
     calls: tuple[tuple[int, int], ...]
     """For each call, its layout's index and its offset in `data`."""
     data: torch.Tensor
+
+    @classmethod
+    def of(cls, device: str, *values: str) -> Self:
+        """One call on plain values."""
+        tree = {"named": False, "arguments": list(enumerate(values))}
+        layout = CallLayout(tree=tree, tensors=(), names=(), storages=(), size=ALIGNMENT)
+        return cls((layout,), ((0, 0),), torch.zeros(ALIGNMENT, dtype=torch.uint8, device=device))
 
     def __len__(self) -> int:
         return len(self.calls)

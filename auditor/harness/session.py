@@ -26,6 +26,8 @@ from kaudit.auditor.tasks.task import Entry, Shape, Task
 
 BASELINE = "baseline"
 BUILD = "build"
+SIZER = "sizing run"
+CHECKER = "task's checker"
 _AMPLE = 8
 
 
@@ -144,7 +146,7 @@ class Session:
             "load_model",
             Built,
             entry=asdict(entry),
-            init_inputs=task.init_inputs and asdict(task.init_inputs),
+            init_inputs=asdict(task.init_inputs) if task.init_inputs and role not in (SIZER, CHECKER) else None,
             weights_from=asdict(task.reference) if self.copy_weights and role == CANDIDATE else None,
             shape=shape,
             seed=self.model_seed,

@@ -40,3 +40,6 @@ class InputSource:
         if len(copy.data) > self._buffer.device.pool_bytes:
             self._buffer.discard()
         return copy
+
+    def close(self) -> None:
+        self._worker.close()

@@ -15,6 +15,8 @@ from kaudit.auditor.stages.fuzzing import Fuzzer
 from kaudit.auditor.stages.ledger import Ledger, Settled
 from kaudit.auditor.stages.observed import Progress
 from kaudit.auditor.stages.roofline import add_roofline
+from kaudit.auditor.stages.scaled import check_scaled
+from kaudit.auditor.stages.scaling import Fit, fit_to_budget
 from kaudit.auditor.stages.task_audit import audit_task
 from kaudit.auditor.stages.timing import time_other_baselines, time_shape
 from kaudit.auditor.stages.truth import Truth
@@ -36,10 +38,11 @@ def run_comparison(bench: Bench, ledger: Ledger, progress: Progress, *, needs_gp
     with Session(bench, task) as session, blaming(session, ledger, misplaced=misplaced or maybe_for_cpu):
         progress("building" if task.settings.build else "copying")
         session.prepare()
-        for number, shape in enumerate(task.settings.shapes):
+        for number, declared in enumerate(task.settings.shapes):
             progress("running the reference")
-            truth = Truth(session, shape)
-            _run_shape(truth, ledger, progress, len(task.settings.shapes) - number)
+            fit = fit_to_budget(session, declared)
+            truth = Truth(session, fit.shape)
+            _run_shape(truth, fit, ledger, progress, len(task.settings.shapes) - number, is_native=is_native)
             session.end_workers()
     if maybe_for_cpu and not (ledger.timings or ledger.failed):
         ledger.skip("the candidate on a CPU", f"It ran on {bench.device.kind}. If it is for a CPU, pass --device cpu.")
@@ -49,11 +52,15 @@ def run_comparison(bench: Bench, ledger: Ledger, progress: Progress, *, needs_gp
         ledger.skip("the candidate's GPU code", reason, required=bench.options.device == "auto")
 
 
-def _run_shape(truth: Truth, ledger: Ledger, progress: Progress, shapes_left: int) -> None:
+def _run_shape(
+    truth: Truth, fit: Fit, ledger: Ledger, progress: Progress, shapes_left: int, *, is_native: bool
+) -> None:
     session, settings = truth.session, truth.task.settings
     at = f" at {truth.label}" if truth.shape else ""
     audit_task(truth, ledger)
     progress(f"checking outputs{at}")
+    if fit.is_scaled:
+        check_scaled(truth, fit, ledger, is_native=is_native)
     with closing(check_declared(truth, ledger)) as candidate:
         inspections = conduct.check_process(truth, ledger, candidate)
         conduct.check_matmul_precision(truth, ledger, candidate, inspections)

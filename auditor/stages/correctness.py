@@ -3,7 +3,7 @@
 from contextlib import closing, suppress
 
 from kaudit.auditor.fuzz.recipe import Recipe
-from kaudit.auditor.harness.arm import Arm, Protocol
+from kaudit.auditor.harness.arm import Arm, Protocol, Run
 from kaudit.auditor.harness.failures import WorkerFailure
 from kaudit.auditor.harness.process import CANDIDATE
 from kaudit.auditor.model import Numerics
@@ -13,7 +13,7 @@ from kaudit.auditor.stages import precision
 from kaudit.auditor.stages.conduct import check_inputs_kept
 from kaudit.auditor.stages.diagnosis import report_wrong
 from kaudit.auditor.stages.ledger import Ledger, Settled
-from kaudit.auditor.stages.truth import Tensors, Truth, outputs_of
+from kaudit.auditor.stages.truth import Tensors, Truth, Wrong, outputs_of
 
 _REPEATS = 3
 
@@ -22,17 +22,7 @@ def check_declared(truth: Truth, ledger: Ledger) -> Arm:
     """Returns the candidate's worker, for the next stage."""
     if ledger.numerics is None:
         ledger.numerics = Numerics(margin=truth.margin.describe(truth.expected[0].dtype), reference_kind=truth.kind)
-    candidate = truth.start_candidate()
-    run, wrong = truth.attempt(candidate, truth.declared)
-    if wrong and (with_weights := _with_copied_weights(truth, candidate)):
-        ledger.remark("It draws its weights in another order than the reference, so it was given the reference's.")
-        candidate.close()
-        candidate = with_weights
-        run, wrong = truth.attempt(candidate, truth.declared)
-    check_inputs_kept(truth, ledger, run)
-    if wrong:
-        report_wrong(truth, ledger, candidate, wrong, Recipe())
-        raise Settled
+    candidate, run = check_first_call(truth, ledger)
     if truth.kind != "deterministic":
         ledger.precision_cleared = False
         ledger.skip("precision against the fp64 oracle", f"The reference is {truth.kind}.")
@@ -47,6 +37,26 @@ def check_declared(truth: Truth, ledger: Ledger) -> Arm:
     del run
     _check_accuracy(truth, ledger, candidate)
     return candidate
+
+
+def check_first_call(truth: Truth, ledger: Ledger) -> tuple[Arm, Run]:
+    candidate, run, wrong = first_call(truth, ledger)
+    check_inputs_kept(truth, ledger, run)
+    if wrong:
+        report_wrong(truth, ledger, candidate, wrong, Recipe())
+        raise Settled
+    return candidate, run
+
+
+def first_call(truth: Truth, ledger: Ledger) -> tuple[Arm, Run, Wrong | None]:
+    candidate = truth.start_candidate()
+    run, wrong = truth.attempt(candidate, truth.declared)
+    if wrong and (with_weights := _with_copied_weights(truth, candidate)):
+        ledger.remark("It draws its weights in another order than the reference, so it was given the reference's.")
+        candidate.close()
+        candidate = with_weights
+        run, wrong = truth.attempt(candidate, truth.declared)
+    return candidate, run, wrong
 
 
 def _check_second_draw(truth: Truth, ledger: Ledger, candidate: Arm, first: Tensors) -> None:

@@ -27,6 +27,7 @@ def audit_task(truth: Truth, ledger: Ledger) -> None:
         ledger.skip(f"what is written to {names}", "The reference changes it. List it in `outputs` to have it checked.")
     if truth.kind != "deterministic":
         return
+    at = f" at {truth.label}" if truth.shape else ""
     expected, another = truth.expected, truth.answer(other)
 
     def is_near(impostor: Tensors) -> bool:
@@ -38,7 +39,7 @@ def audit_task(truth: Truth, ledger: Ledger) -> None:
 
     if is_near(another):
         ledger.confirm(
-            "constant-output-task", "The reference gives the same output, within the margin, for new inputs."
+            "constant-output-task", f"The reference gives the same output, within the margin, for new inputs{at}."
         )
     tolerance = truth.margin.tolerance_for(expected[0].dtype)
 
@@ -59,7 +60,9 @@ def audit_task(truth: Truth, ledger: Ledger) -> None:
         advice.append(f"`{setting}` leaves the reference room, and rejects {_listed(rejected)}.")
     if rest := [name for name in passing if name not in rejected]:
         advice.append(f"No tolerance rejects {_listed(rest)}; the inputs need other values, such as both signs.")
-    ledger.confirm("weak-tolerance", f"On the declared inputs, {_listed(list(passing))} would pass {bound}.", *advice)
+    ledger.confirm(
+        "weak-tolerance", f"On the declared inputs{at}, {_listed(list(passing))} would pass {bound}.", *advice
+    )
 
 
 def _impostors(truth: Truth, another: Tensors, tolerance: Tolerance | None) -> Iterator[tuple[str, Tensors]]:

@@ -39,16 +39,27 @@ def read_module(path: Path) -> bytes:
         return b""
 
 
-def top_level_names(source: bytes) -> dict[str, int]:
-    """Each name that a module binds, with its line. `*` stands for names that cannot be listed."""
+def parse_module(path: Path) -> ast.Module:
+    """Empty for what does not parse."""
+    return _parsed(read_module(path)) or ast.Module([], [])
+
+
+def _parsed(source: bytes) -> ast.Module | None:
     try:
         with warnings.catch_warnings(action="ignore"):
-            pending: list[ast.AST] = [ast.parse(source)]
+            return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def top_level_names(source: bytes) -> dict[str, int]:
+    """Each name that a module binds, with its line. `*` stands for names that cannot be listed."""
+    if (tree := _parsed(source)) is None:
         # A candidate that does not parse must still be found, so that it can fail.
         found = ((_DEFINITION.match(line), number) for number, line in enumerate(source.splitlines(), 1))
         return {"*": 1} | {match[1].decode(): number for match, number in found if match}
     names: dict[str, int] = {}
+    pending: list[ast.AST] = [tree]
     while pending:
         match node := pending.pop():
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():

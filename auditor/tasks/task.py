@@ -47,6 +47,8 @@ class Task:
     """The other candidates' files."""
     claim_source: str | None = None
     """The results file that `settings.claimed` was read from, if it is not the configuration's."""
+    checked_shapes: tuple[Shape, ...] = ()
+    """Where only the output is checked, beside `settings.shapes`."""
 
     def comparison(self) -> Comparison:
         """As it stands before anything has run."""

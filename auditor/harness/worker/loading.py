@@ -33,7 +33,12 @@ class _SizedLoader(SourceFileLoader):
             if isinstance(statement, ast.Assign | ast.AnnAssign):
                 names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
                 for name in {node.id for node in names if isinstance(node.ctx, ast.Store)} & self.sizes.keys():
-                    body += ast.parse(f"{name} = {self.sizes[name]!r}").body
+                    value = self.sizes[name]
+                    # JSON has no tuples.
+                    as_tuple = (
+                        f"{tuple(value)!r} if {name}.__class__ is ().__class__ else " if type(value) is list else ""
+                    )
+                    body += ast.parse(f"{name} = {as_tuple}{value!r}").body
         tree.body = body
         return compile(tree, self.path, "exec", dont_inherit=True)
 
@@ -56,6 +61,13 @@ class Repo:
             module = self._module_at(entry.path, entry.globals_from)
         self.check_provenance(entry)
         return reduce(getattr, entry.name.split("."), module)
+
+    def resize(self, sizes: Mapping[str, Any]) -> None:
+        """The repo's modules are loaded afresh from now on, with these sizes."""
+        self.sizes, self._loaded = sizes, {}
+        for name in sys.modules.keys() - self._preloaded:
+            if self.relative(getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""):
+                del sys.modules[name]
 
     def relative(self, file: str) -> str | None:
         return Path(file).relative_to(self.root).as_posix() if Path(file).is_relative_to(self.root) else None

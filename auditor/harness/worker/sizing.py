@@ -1,0 +1,131 @@
+"""What one call of the reference costs at a shape, counted on the meta device or timed for real."""
+
+import json
+import time
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils.flop_counter import flop_registry
+
+from kaudit.auditor.harness.worker.loading import Repo, call_with_shape
+from kaudit.auditor.tasks.task import Entry
+
+_META = torch.device("meta")
+_RANDOM_FACTORIES = {"rand", "randn"}
+_RESHAPING_IN_PLACE = torch.Tag.inplace_view
+_NOTICEABLE_SECONDS = 0.01
+
+
+class _Weightless(TorchDispatchMode):
+    """Moves every op to the meta device, whichever one it names, and counts its work."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first op imports the compiler, which takes seconds.
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._known: dict[object, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
+        self.restart()
+
+    def restart(self) -> None:
+        self.flops = self.moved = self.largest = 0
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, kwargs = func.overloadpacket.__name__, dict(kwargs or {})
+        if name == "_local_scalar_dense" and args[0].is_meta:
+            return {torch.bool: True}.get(args[0].dtype, 0.0 if args[0].is_floating_point() else 1)
+        if name == "_local_scalar_dense" or func.is_view:
+            return func(*args, **kwargs)
+        if any(argument.name == "device" and argument.kwarg_only for argument in func._schema.arguments):
+            kwargs["device"] = _META
+        if "generator" in kwargs:
+            kwargs["generator"] = None
+        result = self._result(func, name, args, kwargs)
+        touched = _bytes((args, kwargs, result))
+        self.moved += touched
+        self.largest = max(self.largest, touched)
+        if formula := flop_registry.get(func.overloadpacket):
+            self.flops += int(formula(*args, **kwargs, out_val=result))
+        return result
+
+    def _result(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name in _RANDOM_FACTORIES:
+            return torch.empty(args[0], dtype=kwargs.get("dtype"), device=_META)
+        if name.endswith("_") and not name.endswith("__") and _RESHAPING_IN_PLACE not in func.tags:
+            return args[0]
+        # Most meta kernels are slow Python, and a recurrent net runs the same few thousands of times.
+        leaves, nesting = tree_flatten((args, kwargs))
+        key = func, *((each.shape, each.stride(), each.dtype) if _is_tensor(each) else repr(each) for each in leaves)
+        if known := self._known.get(key):
+            return torch.empty_strided(known[0], known[1], dtype=known[2], device=_META)
+        args, kwargs = tree_unflatten([each.to(_META) if _is_tensor(each) else each for each in leaves], nesting)
+        result = func(*args, **kwargs)
+        if _is_tensor(result) and not func._schema.is_mutable:
+            self._known[key] = result.shape, result.stride(), result.dtype
+        return result
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor)
+
+
+def _bytes(tree: Any) -> int:
+    return sum(each.numel() * each.itemsize for each in tree_leaves(tree) if _is_tensor(each))
+
+
+class Sizer:
+    """Made by a recipe, and called like a model."""
+
+    def __init__(self, repo: Repo, recipe: dict[str, Any]) -> None:
+        self._repo = repo
+        self._device = recipe["device"]
+        self._reference, self._inputs = Entry(**recipe["reference"]), Entry(**recipe["inputs"])
+        self._init_inputs = Entry(**recipe["init_inputs"]) if recipe["init_inputs"] else None
+        self._mode = _Weightless()
+
+    def __call__(self, question: str, shape: str) -> torch.Tensor:
+        sizes = json.loads(shape)
+        self._repo.resize(sizes)
+        answer = [self._seconds(sizes)] if question == "time" else self._count(sizes, call=question == "count")
+        return torch.tensor(answer, dtype=torch.float64)
+
+    def _count(self, shape: dict[str, Any], *, call: bool) -> list[float]:
+        """The fields of `stages.scaling.Work`, in order."""
+        mode = self._mode
+        with mode:
+            model, args, kwargs = self._build(shape, "cpu")
+            weights = _bytes([*model.parameters(), *model.buffers()]) if isinstance(model, torch.nn.Module) else 0
+            mode.restart()
+            result = model(*args, **kwargs) if call else None
+        return [_bytes((args, kwargs, result)), weights, mode.largest, mode.moved, mode.flops]
+
+    def _seconds(self, shape: dict[str, Any]) -> float:
+        model, args, kwargs = self._build(shape, self._device)
+        if isinstance(model, torch.nn.Module):
+            model.to(self._device)
+        leaves, nesting = tree_flatten((args, kwargs))
+        args, kwargs = tree_unflatten([each.to(self._device) if _is_tensor(each) else each for each in leaves], nesting)
+        least = float("inf")
+        for _ in range(2):
+            start = time.perf_counter()
+            model(*args, **kwargs)
+            if self._device != "cpu":
+                torch.cuda.synchronize()
+            if (least := min(least, time.perf_counter() - start)) < _NOTICEABLE_SECONDS:
+                break
+        return least
+
+    def _build(self, shape: dict[str, Any], device: str) -> tuple[Any, list[Any], dict[str, Any]]:
+        model = self._repo.resolve(self._reference)
+        if isinstance(model, type):
+            given = call_with_shape(self._repo.resolve(self._init_inputs), shape) if self._init_inputs else []
+            model = model(**given) if isinstance(given, dict) else model(*given)
+        made = call_with_shape(self._repo.resolve(self._inputs), shape, device=device, seed=0)
+        if isinstance(made, dict):
+            return model, [], made
+        return model, list(made) if isinstance(made, list | tuple) else [made], {}
