@@ -13,6 +13,7 @@ Move = frozenset[Slot]
 
 _BATCH = re.compile(r"batch|^(?:b|bs|bsz)$", re.IGNORECASE)
 _NOT_A_SIZE = re.compile(r"kernel|stride|pad|dilation|seed|patch|world_size|(?:^|_)(?:min|max)$", re.IGNORECASE)
+_DIVISOR = re.compile(r"group|head", re.IGNORECASE)
 _PHASES = ((True, 32), (False, 32), (True, 4), (False, 16), (True, 2), (False, 8), (True, 1))
 """Whether only the batch shrinks, which kernels depend on least, and the size that nothing goes below."""
 
@@ -36,6 +37,11 @@ class Shrinking:
         if steps and (move := next((move for move in self._moves() if move not in banned), None)):
             return replace(self, halvings=(*self.halvings, move)).further(steps - 1, banned)
         return self
+
+    @property
+    def last_halved_a_divisor(self) -> bool:
+        """That saves nothing, but keeps groups from shrinking to one channel."""
+        return any(_DIVISOR.search(name) for name, _ in self.halvings[-1])
 
     def _halved(self, slot: Slot) -> int:
         return sum(slot in move for move in self.halvings)

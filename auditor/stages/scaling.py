@@ -135,7 +135,7 @@ class _Search:
                     best, work = proven, proven_work
                 continue
             counted = self._count(trial, self._question)
-            if counted and self._excess(counted) < 0.995 * self._excess(work):
+            if counted and (self._excess(counted) < 0.995 * self._excess(work) or trial.last_halved_a_divisor):
                 best, work = trial, counted
             elif steps > 1:
                 one_by_one = True

@@ -6,7 +6,8 @@ from typing import Any
 import numpy
 import torch
 
-from kaudit.auditor.harness.worker import parameters
+# Entries name `sizing`, and a confined worker may not be able to read kaudit's files.
+from kaudit.auditor.harness.worker import parameters, sizing  # noqa: F401
 from kaudit.auditor.harness.worker.loading import Repo, call_with_shape
 from kaudit.auditor.tasks.task import Entry
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
-from torch.utils.flop_counter import flop_registry
 
 from kaudit.auditor.harness.worker.loading import Repo, call_with_shape
 from kaudit.auditor.tasks.task import Entry
@@ -27,6 +26,9 @@ class _Weightless(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        from torch.utils.flop_counter import flop_registry
+
+        self._formulas = flop_registry
         self._known: dict[object, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
         self.restart()
 
@@ -49,7 +51,7 @@ class _Weightless(TorchDispatchMode):
         touched = _bytes((args, kwargs, result))
         self.moved += touched
         self.largest = max(self.largest, touched)
-        if formula := flop_registry.get(func.overloadpacket):
+        if formula := self._formulas.get(func.overloadpacket):
             self.flops += int(formula(*args, **kwargs, out_val=result))
         return result
 
