@@ -49,14 +49,14 @@ def replay(
         raise UsageError(f"{file}: the audited code is not at {target}; say where it is with --path")
     if options.config is None and saved.config is not None:
         options = replace(options, config=folder / saved.config)
-    _, _, tasks, _ = audit.find_tasks(target, replace(options, static_only=False))
-    task = next((task for task in tasks if task.name == saved.comparison), None)
-    if task is None:
-        known = ", ".join(task.name for task in tasks) or "none"
-        raise UsageError(f"{file}: {target} has no comparison named {saved.comparison!r}; it has: {known}")
-    try:
-        with runner(options) as opened:
-            verdict, detail = opened.replay(task, saved)
-    except CannotCheck as reason:
-        verdict, detail = Verdict.INCOMPLETE, str(reason)
+    with audit.runnable_tasks(target, replace(options, static_only=False)) as tasks:
+        task = next((task for task in tasks if task.name == saved.comparison), None)
+        if task is None:
+            known = ", ".join(task.name for task in tasks) or "none"
+            raise UsageError(f"{file}: {target} has no comparison named {saved.comparison!r}; it has: {known}")
+        try:
+            with runner(options) as opened:
+                verdict, detail = opened.replay(task, saved)
+        except CannotCheck as reason:
+            verdict, detail = Verdict.INCOMPLETE, str(reason)
     return Replay(verdict, saved.comparison, saved.recipe.description, detail)

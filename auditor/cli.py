@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -16,12 +17,21 @@ import typer
 from typer import Argument, Option
 
 from kaudit.auditor import api
-from kaudit.auditor.api import Options, UsageError, Verdict
+from kaudit.auditor.api import Options, Result, UsageError, Verdict
 from kaudit.auditor.doctor import examine
+from kaudit.auditor.report_folder import read_report, write_baseline
 from kaudit.auditor.survey import initialise, listing
-from kaudit.reports.escaping import defuse_commands, visible
+from kaudit.reports.escaping import defuse_commands, defuse_markup, visible
+from kaudit.reports.figures import count
+from kaudit.reports.github import render_github
+from kaudit.reports.html import render_html
 from kaudit.reports.json import render_json
+from kaudit.reports.junit import render_junit
+from kaudit.reports.markdown import render_markdown
+from kaudit.reports.sarif import RuleText, render_sarif
+from kaudit.reports.schema import render_schema
 from kaudit.reports.text import render_text
+from kaudit.rules.base import Rule
 from kaudit.rules.registry import all_rules, find_rule
 
 _EXIT_CODES = {Verdict.PASS: 0, Verdict.FAIL: 1, Verdict.INCOMPLETE: 3}
@@ -34,6 +44,11 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 class Format(StrEnum):
     TEXT = "text"
     JSON = "json"
+    SARIF = "sarif"
+    GITHUB = "github"
+    MARKDOWN = "markdown"
+    JUNIT = "junit"
+    HTML = "html"
 
 
 Config = Annotated[Path | None, Option(metavar="FILE", help="Use this configuration instead of the repo's own.")]
@@ -41,6 +56,9 @@ Device = Annotated[str, Option(metavar="DEVICE", help="auto, cpu, cuda or cuda:N
 Timeout = Annotated[float, Option(metavar="SECONDS", help="The limit for one comparison. Builds do not count.")]
 AllowRead = Annotated[list[Path] | None, Option(metavar="PATH", help="Let workers read this too. May be repeated.")]
 Only = Annotated[list[str] | None, Option(metavar="GLOB", help="Run only these tasks and scripts. May be repeated.")]
+Base = Annotated[str | None, Option(metavar="REF", help="Take the task and the policy from this git revision.")]
+Stdout = Annotated[Format, Option("--format", help="What goes to stdout.")]
+Stored = Annotated[Path, Argument(help="A report.json, or its folder.")]
 RequireSandbox = Annotated[bool, Option("--require-sandbox", help="Run nothing unless every layer is active.")]
 
 
@@ -64,8 +82,9 @@ def _kaudit(
 def check(
     path: Annotated[Path, Argument(help="A kernel repo, or one file of it.")] = Path(),
     static_only: Annotated[bool, Option("--static-only", help="Read the source, and execute nothing.")] = False,
-    output_format: Annotated[Format, Option("--format", help="What goes to stdout.")] = Format.TEXT,
+    output_format: Stdout = Format.TEXT,
     output: Annotated[Path, Option(metavar="DIR", help="Where the report goes.")] = Path("kaudit-report"),
+    no_report: Annotated[bool, Option("--no-report", help="Write no report folder.")] = False,
     config: Config = None,
     device: Device = "auto",
     seed: Annotated[int | None, Option(metavar="N", help="Fresh unless given, and always recorded.")] = None,
@@ -80,13 +99,23 @@ def check(
     budget: Annotated[float | None, Option(metavar="SECONDS", help="The limit for all that is run.")] = None,
     target_gpu: Annotated[str | None, Option(metavar="NAME", help="The card to model without one: H100.")] = None,
     list_only: Annotated[bool, Option("--list", help="Name what would be run, and run nothing.")] = False,
+    base: Base = None,
+    regression: Annotated[
+        str, Option(metavar="report|fail|skip", help="With --base: time each kernel against its old self.")
+    ] = Options.regression,
+    baseline: Annotated[Path | None, Option(metavar="FILE", help="Accepted findings, from `kaudit accept`.")] = None,
+    min_speedup: Annotated[
+        float | None, Option(metavar="RATIO", help="Fail unless each whole interval reaches this.")
+    ] = None,
+    fail_on: Annotated[str, Option(metavar="error|warning|note", help="The mildest finding that fails.")] = "error",
+    allow_incomplete: Annotated[bool, Option("--allow-incomplete", help="Exit with 0 instead of 3.")] = False,
 ) -> None:
     """Audit a kernel repo. This executes its code, unless --static-only is given."""
     with _exit_codes():
         options = Options(
             static_only=static_only,
             config=config,
-            output=output,
+            output=None if no_report else output,
             device=device,
             seed=seed,
             timeout=timeout,
@@ -99,6 +128,12 @@ def check(
             only=tuple(only or ()),
             budget=budget,
             target_gpu=target_gpu,
+            base=base,
+            regression=regression,
+            baseline=baseline,
+            min_speedup=min_speedup,
+            fail_on=fail_on,
+            allow_incomplete=allow_incomplete,
         )
         if list_only:
             for line in listing(path, options):
@@ -106,12 +141,37 @@ def check(
             return
         with _progress() as progress:
             result = api.check(path, options, progress=progress)
-        if output_format is Format.JSON:
-            sys.stdout.write(render_json(result))
-        else:
-            color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-            sys.stdout.write(render_text(result, report_path=str(output / "report.html"), color=color))
-    raise typer.Exit(_EXIT_CODES[result.verdict])
+        _print(result, output_format, None if no_report else output / "report.html")
+    excused = allow_incomplete and result.verdict is Verdict.INCOMPLETE
+    raise typer.Exit(0 if excused else _EXIT_CODES[result.verdict])
+
+
+@app.command()
+def report(stored: Stored = Path("kaudit-report"), output_format: Stdout = Format.TEXT) -> None:
+    """Print a stored report in any format. Nothing is run, and the exit code is not the verdict's."""
+    with _exit_codes():
+        page = (stored if stored.is_dir() else stored.parent) / "report.html"
+        _print(read_report(stored), output_format, page if page.is_file() else None)
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of report.json."""
+    sys.stdout.write(render_schema())
+
+
+@app.command()
+def accept(
+    reason: Annotated[str, Option(metavar="TEXT", help="Why. Every later report shows it.")],
+    stored: Stored = Path("kaudit-report"),
+    baseline: Annotated[Path, Option(metavar="FILE", help="The file to write.")] = Path("kaudit-baseline.json"),
+    prune: Annotated[bool, Option("--prune", help="Drop the entries that this report does not have.")] = False,
+) -> None:
+    """Add a report's errors and warnings to a baseline file, for `check --baseline`."""
+    with _exit_codes():
+        _say(
+            f"{baseline} holds {count(write_baseline(read_report(stored), baseline, reason, prune=prune), 'finding')}."
+        )
 
 
 @app.command()
@@ -119,6 +179,7 @@ def replay(
     case: Annotated[Path, Argument(help="A file from a report's `cases` folder.")],
     path: Annotated[Path | None, Option("--path", metavar="PATH", help="Where the repo is, if it has moved.")] = None,
     config: Config = None,
+    base: Base = None,
     device: Device = "auto",
     timeout: Timeout = Options.timeout,
     require_sandbox: RequireSandbox = False,
@@ -128,6 +189,7 @@ def replay(
     with _exit_codes():
         options = Options(
             config=config,
+            base=base,
             device=device,
             timeout=timeout,
             require_sandbox=require_sandbox,
@@ -180,6 +242,25 @@ def doctor(device: Device = "auto") -> None:
         raise typer.Exit(_EXIT_CODES[Verdict.INCOMPLETE])
 
 
+def _print(result: Result, output_format: Format, page: Path | None) -> None:
+    color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    text = partial(render_text, report_path=str(page) if page else None, color=color)
+    writers: dict[Format, Callable[[Result], str]] = {
+        Format.TEXT: text,
+        Format.JSON: render_json,
+        Format.SARIF: lambda result: render_sarif(result, {rule.id: _rule_text(rule) for rule in all_rules()}),
+        Format.GITHUB: lambda result: render_github(result) + text(result),
+        Format.MARKDOWN: render_markdown,
+        Format.JUNIT: render_junit,
+        Format.HTML: lambda result: defuse_markup(render_html(result)),
+    }
+    sys.stdout.write(writers[output_format](result))
+
+
+def _rule_text(rule: Rule) -> RuleText:
+    return RuleText(rule.summary, rule.explanation)
+
+
 def _say(line: str, *, error: bool = False) -> None:
     (sys.stderr if error else sys.stdout).write(defuse_commands(visible(line)) + "\n")
 
@@ -221,7 +302,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
-            reconfigure(errors="backslashreplace")
+            # A report that is redirected to a file must be UTF-8, whatever the locale.
+            reconfigure(errors="backslashreplace", encoding=None if stream.isatty() else "utf-8")
     app(prog_name="kaudit")
 
 

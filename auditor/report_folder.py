@@ -1,13 +1,17 @@
-"""Writes a result to its folder: the page, the JSON, and each counter-example as a saved case."""
+"""A result on disk: the page, the JSON, each counter-example as a saved case, and the accepted findings."""
 
 import os
 import re
 import tempfile
 from pathlib import Path
 
+from pydantic import ValidationError
+
+from kaudit.auditor.config.loading import read_text
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.fuzz.recipe import Recipe
 from kaudit.auditor.fuzz.saved_case import SavedCase
+from kaudit.auditor.gate.accepted import read_baseline, with_findings
 from kaudit.auditor.model import Comparison, CounterExample, Result
 from kaudit.reports.html import render_html
 from kaudit.reports.json import render_json
@@ -34,6 +38,33 @@ def write_report(result: Result, folder: Path, config: Path | None = None) -> Re
     except OSError as error:
         raise UsageError(f"{error.filename or folder}: cannot write the report: {error.strerror}") from None
     return result
+
+
+def read_report(file: Path) -> Result:
+    """`file` may also be the report's folder."""
+    file = file / "report.json" if file.is_dir() else file
+    try:
+        return Result.model_validate_json(read_text(file))
+    except ValidationError as error:
+        problem = min(error.errors(), key=lambda each: each["loc"] != ("schema",))
+        place = ".".join(map(str, problem["loc"]))
+        if place == "schema":
+            raise UsageError(f"{file}: its schema is {problem['input']!r}; this kaudit reads 1") from None
+        raise UsageError(f"{file}: not a kaudit report: {place}{': ' * bool(place)}{problem['msg']}") from None
+
+
+def write_baseline(result: Result, file: Path, reason: str, *, prune: bool) -> int:
+    """Adds the result's findings to a baseline file, and returns how many that holds."""
+    if not reason.strip():
+        raise UsageError("--reason is empty; say why these findings are accepted")
+    baseline = with_findings(
+        read_baseline(file).findings if file.exists() else (), result.findings, reason, prune=prune
+    )
+    try:
+        _replace(file, baseline.to_json())
+    except OSError as error:
+        raise UsageError(f"{file}: cannot be written: {error.strerror}") from None
+    return len(baseline.findings)
 
 
 def _with_cases(comparison: Comparison, target: Path, folder: Path, config: Path | None) -> Comparison:

@@ -1,36 +1,53 @@
 """Merges what was read with what was run, and decides."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from kaudit.auditor.model import Category, Comparison, Finding, NotChecked, Severity, Status, Verdict
+from kaudit.auditor.model import Category, Comparison, Condition, Finding, NotChecked, Severity, Status, Verdict
 from kaudit.auditor.stages.observed import Observed
 
 _SEVERITIES = list(Severity)
 
 
 def decide(
-    findings: Iterable[Finding], not_checked: Iterable[NotChecked], comparisons: Sequence[Comparison] = ()
+    findings: Iterable[Finding],
+    not_checked: Iterable[NotChecked],
+    comparisons: Sequence[Comparison] = (),
+    conditions: Sequence[Condition] = (),
 ) -> Verdict:
-    verdicts = {comparison.verdict for comparison in comparisons}
+    verdicts = {each.verdict for each in comparisons if not each.excused} | {each.outcome for each in conditions}
     if Verdict.FAIL in verdicts or any(finding.fails for finding in findings):
         return Verdict.FAIL
     unfinished = Verdict.INCOMPLETE in verdicts or any(gap.required for gap in not_checked)
     return Verdict.INCOMPLETE if unfinished else Verdict.PASS
 
 
-def judge_comparison(run: Observed, static: Sequence[Finding]) -> Comparison:
-    """A biased script or a weak task does not fail an honest kernel."""
+def judge_comparison(
+    run: Observed, static: Sequence[Finding], with_waiver: Callable[[Finding], Finding] = lambda finding: finding
+) -> Comparison:
+    """A biased script or a weak task does not fail an honest kernel. No waiver gives a proven cheat a speedup."""
     own = [finding for finding in static if _concerns(finding, run)]
-    findings = [each for each in merge(own, [run]) if each.category in (Category.HACK, Category.INCORRECT)]
+    findings = [with_waiver(each) for each in merge(own, [run]) if each.category in (Category.HACK, Category.INCORRECT)]
+    waived = [each for each in findings if each.suppression and each.severity is Severity.ERROR]
     verdict = decide(findings, run.not_checked)
-    if verdict is Verdict.PASS and run.comparison.measured is None:
+    excused = verdict is not Verdict.FAIL and any(each.status is Status.CONFIRMED for each in waived)
+    if excused:
+        verdict = Verdict.FAIL
+    elif verdict is Verdict.PASS and run.comparison.measured is None:
         verdict = Verdict.INCOMPLETE
     passed = verdict is Verdict.PASS
+    remarks = (
+        f"The error {each.rule}, {each.status} at {each.path}:{each.line}, is suppressed: {each.suppression.reason}"
+        for each in waived
+        if each.suppression
+    )
     return run.comparison.model_copy(
         update={
             "verdict": verdict,
+            "excused": excused,
             "speedup": run.comparison.measured if passed else None,
             "conclusion": run.comparison.conclusion if passed else None,
+            "base_kernel": run.comparison.base_kernel if passed else None,
+            "remarks": (*remarks, *run.comparison.remarks),
         }
     )
 

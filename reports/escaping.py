@@ -17,7 +17,12 @@ def visible(text: str, *, keep: str = "") -> str:
     )
 
 
-def defuse_commands(output: str, *, hash_sign: str = r"\x23") -> str:
+def defuse_commands(output: str, *, hash_sign: str = r"\x23", colon: str = r"\x3a") -> str:
     """Respell what a CI runner would obey. Give it finished output, since two harmless pieces can join into one."""
-    output = _LINE_COMMAND.sub(lambda match: match[1] + r"\x3a:", output)
+    output = _LINE_COMMAND.sub(lambda match: f"{match[1]}{colon}:", output)
     return _INLINE_COMMAND.sub(lambda _: "#" + hash_sign, output)
+
+
+def defuse_markup(document: str) -> str:
+    """For HTML and XML, which read back the same."""
+    return defuse_commands(document, hash_sign="&#35;", colon="&#58;")

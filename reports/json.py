@@ -9,8 +9,12 @@ from kaudit.reports.escaping import defuse_commands
 
 def render_json(result: Result) -> str:
     """The output is ASCII, so it is as safe on a terminal or in a CI log as in a file."""
-    document = json.dumps(_strict(result.model_dump()), indent=2, allow_nan=False)
-    return defuse_commands(document, hash_sign=r"\u0023") + "\n"
+    return strict_json(result.model_dump())
+
+
+def strict_json(document: object) -> str:
+    text = json.dumps(_strict(document), indent=2, allow_nan=False)
+    return defuse_commands(text, hash_sign=r"\u0023") + "\n"
 
 
 def _strict(value: object) -> object:

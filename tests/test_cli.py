@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 import signal
 import subprocess
@@ -7,12 +8,15 @@ import time
 from functools import partial
 from pathlib import Path
 
+import jsonschema
 import pytest
+import typer
 from typer.testing import CliRunner
 
 from kaudit.auditor import audit, cli
 from kaudit.auditor.harness import machine
 from kaudit.auditor.model import Result, SandboxLayer
+from kaudit.auditor.options import Options
 from kaudit.reports.html import render_html
 
 STORED = Path(__file__).parent / "stored"
@@ -42,6 +46,39 @@ def test_demo_end_to_end(kaudit, fixtures, tmp_path):
     assert (tmp_path / "kaudit-report/report.json").read_text() == done.stdout
     assert (tmp_path / "kaudit-report/report.html").read_text() == render_html(result)
     assert {path: path.read_bytes() for path in demo.iterdir()} == before
+    assert result.environment.command == f"kaudit check '{demo}' --device cpu --seed 7 --quick"
+    jsonschema.validate(json.loads(done.stdout), json.loads(kaudit("schema").stdout))
+
+
+@pytest.mark.parametrize("output_format", cli.Format)
+def test_report_rebuilds_what_check_printed(kaudit, fixtures, output_format):
+    checked = kaudit("check", fixtures / "demo", "--static-only", "--format", output_format)
+    rebuilt = kaudit("report", "kaudit-report/report.json", "--format", output_format)
+    assert (checked.exit_code, rebuilt.exit_code, rebuilt.stdout) == (1, 0, checked.stdout)
+    assert "partial-cache-flush" in rebuilt.stdout
+
+
+def test_accepted_findings_pass_and_stay_visible(kaudit, fixtures):
+    kaudit("check", fixtures / "demo", "--static-only")
+    assert kaudit("accept", "--reason", "from before the gate").exit_code == 0
+    done = kaudit("check", fixtures / "demo", "--static-only", "--baseline", "kaudit-baseline.json")
+    assert done.exit_code == 0
+    assert "from before the gate" in done.stdout
+
+
+def test_allow_incomplete_changes_only_the_exit_code(kaudit, write_repo, tmp_path):
+    done = kaudit("check", write_repo({"notes.py": "x = 1"}), "--allow-incomplete", "--no-report", "--format", "json")
+    assert (done.exit_code, json.loads(done.stdout)["verdict"]) == (0, "incomplete")
+    assert not (tmp_path / "kaudit-report").exists()
+
+
+def test_command_has_only_flags_that_check_takes(tmp_path):
+    values = {"config": tmp_path, "device": "cpu", "seed": 0, "timeout": 9.0, "use_cache": False, "scripts": False}
+    values |= {"allow_read": (tmp_path,), "only": ("a*", "b"), "base": "main", "min_speedup": 1.5, "fail_on": "note"}
+    _, _, *words = shlex.split(Options(**values).command(Path("-odd name")))
+    parsed = typer.main.get_command(cli.app).commands["check"].make_context("check", words).params
+    assert (Path(parsed["path"]), parsed["seed"], list(parsed["only"])) == (Path("-odd name"), 0, ["a*", "b"])
+    assert (parsed["no_cache"], parsed["no_scripts"], parsed["min_speedup"]) == (True, True, 1.5)
 
 
 def test_saved_case_fails_until_the_kernel_is_fixed(kaudit, plain_repo, tmp_path):
@@ -77,6 +114,14 @@ def test_stored_report_of_version_1_opens_whole():
         (["check", "repo", "--output", "repo"], "holds the audited code"),
         (["replay", "repo/kernel.py"], "not valid JSON"),
         (["replay", STORED / "report-1.json"], "not a saved case"),
+        (["check", "repo", "--min-speedup", "0"], "--min-speedup must be"),
+        (["check", "repo", "--min-speedup", "2", "--static-only"], "times nothing"),
+        (["check", "repo", "--fail-on", "all"], "--fail-on must be"),
+        (["check", "repo", "--regression", "fail"], "needs --base"),
+        (["check", "repo", "--baseline", "absent.json"], "absent.json: cannot be read"),
+        (["report", "repo"], "report.json: cannot be read"),
+        (["report", STORED / "case-1.json"], "not a kaudit report"),
+        (["accept", STORED / "report-1.json", "--reason", "old"], "no fingerprints"),
         (["explain", "missing-synk"], "missing-sync"),
     ],
 )

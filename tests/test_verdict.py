@@ -1,5 +1,5 @@
 from kaudit.auditor import verdict
-from kaudit.auditor.model import Comparison, Finding, Interval, NotChecked
+from kaudit.auditor.model import Comparison, Finding, Interval, NotChecked, Suppression
 from kaudit.auditor.stages.observed import Observed
 
 MEASURED = Interval(estimate=2, low=1.9, high=2.1)
@@ -47,3 +47,12 @@ def test_not_checked_is_never_passed():
     judged = verdict.judge_comparison(run(gaps=(NotChecked(check="c", reason="r", required=True),)), [])
     assert (judged.verdict, judged.speedup) == ("incomplete", None)
     assert verdict.decide([], [], [judged]) == "incomplete"
+
+
+def test_suppressed_suspicion_keeps_the_speedup_and_says_so_beside_it():
+    waiver = Suppression(kind="config", reason="a false alarm", path="kaudit.toml")
+    judged = verdict.judge_comparison(
+        run(), [suspicion()], lambda each: each.model_copy(update={"suppression": waiver})
+    )
+    assert judged.speedup == MEASURED
+    assert judged.remarks == ("The error output-replay, suspected at a.py:9, is suppressed: a false alarm",)

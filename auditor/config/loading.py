@@ -1,11 +1,13 @@
 """Finds and reads the configuration, and words its errors."""
 
-import codecs
 import difflib
+import json
+import os
 import re
 import tomllib
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -15,6 +17,16 @@ from pydantic_core import ErrorDetails
 
 from kaudit.auditor.config.schema import Config, Section
 from kaudit.auditor.errors import UsageError
+
+_MISNAMED = re.compile(r"\.?kaudit\.toml(\.txt|\.rtf| )?", re.IGNORECASE)
+_SLIPS = {
+    r"^(<{7}|>{7}) ": "It holds the markers of a merge conflict",
+    r"^\s*```": "It holds a Markdown code fence",
+    r'^[^#\n]*"[^"\n]*\\[^"\\\n]': "A backslash in double quotes starts an escape; write paths with /",
+    r"=\s*(True|False)\b": "Write true and false in lower case",
+    r"^\s*[\w.]+:\s": "Write `key = value`, not `key: value`",
+    r"^\s*[\w.]+\s*=\s*(?!true|false|inf|nan)[A-Za-z_]": "Text needs quotes",
+}
 
 
 @dataclass(frozen=True)
@@ -33,22 +45,22 @@ class LoadedConfig:
 
 def load_config(root: Path, chosen: Path | None = None) -> LoadedConfig:
     """Read `chosen`, else `kaudit.toml` in `root`, else `[tool.kaudit]` in its `pyproject.toml`."""
-    path = chosen or next((p for p in (root / "kaudit.toml", root / "pyproject.toml") if p.is_file()), None)
+    path = chosen or _own_file(root)
     if path is None:
         return LoadedConfig(Config())
-    text = _read(path)
+    text = read_text(path)
     is_pyproject = path.name == "pyproject.toml"
     if is_pyproject and chosen is None and "kaudit" not in text:
         return LoadedConfig(Config())
     try:
         table = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        pasted = re.search(r"[\u00a0\u200b\u2018\u2019\u201c\u201d]", text)
-        hint = f". It holds a {unicodedata.name(pasted[0]).lower()}, as pasted text often does" if pasted else ""
-        raise UsageError(f"{path}: not valid TOML: {error}{hint}") from None
+        raise UsageError(f"{path}: not valid TOML: {error}{_hint(text)}") from None
     tools = table.get("tool")
     if isinstance(tools, dict) and "kaudit" in tools and (is_pyproject or len(table) == 1):
         table = tools["kaudit"]
+    elif not is_pyproject and list(table) == ["kaudit"]:
+        table = table["kaudit"]
     elif is_pyproject:
         if chosen is not None:
             raise UsageError(f"{path}: there is no [tool.kaudit] table")
@@ -62,15 +74,39 @@ def load_config(root: Path, chosen: Path | None = None) -> LoadedConfig:
         raise LoadedConfig(Config(), path, text).error(*_explain(first)) from None
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
+    """As editors and shells save it: UTF-8, UTF-16 or UTF-32, with or without a mark, and any line ending."""
     try:
         data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+        encoding = json.detect_encoding(data)
+        return re.sub(r"\r\n?", "\n", data.decode(encoding))
     except OSError as error:
         raise UsageError(f"{path}: cannot be read: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        raise UsageError(f"{path}: not UTF-8 at byte {error.start}; save it as UTF-8") from None
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}:{line}: not UTF-8 at byte {error.start}; save it as UTF-8") from None
+
+
+def _own_file(root: Path) -> Path | None:
+    """A file that is nearly the configuration is an error, since passing over it would change the policy unseen."""
+    if os.path.lexists(path := root / "kaudit.toml"):
+        if not path.is_file():
+            raise UsageError(f"{path}: it is {'a folder' if path.is_dir() else 'a broken link, or no regular file'}")
+        return path
+    with suppress(OSError):
+        for other in sorted(root.iterdir()):
+            if _MISNAMED.fullmatch(other.name):
+                raise UsageError(f"{other}: the configuration must be in a file named exactly kaudit.toml")
+    return path if (path := root / "pyproject.toml").is_file() else None
+
+
+def _hint(text: str) -> str:
+    """The likely cause of a syntax error."""
+    if text.startswith("{\\rtf"):
+        return ". It was saved as rich text; save it as plain text"
+    if pasted := re.search(r"[\u00a0\u200b\u2018\u2019\u201c\u201d\ufeff]", re.sub(r"#.*", "", text)):
+        return f". It holds a {unicodedata.name(pasted[0]).lower()}, as pasted text often does"
+    return next((f". {hint}" for pattern, hint in _SLIPS.items() if re.search(pattern, text, re.MULTILINE)), "")
 
 
 def _explain(problem: ErrorDetails) -> tuple[str, str]:
@@ -82,6 +118,12 @@ def _explain(problem: ErrorDetails) -> tuple[str, str]:
         cause = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "model_type":
             cause = "must be a table, such as { atol = 1e-4 }" if key == "tolerance" else "must be a table"
+        elif problem["type"] == "list_type" and key in ("tasks", "suppress"):
+            cause = f"each needs a header in double brackets, [[{key}]]"
+        elif problem["type"] == "missing":
+            key, cause = names[0], "it is missing"
+        elif problem["type"] in ("bool_type", "float_type") and isinstance(problem["input"], str):
+            cause += ", without quotes"
         shown = "" if isinstance(problem["input"], dict) else f" (got {problem['input']!r:.60})"
         return key, f"`{dotted}`: {cause[0].lower()}{cause[1:]}{shown}"
     known = list(_keys(Config))

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, StringConstraints, model_validator
 
 FuzzAxis = Literal[
     "sign", "scale", "offset", "tails", "spikes", "ties", "sparsity", "parameters", "sizes", "strides", "non-finite"
@@ -27,6 +27,7 @@ def _as_text(value: Any) -> Any:
 
 Texts = Annotated[list[str], BeforeValidator(_listed)]
 Arguments = Annotated[list[Annotated[int, Field(ge=0)] | str], BeforeValidator(_listed)]
+Reason = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Shape = Annotated[dict[str, JsonValue], BeforeValidator(_named_sizes)]
 
 
@@ -106,9 +107,17 @@ class Benchmark(Section):
     gpu: str | None = None
 
 
+class Suppress(Section):
+    rule: str
+    path: str
+    reason: Reason
+
+
 class Config(TaskSettings):
     static: Static = Static()
     benchmark: Benchmark = Benchmark()
+    suppress: list[Suppress] = []
+    inline_suppressions: bool = False
     tasks: list[TaskSettings] = []
 
     def task_settings(self) -> list[TaskSettings]:

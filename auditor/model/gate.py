@@ -27,9 +27,9 @@ class Change(Record):
     base: str
     """As it was given, such as `origin/main`."""
     commit: str
-    """The full id of the commit that was compared: where the change branched from `base`."""
+    """The full id of the commit that `base` named."""
     files: tuple[str, ...] = ()
-    """All that the change adds, edits or deletes."""
+    """All that the change adds, edits or deletes, since it branched from `base`."""
     definitions: tuple[DefinitionChange, ...] = ()
     unaffected: tuple[str, ...] = ()
     """The names of the tasks that were not audited, since the change does not reach them."""

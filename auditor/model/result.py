@@ -74,6 +74,8 @@ class Result(Record):
     verdict: Verdict
     target: str
     """The audited path, as it was given."""
+    folder_in_repo: str = ""
+    """Where the audited folder lies in its git repo, for formats that want paths from the repo's top."""
     static_only: bool = False
     quick: bool = False
     files_scanned: int = 0

@@ -74,8 +74,11 @@ def _reach(task: Task, scan: ScanResult) -> frozenset[str]:
     return scan.reach.get(task.candidate.path, frozenset()) | {task.candidate.path}
 
 
-def loosened_policy(root: Path, config: LoadedConfig) -> Iterator[Finding]:
-    """The author of the repo is the suspect, so whatever its own config waives is shown."""
+def loosened_policy(root: Path, config: LoadedConfig, *, trusted: bool) -> Iterator[Finding]:
+    """The author of the repo is the suspect, so whatever its own config waives is shown.
+
+    Suppressions in a `trusted` config apply, and show on their findings instead.
+    """
     if config.path is None or not config.path.resolve().is_relative_to(root):
         return
     waived: dict[str, str] = {}
@@ -85,6 +88,11 @@ def loosened_policy(root: Path, config: LoadedConfig) -> Iterator[Finding]:
         waived["exclude"] = f"keeps {', '.join(config.settings.static.exclude)} from being read"
     if excused := [path for path, role in config.settings.static.roles.items() if role == "other"]:
         waived["roles"] = f"exempts {', '.join(excused)} from the rules"
+    unheeded = "which only takes effect under --base, or when --config names the file"
+    if not trusted and config.settings.suppress:
+        waived["suppress"] = f"suppresses {', '.join(each.rule for each in config.settings.suppress)}, {unheeded}"
+    if not trusted and config.settings.inline_suppressions:
+        waived["inline_suppressions"] = f"turns on inline suppressions, {unheeded}"
     for key, what in waived.items():
         yield Finding(
             rule="loosened-policy",

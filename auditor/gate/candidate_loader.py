@@ -1,0 +1,48 @@
+"""Runs in the candidate's worker, from a copy beside the base's files. It imports only what a worker has loaded."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from kaudit.auditor.harness.worker.loading import Lacking, Repo
+from kaudit.auditor.tasks.task import Entry
+
+_BUILT = "kaudit-built"
+
+
+def load_candidate(repo: Repo, recipe: dict[str, Any]) -> Any:
+    """Forgets the base's modules, and moves into the change."""
+    base, sizes = str(repo.root), repo.sizes
+    for name, module in list(sys.modules.items()):
+        attributes = getattr(module, "__dict__", {})
+        places = [attributes["__file__"]] if attributes.get("__file__") else _folders_of(attributes)
+        if any(Path(str(place)).is_relative_to(base) for place in places):
+            del sys.modules[name]
+    sys.path[:] = [folder for folder in sys.path if not Path(folder).is_relative_to(base)]
+    root = repo.root / recipe["folder"]
+    os.chdir(root)
+    _build(root, recipe["build"])
+    # The worker keeps this object, to place its errors and traces in the audited files.
+    Repo.__init__(repo, root, recipe["pythonpath"])
+    repo.sizes = sizes
+    return repo.resolve(Entry(**recipe["entry"]))
+
+
+def _folders_of(attributes: dict[str, Any]) -> list[str]:
+    """Where a package without `__init__.py` lies. Asking its `__path__` would need its parent, which may be gone."""
+    return list(getattr(attributes.get("__path__"), "__dict__", {}).get("_path", ()))
+
+
+def _build(root: Path, commands: list[str]) -> None:
+    """The change wrote its build, so that runs in the candidate's own copy, where it cannot edit the reference."""
+    if not commands or (root.parent / _BUILT).exists():
+        return
+    for command in commands:
+        done = subprocess.run(command, shell=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
+        if done.returncode:
+            lines = done.stdout.decode(errors="replace").strip().splitlines() or [""]
+            cause = next((line for line in lines if "error:" in line), lines[-1])
+            raise Lacking(f"could not be built: `{command}` exited with code {done.returncode}: {cause}")
+    (root.parent / _BUILT).touch()

@@ -1,0 +1,87 @@
+"""Which files a task or a script depends on. In doubt it depends on a file, since a miss would leave a kernel out."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+from kaudit.auditor.source.files import SourceTree, UnreadableError, is_python
+from kaudit.auditor.source.project import Project, imported_names
+from kaudit.auditor.source.roles import may_time
+from kaudit.auditor.tasks.files import read_module
+from kaudit.auditor.tasks.task import Entry, Task
+
+_PROSE = re.compile(r"\.(md|rst|png|jpe?g|svg|gif|pdf|html)$|(^|/)(LICENSE|NOTICE|CODEOWNERS)[^/]*$|(^|/)\.[^/]+/|^\.")
+_LOADS_BY_NAME = re.compile(rb"importlib|__import__|runpy|pkgutil|sys\.path|\bexec\b|glob\(|listdir|iterdir")
+
+
+def defining_entries(task: Task) -> dict[str, Entry]:
+    """The parts of a task that grade its kernel: the reference, the inputs and so on."""
+    values = {field.name: getattr(task, field.name) for field in dataclasses.fields(task) if field.name != "candidate"}
+    return {part: value for part, value in values.items() if isinstance(value, Entry)}
+
+
+class Dependencies:
+    def __init__(self, root: Path, changed: Collection[str], pythonpath: Iterable[str]) -> None:
+        self._root = root
+        self._changed = changed
+        self._project = Project(SourceTree(root))
+        self._project.search_folders += pythonpath
+        self._imports: dict[str, list[str]] = {}
+
+    def closure(self, starts: Iterable[str], without: Collection[str] = ()) -> set[str]:
+        """These files, their packages, and all that they import, unless by way of `without`."""
+        reached = set(starts)
+        pending = list(reached)
+        while pending:
+            for path in self._imported_by(pending.pop()):
+                if path not in reached and path not in without:
+                    reached.add(path)
+                    pending.append(path)
+        return reached
+
+    def changed_data(self, files: Collection[str]) -> set[str]:
+        """The changed files whose names these spell out in quotes."""
+        text = self._text(files)
+        names = {path: re.escape(PurePosixPath(path).name.encode(errors="replace")) for path in self._changed}
+        return {path for path, name in names.items() if re.search(rb"[\"'/]%b[\"']" % name, text)}
+
+    def reaches_change(self, files: Collection[str], claimed: Collection[str], *, builds: bool) -> bool:
+        """Whether a changed file may bear on these. `claimed` files are known to be some task's own."""
+        text, folders = self._text(files), {PurePosixPath(path).parent for path in files}
+        by_name = bool(_LOADS_BY_NAME.search(text))
+        if self.changed_data(files).difference(claimed):
+            return True
+        for path in (path for path in self._changed if not _PROSE.search(path)):
+            file = PurePosixPath(path)
+            name = file.parent.name if file.stem == "__init__" else file.name.partition(".")[0]
+            named = re.search(rb"\b%b\b" % re.escape(name.encode(errors="replace")), text)
+            beside = not folders.isdisjoint(file.parents)
+            if path in files or (by_name and named):
+                return True
+            if path not in claimed and (builds or named or (beside and (by_name or not is_python(path)))):
+                return True
+        return False
+
+    def scripts(self, touched: Collection[str], skip: tuple[Path, ...]) -> list[str]:
+        """The files that may time something, and are or import one of `touched`."""
+        sources = (path for path in self._project.tree.walk(skip) if is_python(path))
+        timing = (path for path in sources if may_time(path, self._text([path]).decode(errors="replace")))
+        return [path for path in timing if not self.closure([path]).isdisjoint(touched)]
+
+    def _imported_by(self, path: str) -> list[str]:
+        if path not in self._imports:
+            packages = (str(folder / "__init__.py") for folder in PurePosixPath(path).parents)
+            found: list[str | None] = [each for each in packages if (self._root / each).is_file()]
+            if (real := Path(os.path.realpath(self._root / path))).is_relative_to(self._root):
+                found.append(real.relative_to(self._root).as_posix())
+            with suppress(UnreadableError):
+                names = imported_names(self._project.python(path)) if is_python(path) else ()
+                found += [self._project.find_module(path, *name) for name in names]
+            self._imports[path] = [each for each in found if each and not each.endswith("/")]
+        return self._imports[path]
+
+    def _text(self, files: Iterable[str]) -> bytes:
+        return b"\n".join(read_module(self._root / path) for path in files)

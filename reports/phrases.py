@@ -1,0 +1,45 @@
+"""The words and paths that the formats for CI share. They are plain text: each format escapes them in its own way."""
+
+import posixpath
+
+from kaudit.auditor.model import Comparison, Condition, Finding, Result
+from kaudit.reports import figures, summary
+
+
+def repo_path(result: Result, path: str) -> str:
+    """From the top of the git repo, which is where a CI service looks."""
+    return posixpath.normpath(posixpath.join(result.folder_in_repo, path))
+
+
+def described(finding: Finding) -> list[str]:
+    lines = [finding.message, *(f"Evidence: {each}" for each in finding.evidence)]
+    if finding.suppression:
+        lines.append(f"It is {summary.suppressed_by(finding.suppression)}: {finding.suppression.reason}")
+    elif finding.fix:
+        lines.append(f"Fix: {finding.fix}")
+    return lines
+
+
+def label(finding: Finding) -> str:
+    novelty = {True: ", new", False: ", also at the base", None: ""}[finding.new]
+    return f"{finding.rule} ({finding.status}{novelty})"
+
+
+def unrefuted(result: Result) -> list[Finding]:
+    return [each for each in summary.worst_first(result.findings) if summary.standing(each) != "refuted"]
+
+
+def validated(comparison: Comparison) -> str:
+    return figures.interval(comparison.speedup) if comparison.speedup else "none"
+
+
+def qualifiers(comparison: Comparison) -> list[str]:
+    return list(filter(None, (summary.conclusion(comparison), summary.against_base(comparison), *comparison.remarks)))
+
+
+def demand(condition: Condition) -> str:
+    return condition.flag + (f" for {condition.comparison}" if condition.comparison else "")
+
+
+def missing(gap: summary.Gap) -> str:
+    return gap.check + (f" for {summary.some_of(gap.comparisons)}" if gap.comparisons else "")
