@@ -256,7 +256,8 @@ def _why_passed(result: Result) -> str:
     passed = [each for each in result.comparisons if not each.excused]
     outcomes = []
     if len(result.comparisons) == 1 and (speedup := result.comparisons[0].speedup):
-        outcomes.append(f"the validated speedup is {interval(speedup)}: {_outcome(result.comparisons[0])}")
+        (only,) = result.comparisons
+        outcomes.append(f"the validated speedup is {interval(speedup)}{_at_shape(only)}: {_outcome(only)}")
     elif passed:
         listed = ", ".join(f"{number} {words}" for words, number in Counter(map(_outcome, passed)).most_common())
         outcomes.append(f"{count(len(passed), 'kernel')} passed: {listed}")
@@ -269,6 +270,12 @@ def _unrun(result: Result) -> str:
     if result.change and result.change.unaffected and not result.static_only:
         return "The change reaches no task, so no kernel was run"
     return "No kernel was audited" if result.scripts else "Nothing was run"
+
+
+def _at_shape(comparison: Comparison) -> str:
+    """The one shape of a figure, unless it is the task's own. A task may have been scaled down to fit."""
+    shapes = {timing.shape for timing in comparison.timings}
+    return f" at {shapes.pop()}" if len(shapes) == 1 and "declared" not in shapes else ""
 
 
 def _outcome(comparison: Comparison) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kaudit.auditor.model import Change, Comparison, Finding, Result, Script, ScriptPair
-from kaudit.reports import figures, scripts, summary
+from kaudit.reports import figures, phrases, scripts, summary
 from kaudit.reports.escaping import defuse_commands, visible
 
 _VERDICT_COLUMN = 72
@@ -108,17 +108,14 @@ class _Writer:
         if total:
             yield f"{self._paint('Conditions:', 'strong')} {total - len(unmet):,} of {total:,} met"
         for each in result.conditions if total <= _LISTED_CONDITIONS else unmet:
-            subject = each.flag + (f" for {each.comparison}" if each.comparison else "")
             outcome = self._paint(summary.CONDITIONS[each.outcome], each.outcome)
-            yield f"  {visible(subject)}: {outcome}. {visible(each.detail)}"
+            yield f"  {visible(phrases.demand(each))}: {outcome}. {visible(each.detail)}"
 
     def not_checked(self, gaps: list[summary.Gap]) -> Iterator[str]:
         if gaps:
             yield self._paint("Not checked:", "strong")
         for gap in gaps:
-            heading = visible(gap.check)
-            if gap.comparisons:
-                heading += f" for {visible(summary.some_of(gap.comparisons))}"
+            heading = visible(phrases.missing(gap))
             if gap.required:
                 heading += f" {self._paint('(required)', 'incomplete')}"
             if "\n" in gap.reason or gap.required:
@@ -140,8 +137,7 @@ class _Writer:
         if comparison.claimed is not None:
             source = f" ({visible(comparison.claim_source)})" if comparison.claim_source else ""
             yield f"claimed {figures.ratio(comparison.claimed)}{source}"
-        validated = figures.interval(comparison.speedup) if comparison.speedup else "none"
-        yield self._paint(f"validated {validated}", "strong")
+        yield self._paint(f"validated {phrases.validated(comparison)}", "strong")
         if comparison.measured and comparison.measured != comparison.speedup:
             yield f"as measured {figures.interval(comparison.measured)}{'' if comparison.speedup else ' (not valid)'}"
 

@@ -40,6 +40,12 @@ def test_reason(result: Result, reason: str) -> None:
     assert summary.reason(result) == reason
 
 
+@pytest.mark.parametrize(("shape", "ending"), [("declared", "2.06]: faster."), ("N=64", "2.06] at N=64: faster.")])
+def test_a_figure_from_one_shape_names_it(shape: str, ending: str) -> None:
+    comparison = samples.honest().model_copy(update={"timings": (samples.timing(shape, "cold", 1e-3, 2),)})
+    assert summary.reason(samples.passing().model_copy(update={"comparisons": (comparison,)})).endswith(ending)
+
+
 def test_a_kernel_that_was_not_fully_checked_is_not_called_faster() -> None:
     comparison = samples.honest().model_copy(update={"speedup": None, "verdict": Verdict.INCOMPLETE})
     assert summary.conclusion(comparison) == "The kernel was not fully checked, so it earns no speedup."
