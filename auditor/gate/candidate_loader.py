@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,14 @@ from kaudit.auditor.tasks.task import Entry
 _BUILT = "kaudit-built"
 
 
-def load_candidate(repo: Repo, recipe: dict[str, Any]) -> Any:
+def __getattr__(name: str) -> Callable[[Repo, dict[str, Any]], Any]:
+    """The entry keeps the kernel's own name, by which messages and benchmark scripts know it."""
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return _load_candidate
+
+
+def _load_candidate(repo: Repo, recipe: dict[str, Any]) -> Any:
     """Forgets the base's modules, and moves into the change."""
     base, sizes = str(repo.root), repo.sizes
     for name, module in list(sys.modules.items()):

@@ -65,11 +65,13 @@ class Dependencies:
                 return True
         return False
 
-    def scripts(self, touched: Collection[str], skip: tuple[Path, ...]) -> list[str]:
-        """The files that may time something, and are or import one of `touched`."""
-        sources = (path for path in self._project.tree.walk(skip) if is_python(path))
-        timing = (path for path in sources if may_time(path, self._text([path]).decode(errors="replace")))
-        return [path for path in timing if not self.closure([path]).isdisjoint(touched)]
+    def importers(self, touched: Collection[str], skip: tuple[Path, ...]) -> list[str]:
+        """The Python files that are or import one of `touched`."""
+        sources = filter(is_python, self._project.tree.walk(skip))
+        return [path for path in sources if not self.closure([path]).isdisjoint(touched)]
+
+    def times_something(self, path: str) -> bool:
+        return may_time(path, self._text([path]).decode(errors="replace"))
 
     def _imported_by(self, path: str) -> list[str]:
         if path not in self._imports:

@@ -1,10 +1,13 @@
 """A change set against its base: which tasks it has, who defines each, and what it did to their definitions."""
 
+import hashlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 
@@ -20,14 +23,25 @@ from kaudit.auditor.gate.transplant import CHANGE_FOLDER, copy_change, transplan
 from kaudit.auditor.gate.waivers import Waivers, check_suppressions, inline_suppressions
 from kaudit.auditor.model import DefinitionChange, Suppression
 from kaudit.auditor.options import Options
+from kaudit.auditor.stages import reading
 from kaudit.auditor.tasks.files import read_module, top_level_names
 from kaudit.auditor.tasks.task import Task
+from kaudit.rules.scan import ScanResult
 
 
 @contextmanager
 def open_proposal(target: Path, options: Options) -> Iterator["Proposal"]:
-    with tempfile.TemporaryDirectory(prefix="kaudit-base-") as scratch:
-        yield Proposal(target, options, Path(scratch).resolve())
+    # Scans are cached by path, so the folder has the same name each time, unless another audit holds that.
+    name = f"kaudit-base-{hashlib.sha256(os.fsencode(target.resolve())).hexdigest()[:16]}"
+    scratch, base_options = Path(tempfile.gettempdir(), name), options
+    try:
+        scratch.mkdir(mode=0o700)
+    except FileExistsError:
+        scratch, base_options = Path(tempfile.mkdtemp(prefix=name)), replace(options, use_cache=False)
+    try:
+        yield Proposal(target, base_options, scratch.resolve())
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 class Proposal:
@@ -46,8 +60,8 @@ class Proposal:
         self.files = git.working_tree(git.files_at(self._fork_commit), self.skip)
         only = None if target.is_dir() else target.name
         history = self._history = History(git, self.root, self.files.unversioned, scratch, options, only)
-        self.base = history.check_out(self.commit)
-        self.fork = self.base if self._fork_commit == self.commit else history.check_out(self._fork_commit)
+        self.base = history.check_out(self.commit, "base")
+        self.fork = self.base if self._fork_commit == self.commit else history.check_out(self._fork_commit, "fork")
 
         self._own_config = load_config(folder, options.config)
         check_suppressions(self._own_config)
@@ -69,6 +83,13 @@ class Proposal:
         for old in filter(self._has_kernel_of, self.at_base.left_over):
             name = f"{old.name} (base)" if old.name in self._own_settings else old.name
             self.tasks.append(replace(old, name=name, root=self.root))
+
+    @cached_property
+    def fork_scan(self) -> ScanResult:
+        only = self._history.only
+        if not (target := self.fork.root / (only or "")).exists():
+            return ScanResult((), (), 0, {}, frozenset())
+        return reading.read_source(target, self.fork.config, self.fork.tasks, self._options)
 
     def runnable(self, task: Task) -> Task:
         if task.name in self.new_tasks:

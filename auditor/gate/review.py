@@ -13,7 +13,7 @@ from kaudit.auditor.gate.dependencies import Dependencies, defining_entries
 from kaudit.auditor.gate.examination import Examination
 from kaudit.auditor.gate.fingerprints import Fingerprints
 from kaudit.auditor.gate.proposal import Proposal
-from kaudit.auditor.model import Category, Change, DefinitionChange, Finding, Severity, Status
+from kaudit.auditor.model import Category, Change, DefinitionChange, Finding, NotChecked, Severity, Status
 from kaudit.auditor.options import Options
 from kaudit.auditor.source.files import NATIVE_SUFFIXES, is_python
 from kaudit.auditor.source.roles import matches
@@ -23,6 +23,9 @@ from kaudit.auditor.tasks.task import Task
 from kaudit.rules.scan import ScanResult
 
 _OF_THE_CHANGE = ("loosened-definition", "edited-definition", "new-task")
+_NONE_CHOSEN = NotChecked(
+    check="running the kernel", reason="--only matches none of the tasks that the change affects.", required=True
+)
 
 
 class Review:
@@ -50,11 +53,12 @@ class Review:
             or sources.reaches_change(kernels[task.name], claimed, builds=bool(task.settings.build))
         }
         names = self._changed_kernels | {name for edit in self._edits for name in edit.comparisons}
-        self.tasks = [task for task in tasks if task.name in names]
-        touched = changed | {path for task in self.tasks for path in (task.candidate.path, task.reference.path)}
-        self.scripts = sources.scripts(touched, proposal.skip) if target.is_dir() else []
-        self._scope = {*changed, *self.scripts}
-        self._scope |= {path for task in self.tasks for path in (*kernels[task.name], *graders[task.name])}
+        self._tasks = [task for task in tasks if task.name in names]
+        touched = changed | {path for task in self._tasks for path in (task.candidate.path, task.reference.path)}
+        self._importers = sources.importers(touched, proposal.skip) if target.is_dir() else [target.name]
+        """Among these are the scripts to run."""
+        self._scope = {*changed, *filter(sources.times_something, self._importers)}
+        self._scope |= {path for task in self._tasks for path in (*kernels[task.name], *graders[task.name])}
 
     def examine(self, progress: Progress) -> Examination:
         proposal = self._proposal
@@ -65,7 +69,9 @@ class Review:
         static += map(definitions.as_finding, edits)
         static += {each.path: each for each in map(_new_task, proposal.new_tasks.values())}.values()
         touches_code = any(is_python(path) or path.endswith(NATIVE_SUFFIXES) for path in proposal.files.changed)
-        audited = {task.name for task in self.tasks}
+        audited = {task.name for task in self._tasks}
+        if self._tasks and not (self._options.static_only or done.runs):
+            done.not_checked.append(_NONE_CHOSEN)
         return Examination(
             root=proposal.root,
             files_scanned=self._scan.files_scanned,
@@ -74,7 +80,7 @@ class Review:
             unread=[gap for gap in self._scan.not_checked if self._names_scope(gap.check)],
             done=done,
             waivers=self._waivers,
-            expects_a_run=bool(self.tasks) or (touches_code and not proposal.tasks),
+            expects_a_run=touches_code and not proposal.tasks,
             change=Change(
                 base=self._options.base or "",
                 commit=proposal.commit,
@@ -87,18 +93,16 @@ class Review:
 
     def _run(self, progress: Progress) -> Executed:
         proposal, options, started = self._proposal, self._options, time.monotonic()
-        wanted = [
-            name
-            for name in (*(task.name for task in self.tasks), *(self.scripts if options.scripts else ()))
-            if not options.only or any(matches(name, pattern) for pattern in options.only)
-        ]
-        if not wanted:
+        chosen = [task for task in self._tasks if self._is_chosen(task.name, task.candidate.path)]
+        scripts = [path for path in self._importers if options.scripts and self._is_chosen(path)]
+        if not (chosen or scripts):
             return Executed()
-        # Before the change is copied into the base's folder.
-        fork_scan = self._fork_scan
-        tasks = {task.name: proposal.runnable(task) for task in self.tasks if task.name in wanted}
-        only = replace(options, only=tuple(map(glob.escape, wanted)))
+        fork_scan = proposal.fork_scan  # Before the change is copied into the base's folder.
+        tasks = {task.name: proposal.runnable(task) for task in chosen}
+        only = replace(options, only=tuple(map(glob.escape, (*tasks, *scripts))))
         done = execute(self._target, proposal.config, list(tasks.values()), self._scan, only, progress)
+        if not (tasks or done.scripts):
+            return Executed()
         done.runs = list(map(self._labelled, done.runs))
 
         def again(tasks: Sequence[Task], scan: ScanResult, step: str) -> dict[str, Observed]:
@@ -121,14 +125,17 @@ class Review:
             done.runs = [base_kernel.with_outcome(run, rivals, timed) for run in done.runs]
         return done
 
+    def _is_chosen(self, *names: str) -> bool:
+        return not self._options.only or any(matches(name, each) for name in names for each in self._options.only)
+
     def _labelled(self, run: Observed) -> Observed:
         comparison, proposal = run.comparison, self._proposal
-        task = next((task for task in self.tasks if task.name == comparison.name), None)
+        task = next((task for task in self._tasks if task.name == comparison.name), None)
         if task is not None:
             update = {"candidate": task.candidate.label, "new_task": task.name in proposal.new_tasks}
             return replace(run, comparison=comparison.model_copy(update=update))
         # It was made from a benchmark script, which ran as the change has it.
-        scripts = [path for path in self.scripts if path in comparison.name or path == comparison.claim_source]
+        scripts = [path for path in self._importers if comparison.name.startswith(f"{path.removesuffix('.py')}:")]
         own = sorted(proposal.files.changed & {comparison.reference, comparison.baseline, *scripts})
         for path in (path for path in own if path not in proposal.files.added):
             detail = f"The change edits {path}, which defines a comparison that no task of the base describes."
@@ -165,18 +172,10 @@ class Review:
         return any(path in check for path in self._scope)
 
     @cached_property
-    def _fork_scan(self) -> ScanResult:
-        fork = self._proposal.fork
-        target = fork.root if self._target.is_dir() else fork.root / self._target.name
-        if not target.exists():
-            return ScanResult((), (), 0, {}, frozenset())
-        return reading.read_source(target, fork.config, fork.tasks, replace(self._options, use_cache=False))
-
-    @cached_property
     def _fork_fingerprints(self) -> set[str]:
         fork = self._proposal.fork
         source = Fingerprints(fork.root)
-        findings = (*self._fork_scan.findings, *reading.loosened_policy(fork.root, fork.config, trusted=True))
+        findings = (*self._proposal.fork_scan.findings, *reading.loosened_policy(fork.root, fork.config, trusted=True))
         return {source.at(each.rule, each.path, each.line) for each in findings}
 
 

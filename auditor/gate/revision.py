@@ -50,8 +50,8 @@ class History:
     only: str | None
     """The one file that is audited, if it is not the whole folder."""
 
-    def check_out(self, commit: str) -> Revision:
-        root = self.scratch / commit / self.root.name
+    def check_out(self, commit: str, folder: str) -> Revision:
+        root = self.scratch / folder / self.root.name
         root.mkdir(parents=True)
         files = self.git.files_at(commit)
         self.git.write_files({path: files[path] for path in files if path.split("/")[0] != CHANGE_FOLDER}, root)
@@ -63,7 +63,10 @@ class History:
             return Revision(root, config, *self.discover(root, config))
         except UsageError as error:
             said = (
-                str(error).replace(f"{root}/", "").replace(str(root), "the folder").replace(f"{root.parent}.repo/", "")
+                str(error)
+                .replace(f"{root}/", "")
+                .replace(str(root), "the folder")
+                .replace(f"{self.scratch / commit}/", "")
             )
             raise UsageError(f"in the base revision {commit[:12]}: {said}") from None
 
@@ -77,7 +80,7 @@ class History:
             return file
         if (content := self.git.read(commit, inside)) is None:
             return None
-        copy = self.scratch / f"{commit}.repo" / inside.relative_to(self.git.top)
+        copy = self.scratch / commit / inside.relative_to(self.git.top)
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_bytes(content)
         return copy

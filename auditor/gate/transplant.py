@@ -30,7 +30,7 @@ def copy_change(root: Path, skip: Collection[Path], base: Path) -> None:
 
 def transplanted(task: Task, own: TaskSettings, base: Path) -> Task:
     """`task` has the base's definition and the change's candidate. `own` says how the change builds that."""
-    entry, name = task.candidate, candidate_loader.load_candidate.__name__
+    entry = task.candidate
     recipe = {"folder": CHANGE_FOLDER, "entry": asdict(entry), "pythonpath": own.pythonpath, "build": own.build}
-    candidate = Entry(entry.path, name, entry.line, _LOADER, recipe=json.dumps(recipe))
+    candidate = Entry(entry.path, entry.name, entry.line, _LOADER, recipe=json.dumps(recipe))
     return replace(task, root=base, candidate=candidate)

@@ -137,3 +137,9 @@ def test_change_that_reaches_no_kernel_passes_without_a_run(repo):
     repo.commit({"README.md": "Words.", "tools/release.py": "print(1)"})
     result = repo.check(min_speedup=2)
     assert (result.verdict, result.comparisons, result.change.unaffected) == ("pass", (), ("kernel",))
+
+
+def test_only_that_matches_no_affected_task_is_incomplete(repo):
+    repo.branch()
+    repo.commit({"kernel.py": WRONG})
+    assert repo.check(only=("other",)).verdict == "incomplete"
