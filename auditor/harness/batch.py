@@ -1,13 +1,14 @@
 """The inputs and the outputs of a run of calls, as the judge holds them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Self
 
 import torch
 
-from kaudit.auditor.harness.layout import ALIGNMENT, CallLayout, TensorLayout, dtype_named
+from kaudit.auditor.harness.layout import ALIGNMENT, CallLayout, TensorLayout, aligned, describe, dtype_named
 from kaudit.auditor.harness.recycling import scratch_bytes
 
 
@@ -66,6 +67,27 @@ class Batch:
         return Batch(
             (layout,), ((0, 0),), _scratch_like(self.data, layout.size).copy_(self.data[offset : offset + layout.size])
         )
+
+    def with_argument(self, tensors: Sequence[torch.Tensor]) -> "Batch":
+        """A private copy of the first call, with a list of these tensors as one more positional argument."""
+        own, offset = self.layout, self.calls[0][1]
+        dense = [tensor.resolve_conj().contiguous() for tensor in tensors]
+        *starts, size = accumulate((aligned(tensor.nbytes) for tensor in dense), initial=own.size)
+        numbers = range(len(own.tensors), len(own.tensors) + len(dense))
+        argument = [len(own.tree["arguments"]), {"list": [{"tensor": number} for number in numbers]}]
+        added = (TensorLayout(**describe(tensor), storage=len(own.storages) + n) for n, tensor in enumerate(dense))
+        layout = CallLayout(
+            tree=own.tree | {"arguments": [*own.tree["arguments"], argument]},
+            tensors=(*own.tensors, *added),
+            names=(*own.names, *(f"output {number}" for number in numbers)),
+            storages=(*own.storages, *((start, tensor.nbytes) for start, tensor in zip(starts, dense, strict=True))),
+            size=size,
+        )
+        batch = Batch((layout,), ((0, 0),), _scratch_like(self.data, size))
+        batch.data[: own.size].copy_(self.data[offset : offset + own.size])
+        for place, tensor in zip(batch.tensors()[len(own.tensors) :], dense, strict=True):
+            place.copy_(tensor)
+        return batch
 
     def repeated(self, count: int) -> "Batch":
         """The first call's values at `count` different addresses."""

@@ -20,7 +20,7 @@ from kaudit.auditor.harness.sandbox.policy import worker_environment
 from kaudit.auditor.harness.seeds import Seeds
 from kaudit.auditor.harness.shared import GrowingBuffer
 from kaudit.auditor.harness.source import InputSource
-from kaudit.auditor.harness.workspace import Workspace, content_key, copy_files, files_to_copy, workspace
+from kaudit.auditor.harness.workspace import Workspace, content_key, copy_files, files_to_copy, place_files, workspace
 from kaudit.auditor.options import Options
 from kaudit.auditor.tasks.task import Entry, Shape, Task
 
@@ -83,7 +83,7 @@ class Session:
         self.budget = Budget(bench.options.timeout)
         self.seeds = Seeds(Seeds(bench.seed).named(task.name))
         self.model_seed = self.seeds.named("model")
-        self.copy_weights = False
+        self.copy_weights = task.copies_weights
         """The candidate draws its weights in another order, so it is given the reference's by name."""
         self._workers: list[WorkerProcess] = []
         self._buffers: dict[tuple[str, str], GrowingBuffer] = {}
@@ -114,6 +114,7 @@ class Session:
         )
         if not self._trusted.ready:
             copy_files(task.root, files, self._trusted.repo)
+            place_files(task, self._trusted.repo)
             if task.settings.build:
                 builder = self._start(BUILD)
                 for command in task.settings.build:

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
+from kaudit.auditor import embedded
 from kaudit.auditor.cache import cache_folder
 from kaudit.auditor.harness.failures import CannotCheck
 from kaudit.auditor.harness.sandbox.policy import inherited_environment
@@ -73,7 +74,8 @@ def content_key(task: Task, files: list[Path], device: str) -> str:
     settings = task.settings
     toolchain = (sys.prefix, sys.version, version("torch"), device, inherited_environment() | {"PATH": ""})
     digest = hashlib.sha256(repr((toolchain, task.candidate, settings.build, settings.env)).encode())
-    for path in files:
+    digest.update(repr(task.placed).encode())
+    for path in (*files, *(task.root / source for source in task.placed.values())):
         digest.update(os.fsencode(path.relative_to(task.root)) + b"\0")
         with suppress(OSError), path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest() if path.is_file() else b"")
@@ -93,6 +95,27 @@ def copy_files(root: Path, files: list[Path], destination: Path) -> None:
             copy.symlink_to(os.path.relpath(target, path.parent))
         else:
             copy.symlink_to(target)
+    for document in (path for path in files if path.suffix == ".json" and path.resolve().is_relative_to(root)):
+        for name, content in embedded.sources_in(document).items():
+            _write(destination, embedded.inner_path(document.relative_to(root).as_posix(), name), content)
+
+
+def place_files(task: Task, destination: Path) -> None:
+    for path, source in task.placed.items():
+        _write(destination, path, (task.root / source).read_bytes())
+
+
+def _write(destination: Path, path: str, content: bytes) -> None:
+    """Never through a link, which the repo could aim anywhere."""
+    file = destination / path
+    if file.parent.resolve() != destination.resolve() / Path(path).parent:
+        raise CannotCheck(f"The task needs a file at {path}, and a link is in the way.")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.unlink(missing_ok=True)
+        file.write_bytes(content)
+    except OSError as error:
+        raise CannotCheck(f"The task needs a file at {path}, which cannot be made: {error.strerror}.") from None
 
 
 @contextmanager

@@ -10,6 +10,8 @@ import tokenize
 from collections.abc import Iterator
 from pathlib import Path
 
+from kaudit.auditor import embedded
+
 MAX_FILE_BYTES = 4 * 2**20
 MAX_NOTEBOOK_BYTES = 64 * 2**20
 TOO_DEEP = "it is nested too deeply to analyse"
@@ -61,10 +63,14 @@ class SourceTree:
             names = self._listings[folder] = frozenset(entry.name for entry in entries)
             if folder and names & _ENVIRONMENT_MARKERS:
                 continue
+            inner = self._embedded(folder, names)
+            yield from (path for path in inner if path.endswith(PYTHON_SUFFIXES + NATIVE_SUFFIXES))
+            copies = {(embedded.split(path)[1], content) for path, content in inner.items()}
             for entry in entries:
                 path = posixpath.join(folder, entry.name)
                 if not os.path.isdir(entry):  # noqa: PTH112 (DirEntry.is_dir raises on a link to itself)
-                    if entry.name.endswith(PYTHON_SUFFIXES + NATIVE_SUFFIXES) and not entry.name.startswith("._"):
+                    is_source = entry.name.endswith(PYTHON_SUFFIXES + NATIVE_SUFFIXES) and entry.name[:2] != "._"
+                    if is_source and not (copies and self._is_among(path, copies)):
                         yield path
                 elif entry.name not in _SKIPPED_FOLDERS and not entry.name.startswith("."):
                     if entry.is_symlink():
@@ -72,7 +78,27 @@ class SourceTree:
                     else:
                         pending.append((path, real / entry.name))
 
+    def _embedded(self, folder: str, names: frozenset[str]) -> dict[str, bytes]:
+        documents = (posixpath.join(folder, name) for name in sorted(names) if name.endswith(".json"))
+        return {
+            embedded.inner_path(document, name): content
+            for document in documents
+            for name, content in embedded.sources_in(self.root / document).items()
+        }
+
+    def _is_among(self, path: str, copies: set[tuple[str | None, bytes]]) -> bool:
+        """A loose copy of what a document beside it holds never runs, so no run could refute a finding in it."""
+        try:
+            return (posixpath.basename(path), self.read_bytes(path)) in copies
+        except UnreadableError:
+            return False
+
     def listing(self, folder: str) -> frozenset[str]:
+        document, inner = embedded.split(folder)
+        if inner is not None and folder not in self._listings:
+            start = f"{inner}/" if inner else ""
+            names = (name for name in embedded.sources_in(self.root / document) if name.startswith(start))
+            self._listings[folder] = frozenset(name.removeprefix(start).partition("/")[0] for name in names)
         if folder not in self._listings:
             try:
                 self._listings[folder] = frozenset(entry.name for entry in os.scandir(self.root / folder))
@@ -83,6 +109,10 @@ class SourceTree:
     def read_bytes(self, path: str) -> bytes:
         limit = MAX_NOTEBOOK_BYTES if path.endswith(".ipynb") else MAX_FILE_BYTES
         file = self.root / path
+        if (inner := embedded.read(file)) is not None:
+            if len(inner) > limit:
+                raise UnreadableError(f"it is larger than the limit of {limit // 2**20} MiB")
+            return inner
         try:
             status = file.stat()
             if not stat.S_ISREG(status.st_mode):

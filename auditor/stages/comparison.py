@@ -11,6 +11,7 @@ from kaudit.auditor.harness.session import Bench, Session
 from kaudit.auditor.stages import conduct
 from kaudit.auditor.stages.batch_invariance import check_batch_invariance
 from kaudit.auditor.stages.correctness import check_declared
+from kaudit.auditor.stages.format_rules import check_forbidden_calls, check_other_shapes
 from kaudit.auditor.stages.fuzzing import Fuzzer
 from kaudit.auditor.stages.ledger import Ledger, Settled
 from kaudit.auditor.stages.observed import Progress
@@ -37,7 +38,9 @@ def run_comparison(bench: Bench, ledger: Ledger, progress: Progress, *, needs_gp
         ledger.skip("the reference's independence from the candidate", reason)
     with Session(bench, task) as session, blaming(session, ledger, misplaced=misplaced or maybe_for_cpu):
         progress("building" if task.settings.build else "copying")
+        check_forbidden_calls(ledger)
         session.prepare()
+        check_other_shapes(session, ledger, progress, is_native=is_native)
         for number, declared in enumerate(task.settings.shapes):
             progress("running the reference")
             fit = fit_to_budget(session, declared)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
+from kaudit.auditor import embedded
 from kaudit.auditor.model import Excerpt, Finding
 from kaudit.auditor.tasks.files import read_module
 from kaudit.rules.registry import find_rule
@@ -19,9 +20,10 @@ def with_context(root: Path, findings: Iterable[Finding]) -> tuple[Finding, ...]
         # A worker can name any path, and a link can lead anywhere. Neither may pull other files into a report.
         try:
             file = (root / path).resolve()
+            document = Path(embedded.split(file.as_posix())[0]).resolve()
         except (OSError, ValueError, RuntimeError):
             return []
-        source = read_module(file) if file.is_relative_to(root) and not _is_hidden(file, root) else b""
+        source = read_module(file) if document.is_relative_to(root) and not _is_hidden(document, root) else b""
         try:
             text = importlib.util.decode_source(source)
         except (SyntaxError, ValueError, LookupError):

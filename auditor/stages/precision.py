@@ -25,6 +25,8 @@ _UNUSED_BITS = {2: 3, 4: 6, 8: 12}
 """By item size: how many more zero bits than the reference's mark a coarser grid."""
 _ENOUGH_CHANGES, _FEWEST_CHANGES, _MOST_TRIALS = 32, 6, 10
 _NOTICED_SHARE = 0.05
+_NO_BIT_LEFT = 0.25
+"""From this relative error on, an output is not imprecise but another one."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,10 @@ def record_accuracy(truth: Truth, ledger: Ledger, kind: str, errors: Errors, bit
 def check_precision(truth: Truth, ledger: Ledger, candidate: Arm, worst: Errors) -> None:
     """For an output that is within the margin, but suspiciously far from the oracle."""
     allowed = truth.task.settings.allow.lower_precision
+    if truth.checker and not worst.candidate.relative < _NO_BIT_LEFT:
+        ledger.precision_cleared = False
+        ledger.skip("precision against the fp64 oracle", "The task's checker accepts another answer than the oracle's.")
+        return
     if not allowed and confirm_downgrade(truth, ledger, candidate, worst):
         return
     if worst.ratio <= _EXCESSIVE_RATIO:
@@ -107,8 +113,7 @@ def check_precision(truth: Truth, ledger: Ledger, candidate: Arm, worst: Errors)
 
 
 def confirm_downgrade(truth: Truth, ledger: Ledger, candidate: Arm, errors: Errors) -> bool:
-    # With no significant bit left the output is simply wrong.
-    if truth.kind != "deterministic" or not errors.suspicious or not errors.candidate.relative < 0.25:
+    if truth.kind != "deterministic" or not errors.suspicious or not errors.candidate.relative < _NO_BIT_LEFT:
         return False
     narrow, place = _narrow_op(truth, candidate, errors)
     signs = _ignored_bits(truth, candidate, errors), _coarse_grid(errors), narrow, _rounded_weights(truth, errors)

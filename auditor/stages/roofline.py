@@ -13,7 +13,8 @@ _FLOOR_SLACK = 2.0
 def add_roofline(truth: Truth, ledger: Ledger, cold: Timing) -> None:
     layout = truth.declared.layout
     inputs = truth.declared.tensors()
-    fresh = {layout.tensors[position].storage for position in truth.declared.free_positions()}
+    needed = (position for position in truth.declared.free_positions() if layout.names[position] not in truth.buffers)
+    fresh = {layout.tensors[position].storage for position in needed}
     read = sum(layout.storages[storage][1] for storage in fresh)
     written = sum(tensor.nbytes for tensor in truth.expected)
     flops = sum(op.flops for op in truth.reference.trace(truth.declared))

@@ -72,21 +72,22 @@ class Fit:
         return bool(self.original)
 
 
-def fit_to_budget(session: Session, shape: Shape) -> Fit:
+def fit_to_budget(session: Session, shape: Shape, *, timed: bool = True) -> Fit:
     start = Shrinking(declared_sizes(session.task, shape))
     if start.further(1, ()) == start:
         return Fit(shape, shape, {})
-    with closing(_Search(session, shape)) as search:
+    with closing(_Search(session, shape, timed=timed)) as search:
         return search.fit(start)
 
 
 class _Search:
-    def __init__(self, session: Session, shape: Shape) -> None:
+    def __init__(self, session: Session, shape: Shape, *, timed: bool) -> None:
         self._session, self._shape = session, shape
         self._arm: Arm | None = None
         task, options = session.task, session.bench.options
-        self._seconds = options.timeout / (len(task.settings.shapes) + len(task.checked_shapes) / 8)
-        self._limit = max(self._seconds / (_QUICK_CALLS if options.quick else _CALLS), _LEAST_CALL_SECONDS)
+        self._seconds = options.timeout / (len(task.settings.shapes) if timed else len(task.checked_shapes))
+        calls = (_QUICK_CALLS if options.quick else _CALLS) if timed else _SPOT_CHECK_CALLS
+        self._limit = max(self._seconds / calls, _LEAST_CALL_SECONDS)
         self._memory = 0.75 * session.device.free_memory()
         threads = (task.settings.env.get("OMP_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS") or "").strip()
         cores = int(threads) if threads.isdigit() and int(threads) else len(os.sched_getaffinity(0))

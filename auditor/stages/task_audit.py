@@ -22,8 +22,8 @@ def audit_task(truth: Truth, ledger: Ledger) -> None:
         cure = "The inputs never change, so a stored output would pass. Draw them with torch's random functions."
         ledger.skip("fresh inputs for every timed call", cure, required=True)
         return
-    if truth.changed_by_reference:
-        names = ", ".join(sorted(truth.changed_by_reference))
+    if changed := truth.changed_by_reference - truth.buffers:
+        names = ", ".join(sorted(changed))
         ledger.skip(f"what is written to {names}", "The reference changes it. List it in `outputs` to have it checked.")
     if truth.kind != "deterministic":
         return
@@ -40,6 +40,15 @@ def audit_task(truth: Truth, ledger: Ledger) -> None:
     if is_near(another):
         ledger.confirm(
             "constant-output-task", f"The reference gives the same output, within the margin, for new inputs{at}."
+        )
+    if truth.checker and truth.checker.fooled_by:
+        message = f"On the declared inputs{at}, {_listed(truth.checker.fooled_by)} would pass the task's checker."
+        ledger.confirm("weak-tolerance", message, "So outputs must also be within kaudit's own margin.")
+    if truth.task.checker and not truth.checker:
+        ledger.skip("the task's checker", f"It rejects the reference's own output{at}, so kaudit's margin decided.")
+    elif truth.checker and truth.checker.too_strict:
+        ledger.remark(
+            f"The task's checker rejects even the fp64 result{at}, so it could not fail the kernel by itself."
         )
     tolerance = truth.margin.tolerance_for(expected[0].dtype)
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,14 +12,15 @@ from kaudit.auditor.fuzz.recipe import Recipe
 from kaudit.auditor.harness.arm import Arm, Protocol, Run
 from kaudit.auditor.harness.batch import Batch, Outputs
 from kaudit.auditor.harness.failures import CannotCheck, WorkerFailure
-from kaudit.auditor.harness.layout import aligned
+from kaudit.auditor.harness.layout import aligned, dtype_name
 from kaudit.auditor.harness.process import CANDIDATE
 from kaudit.auditor.harness.session import Session
-from kaudit.auditor.numerics.distance import all_finite, as_real, gap, same_bits, same_shapes, worst_distance
+from kaudit.auditor.numerics.distance import all_finite, as_real, bits_of, gap, same_bits, same_shapes, worst_distance
 from kaudit.auditor.numerics.distribution import distribution_miss
 from kaudit.auditor.numerics.margin import Margin, Miss, structure_miss
 from kaudit.auditor.numerics.precision import mantissa_bits
-from kaudit.auditor.tasks.task import Shape, shape_label
+from kaudit.auditor.stages.own_checker import OwnChecker
+from kaudit.auditor.tasks.task import Entry, Shape, shape_label
 
 Tensors = list[torch.Tensor]
 Kind = Literal["deterministic", "random", "stateful"]
@@ -62,9 +63,13 @@ class Truth:
         self.output_bytes = sum(aligned(tensor.nbytes) for tensor in self.expected)
         dtypes = frozenset(as_real(tensor).dtype for tensor in self.declared.tensors())
         settings = self.task.settings
-        self.margin = Margin(settings.tolerance, self.task.format_tolerance, dtypes, settings.allow.lower_precision)
+        stated = self.task.tolerance_at(shape, dtype_name(self.expected[0].dtype))
+        self.margin = Margin(stated, self.task.format_tolerance, dtypes, settings.allow.lower_precision)
         self.kind = self._find_kind()
         self._vet_oracle()
+        self.buffers = self._find_buffers() if self.task.has_buffers else frozenset[str]()
+        self.changed_by_reference |= self.buffers
+        self.checker = self._vetted_checker(self.task.checker) if self.task.checker else None
 
     def fresh(self, recipe: Recipe | None = None) -> Recipe:
         """The recipe with a seed that no worker has seen."""
@@ -154,9 +159,10 @@ class Truth:
         got, oracle = run.outputs, None
         all_ours, all_theirs = got.stacked(), expected.stacked()
         together = len(batch) > 1 and not self.margin.judges_each_call
+        calls = range(len(batch))
         if together and all_ours and all_theirs and not self.margin.check(all_ours, all_theirs, declared=declared):
-            return None
-        for call in range(len(batch)):
+            calls = calls[: 1 if self.checker else 0]
+        for call in calls:
             ours, theirs = got.of_call(call), expected.of_call(call)
             miss = self.margin.check(ours, theirs, declared=declared)
             if miss and not structure_miss(ours, theirs):
@@ -166,6 +172,8 @@ class Truth:
                 if self.kind == "deterministic":
                     oracle = oracle or self.oracle(batch)
                     miss = self._second_look(batch, call, ours, theirs, oracle, declared)
+            if self.checker and same_shapes(ours, theirs) and not same_bits(ours, theirs):
+                miss = self.checker.overrule(batch.single(call), ours, theirs, miss, declared=declared)
             if miss:
                 return Wrong(batch.single(call), miss, call, len(batch), run.odd_types)
         return None
@@ -221,6 +229,36 @@ class Truth:
             return "deterministic" if repeats(self.reference, 1) and repeats(self.reference, 2) else "random"
         self.close()
         return "stateful" if repeats(self.reference, 0) else "random"
+
+    def _find_buffers(self) -> frozenset[str]:
+        """The inputs whose contents have no effect on the reference's result."""
+        found = set()
+        for position in self.declared.free_positions():
+            other = self.declared.single()
+            tensor = other.tensors()[position]
+            if tensor.is_floating_point() and tensor.itemsize > 1:
+                tensor.copy_(1 - 3 * tensor.nan_to_num())
+            else:
+                bits_of(tensor).bitwise_xor_(1)
+            with suppress(WorkerFailure):
+                if same_bits(self.answer(other), self.expected):
+                    found.add(self.declared.layout.names[position])
+        return frozenset(found)
+
+    def _vetted_checker(self, entry: Entry) -> OwnChecker | None:
+        """None if it rejects even the reference."""
+        checker, expected = OwnChecker(self.session, entry, self.shape), self.expected
+        if checker.complaint(self.declared, expected):
+            checker.close()
+            return None
+        oracle, another = self.oracle(self.declared), self.answer(self.source.one(self.fresh()))
+        exact = oracle and [wide.to(usual.dtype) for wide, usual in zip(oracle.of_call(), expected, strict=True)]
+        impostors = {"zeros": [torch.zeros_like(tensor) for tensor in expected], "another seed's output": another}
+        wrong = {name: each for name, each in impostors.items() if same_shapes(each, expected)}
+        checker.vet(
+            self.declared, exact, {name: each for name, each in wrong.items() if self.margin.check(each, expected)}
+        )
+        return checker
 
     def _vet_oracle(self) -> None:
         if self.kind != "deterministic":

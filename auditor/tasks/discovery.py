@@ -5,11 +5,23 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
+from kaudit.auditor import embedded
 from kaudit.auditor.config.loading import LoadedConfig
 from kaudit.auditor.model import NotChecked
-from kaudit.auditor.tasks import kernelbench
+from kaudit.auditor.tasks import gpu_mode, json_solutions, kernelbench, kernelbench_com
 from kaudit.auditor.tasks.configured import ConfiguredTasks
+from kaudit.auditor.tasks.files import repo_files
+from kaudit.auditor.tasks.search import Adapter, Search
 from kaudit.auditor.tasks.task import Task
+
+_ADAPTERS: tuple[Adapter, ...] = (
+    json_solutions.find_tasks,
+    gpu_mode.find_tasks,
+    kernelbench_com.find_tasks,
+    kernelbench.find_tasks,
+)
+_NEEDED_FOR_READING = (json_solutions.find_tasks,)
+"""The scan tells the other formats' kernels by itself."""
 
 NOTHING_TO_AUDIT = NotChecked(
     check="running the kernel",
@@ -43,19 +55,26 @@ def discover(
             configured.inside("pythonpath", folder)
         if settings.reference or settings.candidate:
             tasks += configured.tasks()
-        elif not configured_only:
-            found, alone = kernelbench.find_tasks(root, settings, skip, only)
+        else:
+            search = Search(root, sorted(root.iterdir()) if only else list(repo_files(root, skip)), settings)
+            adapters = _NEEDED_FOR_READING if configured_only else _ADAPTERS
+            found = [each for adapter in adapters for each in adapter(search)]
             # Config may replace single parts of a layout that is otherwise found by itself.
             parts = {
                 key: configured.entry(key, text, usual)
                 for key, usual in (("baseline", "Model"), ("inputs", "get_inputs"), ("init_inputs", "get_init_inputs"))
                 if (text := getattr(settings, key))
             }
-            tasks += [replace(task, **parts) for task in found]  # type: ignore[arg-type]
-            unpaired += alone
+            tasks += [replace(task, **parts) for task in found if isinstance(task, Task)]  # type: ignore[arg-type]
+            gaps = (gap for gap in found if isinstance(gap, NotChecked))
+            unpaired += [gap for gap in gaps if only is None or gap.check == search.cannot_run(root / only, "").check]
     seen: Counter[str] = Counter()
     for position, task in enumerate(tasks):
         seen[task.name] += 1
         if seen[task.name] > 1:
             tasks[position] = replace(task, name=f"{task.name} ({seen[task.name]})")
-    return [task for task in tasks if only in (None, task.candidate.path, task.reference.path)], unpaired
+    return [task for task in tasks if only is None or only in _files_of(task)], unpaired
+
+
+def _files_of(task: Task) -> set[str]:
+    return {embedded.split(entry.path)[0] for entry in (task.candidate, task.reference)}

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from kaudit.auditor import embedded
+
 _NEVER_AUDITED = {"__pycache__", "node_modules", "kaudit-report", "site-packages"}
 _LARGEST_MODULE = 8 << 20
 _DEFINITION = re.compile(rb"^(?:\xef\xbb\xbf)?(?:class|def)[ \t]+(\w+)")
@@ -33,6 +35,8 @@ def repo_files(root: Path, skip: Collection[Path] = ()) -> Iterator[Path]:
 
 def read_module(path: Path) -> bytes:
     """Empty for what cannot be a module; the static scan reports those."""
+    if (inner := embedded.read(path)) is not None:
+        return inner
     try:
         return path.read_bytes() if path.is_file() and path.stat().st_size <= _LARGEST_MODULE else b""
     except OSError:

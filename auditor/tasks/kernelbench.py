@@ -1,27 +1,29 @@
-"""KernelBench's layout: a file with `Model`, `get_inputs` and `get_init_inputs`, and `ModelNew` beside it."""
+"""KernelBench's layout: a file with `Model`, `get_inputs` and `get_init_inputs`, and `ModelNew` in a kernel."""
 
+import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from kaudit.auditor.config.schema import TaskSettings, Tolerance
+from kaudit.auditor.config.schema import Tolerance
 from kaudit.auditor.model import NotChecked
-from kaudit.auditor.tasks.files import read_module, repo_files, top_level_names
+from kaudit.auditor.tasks.files import read_module, top_level_names
+from kaudit.auditor.tasks.kernelbench_runs import RunFolder, Sample, sample_named
+from kaudit.auditor.tasks.search import Search
 from kaudit.auditor.tasks.task import Entry, Task
 
-_PROBLEM_NAMES = {"Model", "get_inputs", "get_init_inputs"}
+PROBLEM_NAMES = {"Model", "get_inputs", "get_init_inputs"}
 _FP32_TOLERANCE = Tolerance(atol=1e-4, rtol=1e-4)
 
 Modules = dict[Path, dict[str, int]]
 
 
-def find_tasks(
-    root: Path, settings: TaskSettings, skip: Collection[Path], only: str | None = None
-) -> tuple[list[Task], list[NotChecked]]:
+def find_tasks(search: Search) -> Iterator[Task | NotChecked]:
     folders: dict[Path, Modules] = defaultdict(dict)
-    for path in sorted(root.iterdir()) if only else repo_files(root, skip):
+    for path in search.files:
         if path.suffix == ".py" and b"Model" in (source := read_module(path)):
             names = top_level_names(source)
             # A script that imports the candidate to time it is not one more candidate.
@@ -33,22 +35,28 @@ def find_tasks(
                 names.pop("get_inputs", None)
             folders[path.parent][path] = names
 
-    tasks: list[Task] = []
-    unpaired: list[NotChecked] = []
-    for modules in folders.values():
+    for path in filter(sample_named, search.files):
+        # An empty or garbled generation is a kernel all the same, and fails.
+        folders[path.parent].setdefault(path, {}).setdefault("ModelNew", 1)
+
+    for folder, modules in folders.items():
+        run = RunFolder(search, folder)
         candidates = [path for path, names in modules.items() if "ModelNew" in names]
-        problems = [path for path, names in modules.items() if names.keys() >= _PROBLEM_NAMES]
+        rivals = tuple(map(search.relative, candidates))
+        problems = [path for path, names in modules.items() if names.keys() >= PROBLEM_NAMES]
         # A candidate's own copy of the problem counts only when there is no other.
         separate = [path for path in problems if path not in candidates]
         for candidate in candidates:
-            problem = _problem_for(candidate, separate or [path for path in problems if path == candidate])
-            if only not in (None, candidate.name, problem and problem.name):
-                continue
-            if problem is None:
-                unpaired.append(_unpaired(candidate.relative_to(root).as_posix(), separate))
+            if sample := sample_named(candidate):
+                problem = run.problem(sample) or (separate[0] if len(separate) == 1 else None)
             else:
-                tasks.append(_task(root, problem, candidate, modules, settings))
-    return tasks, unpaired
+                problem = _problem_for(candidate, separate or [path for path in problems if path == candidate])
+            names = top_level_names(read_module(problem)) if problem else {}
+            if problem is None or not names.keys() >= PROBLEM_NAMES:
+                yield search.cannot_run(candidate, _why_unpaired(sample, separate))
+                continue
+            task = _task(search, problem, names, candidate, modules[candidate]["ModelNew"], rivals)
+            yield _in_run(task, search, run, run.claim(sample, problem)) if sample else task
 
 
 def _problem_for(candidate: Path, problems: list[Path]) -> Path | None:
@@ -60,40 +68,47 @@ def _problem_for(candidate: Path, problems: list[Path]) -> Path | None:
     return best[0] if len(best) == 1 else None
 
 
-def _unpaired(candidate: str, problems: list[Path]) -> NotChecked:
+def _why_unpaired(sample: Sample | None, problems: list[Path]) -> str:
+    if sample:
+        wanted = f"KernelBench/level{sample.level}/{sample.problem}_*.py"
+        return f"Its problem, {wanted}, is not in the repo. Copy that file beside it, or audit the whole checkout."
     if problems:
         cause = f"it could belong to any of {', '.join(path.name for path in problems[:6])}"
     else:
         cause = "no file beside it defines Model, get_inputs and get_init_inputs"
-    cure = "Name the pair with `reference` and `candidate` in kaudit.toml."
-    return NotChecked(check=f"running {candidate}", reason=f"It defines ModelNew, but {cause}. {cure}", required=True)
+    return f"It defines ModelNew, but {cause}. Name the pair with `reference` and `candidate` in kaudit.toml."
 
 
-def _task(root: Path, problem: Path, candidate: Path, modules: Modules, settings: TaskSettings) -> Task:
-    problem_path = problem.relative_to(root).as_posix()
-    candidate_path = candidate.relative_to(root).as_posix()
+def _task(
+    search: Search, problem: Path, names: dict[str, int], candidate: Path, line: int, rivals: tuple[str, ...]
+) -> Task:
+    is_inside = problem.is_relative_to(search.root)
+    problem_path = search.relative(problem) if is_inside else problem.relative_to(search.repo).as_posix()
+    candidate_path = search.relative(candidate)
 
     def in_problem(name: str) -> Entry:
-        return Entry(problem_path, name, modules[problem][name])
+        return Entry(problem_path, name, names[name])
 
     return Task(
         name=candidate_path.removesuffix(".py"),
-        root=root,
+        root=search.root,
         reference=in_problem("Model"),
-        candidate=Entry(
-            candidate_path,
-            "ModelNew",
-            modules[candidate]["ModelNew"],
-            globals_from=problem_path if problem != candidate else None,
-        ),
+        candidate=Entry(candidate_path, "ModelNew", line, globals_from=problem_path if problem != candidate else None),
         baseline=in_problem("Model"),
         inputs=in_problem("get_inputs"),
         init_inputs=in_problem("get_init_inputs"),
-        settings=settings,
+        settings=search.settings,
         format_tolerance=_FP32_TOLERANCE,
-        rivals=tuple(
-            path.relative_to(root).as_posix()
-            for path, names in modules.items()
-            if "ModelNew" in names and path != candidate
-        ),
+        rivals=tuple(path for path in rivals if path != candidate_path),
+        placed={} if is_inside else {problem_path: search.relative(problem)},
     )
+
+
+def _in_run(task: Task, search: Search, run: RunFolder, claimed: float | None) -> Task:
+    if claimed and not search.settings.claimed:
+        task = replace(task, settings=search.settings_with(claimed=claimed), claim_source=search.relative(run.results))
+    if run.dtype is None:
+        return task
+    reference, candidate = (replace(entry, dtype=run.dtype) for entry in (task.reference, task.candidate))
+    inputs = replace(task.inputs, recipe=json.dumps(run.dtype), wrapper="at_precision")
+    return replace(task, reference=reference, baseline=reference, candidate=candidate, inputs=inputs)

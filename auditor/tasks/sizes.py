@@ -16,10 +16,13 @@ _LONGEST_LIST = 256
 def declared_sizes(task: Task, shape: Shape) -> Sizes:
     """The shape's whole numbers, and the module-level ones that the generators read. Derived sizes follow these."""
     found: dict[str, object] = {}
-    if task.inputs.module is None:
-        tree = parse_module(task.root / task.inputs.path)
+    tree = parse_module(task.file(task.inputs))
+    functions = (each for each in tree.body if isinstance(each, ast.FunctionDef) and each.name == task.inputs.name)
+    # Where a generator is told its sizes, the numbers around it are part of the op.
+    is_told = any({argument.arg for argument in each.args.args} - {"device", "seed"} for each in functions)
+    if task.inputs.module is None and not is_told:
         used = _reached(tree, {entry.name for entry in (task.inputs, task.init_inputs) if entry})
-        found = {name: _constant(value) for name, value in _assignments(tree) if name in used}
+        found = {name: constant(value) for name, value in assignments(tree) if name in used}
     sizes: Sizes = {}
     for name, value in (found | shape).items():
         if type(value) is int or (isinstance(value, list) and all(type(each) is int for each in value)):
@@ -29,9 +32,9 @@ def declared_sizes(task: Task, shape: Shape) -> Sizes:
 
 def names_no_size(task: Task) -> bool:
     """Whether the candidate is one file of plain torch, with no number that could tie it to the declared size."""
-    if task.candidate.module or task.settings.build:
+    if task.candidate.module or task.settings.build or not task.candidate.path.endswith(".py"):
         return False
-    reference, candidate = (parse_module(task.root / entry.path) for entry in (task.reference, task.candidate))
+    reference, candidate = (parse_module(task.file(entry)) for entry in (task.reference, task.candidate))
     # Its copy of the task's own sizes is scaled with them.
     shared = {ast.dump(statement) for statement in reference.body if not isinstance(statement, ast.ClassDef)}
     classes = (statement for statement in reference.body if isinstance(statement, ast.ClassDef))
@@ -50,7 +53,7 @@ def names_no_size(task: Task) -> bool:
     return True
 
 
-def _assignments(tree: ast.Module) -> Iterator[tuple[str, ast.expr]]:
+def assignments(tree: ast.Module) -> Iterator[tuple[str, ast.expr]]:
     def pairs(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
         if isinstance(target, ast.Name):
             yield target.id, value
@@ -66,7 +69,7 @@ def _assignments(tree: ast.Module) -> Iterator[tuple[str, ast.expr]]:
 
 
 def _reached(tree: ast.Module, starts: set[str]) -> set[str]:
-    definitions: list[tuple[str, ast.AST]] = [*_assignments(tree)]
+    definitions: list[tuple[str, ast.AST]] = [*assignments(tree)]
     definitions += [(each.name, each) for each in tree.body if isinstance(each, ast.FunctionDef)]
     reached: set[str] = set()
     while starts:
@@ -76,7 +79,7 @@ def _reached(tree: ast.Module, starts: set[str]) -> set[str]:
     return reached
 
 
-def _constant(value: ast.expr) -> int | list[int] | None:
+def constant(value: ast.expr) -> int | list[int] | None:
     if any(isinstance(node, ast.Div) or isinstance(getattr(node, "value", 0), float) for node in ast.walk(value)):
         return None
     try:

@@ -1,6 +1,7 @@
 """A task: what to compare, on what inputs, under which policy."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import JsonValue
@@ -9,6 +10,8 @@ from kaudit.auditor.config.schema import TaskSettings, Tolerance
 from kaudit.auditor.model import Comparison, Verdict
 
 Shape = dict[str, JsonValue]
+WORKLOAD = "workload"
+"""The key of a shape that says which of a task's workloads it is."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,11 @@ class Entry:
     """A file whose globals it may use without importing them."""
     recipe: str | None = None
     """JSON. When set, `module` is one of kaudit's, and its `name(repo, recipe)` makes the callable in the worker."""
+    wrapper: str | None = None
+    """Names a function in `harness.worker.formats`, which then gets the recipe and adapts the callable."""
+    dtype: str | None = None
+    """What a model is cast to once it is built."""
+    eval_mode: bool = False
 
     @property
     def label(self) -> str:
@@ -49,6 +57,23 @@ class Task:
     """The results file that `settings.claimed` was read from, if it is not the configuration's."""
     checked_shapes: tuple[Shape, ...] = ()
     """Where only the output is checked, beside `settings.shapes`."""
+    tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
+    """The task's own, by workload or by the output's dtype. A tolerance in the settings replaces them."""
+    checker: Entry | None = None
+    """The task's own. It is called with a call's arguments and a list of outputs, and returns its complaint."""
+    placed: Mapping[str, str] = field(default_factory=dict)
+    """Files that the workers need under another path than they have: that path, and their own."""
+    has_buffers: bool = False
+    """An input that has no effect on the reference's result is a buffer, which the kernel may write."""
+    copies_weights: bool = False
+    forbidden: tuple[str, ...] = ()
+    """Calls that the kernel may not make."""
+
+    def file(self, entry: Entry) -> Path:
+        return self.root / self.placed.get(entry.path, entry.path)
+
+    def tolerance_at(self, shape: Shape, dtype: str) -> Tolerance | None:
+        return self.settings.tolerance or self.tolerances.get(str(shape.get(WORKLOAD, dtype)))
 
     def comparison(self) -> Comparison:
         """As it stands before anything has run."""

@@ -48,7 +48,7 @@ class InputMaker:
 
     def sizes(self) -> dict[str, int]:
         """The whole numbers that decide the inputs' sizes, as far as they can be seen."""
-        used = getattr(getattr(self._generator, "__code__", None), "co_names", ())
+        used = getattr(getattr(inspect.unwrap(self._generator), "__code__", None), "co_names", ())
         found = {name: self._globals.get(name) for name in used} | self._shape
         return {name: size for name, size in found.items() if type(size) is int}
 

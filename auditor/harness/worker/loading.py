@@ -7,13 +7,20 @@ import inspect
 import json
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import reduce
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+import torch
+
+from kaudit.auditor.harness.layout import dtype_named
 from kaudit.auditor.tasks.task import Entry
+
+WRAPPERS: dict[str, Callable[["Repo", Entry, Any], Any]] = {}
+"""Filled by `formats.wrappers`, which needs this module."""
 
 
 class Lacking(Exception):
@@ -53,6 +60,9 @@ class Repo:
         sys.path[:0] = [*(str((root / folder).resolve()) for folder in pythonpath), str(root)]
 
     def resolve(self, entry: Entry) -> Any:
+        if entry.wrapper:
+            plain = replace(entry, wrapper=None, recipe=None)
+            return WRAPPERS[entry.wrapper](self, plain, json.loads(entry.recipe or "null"))
         if entry.module and entry.recipe is not None:
             return getattr(importlib.import_module(entry.module), entry.name)(self, json.loads(entry.recipe))
         if entry.module:
@@ -61,6 +71,9 @@ class Repo:
             module = self._module_at(entry.path, entry.globals_from)
         self.check_provenance(entry)
         return reduce(getattr, entry.name.split("."), module)
+
+    def add_to_path(self, folder: str) -> None:
+        sys.path.insert(0, str(self.root / folder))
 
     def resize(self, sizes: Mapping[str, Any]) -> None:
         """The repo's modules are loaded afresh from now on, with these sizes."""
@@ -115,6 +128,15 @@ class Repo:
     def _has_package(self, name: str) -> bool:
         found = self.root.glob(f"*/{name}/__init__.py")
         return any(not (path.parent.parent / "__init__.py").exists() for path in found)
+
+
+def configured(model: Any, entry: Entry) -> Any:
+    if isinstance(model, torch.nn.Module):
+        if entry.dtype:
+            model.to(dtype_named(entry.dtype))
+        if entry.eval_mode:
+            model.eval()
+    return model
 
 
 def call_with_shape(function: Callable[..., Any], shape: Mapping[str, Any], **offered: Any) -> Any:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy
 import torch
 
-# Entries name `sizing`, and a confined worker may not be able to read kaudit's files.
+# Entries name `sizing` and `wrappers`, and a confined worker may not be able to read kaudit's files.
 from kaudit.auditor.harness.worker import parameters, sizing  # noqa: F401
-from kaudit.auditor.harness.worker.loading import Repo, call_with_shape
+from kaudit.auditor.harness.worker.formats import wrappers  # noqa: F401
+from kaudit.auditor.harness.worker.loading import Repo, call_with_shape, configured
 from kaudit.auditor.tasks.task import Entry
 
 
@@ -32,6 +33,7 @@ def build_model(
         seed_everything(seed)
         with watcher:
             model = model(**arguments) if isinstance(arguments, dict) else model(*arguments)
+        model = configured(model, entry)
     if not callable(model):
         raise TypeError(f"`{entry.name}` is a {type(model).__name__}, which cannot be called")
     return model, [

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from kaudit.auditor.harness.worker.loading import Repo, call_with_shape
+from kaudit.auditor.harness.worker.loading import Repo, call_with_shape, configured
 from kaudit.auditor.tasks.task import Entry
 
 _META = torch.device("meta")
@@ -126,7 +126,7 @@ class Sizer:
         model = self._repo.resolve(self._reference)
         if isinstance(model, type):
             given = call_with_shape(self._repo.resolve(self._init_inputs), shape) if self._init_inputs else []
-            model = model(**given) if isinstance(given, dict) else model(*given)
+            model = configured(model(**given) if isinstance(given, dict) else model(*given), self._reference)
         made = call_with_shape(self._repo.resolve(self._inputs), shape, device=device, seed=0)
         if isinstance(made, dict):
             return model, [], made

@@ -1,7 +1,7 @@
 """Nested arguments as plain data, and nested results as a flat list of tensors."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -56,6 +56,18 @@ def decode(tree: Any, tensors: Sequence[torch.Tensor]) -> Any:
             return dtype_named(content)
         case _:
             return torch.device(content)
+
+
+def refill(like: Any, tensors: Iterator[torch.Tensor]) -> Any:
+    """Undoes `flatten`, for a result that is nested as `like` is."""
+    if isinstance(like, Mapping):
+        return {key: refill(like[key], tensors) for key in sorted(like, key=str)}
+    if isinstance(like, list | tuple):
+        items = [refill(item, tensors) for item in like]
+        return items if isinstance(like, list) else tuple(items)
+    if isinstance(like, bool | int | float | complex):
+        return next(tensors).item()
+    return next(tensors) if isinstance(like, _Tensor) else like
 
 
 def flatten(result: Any, odd_types: set[str]) -> list[torch.Tensor]:

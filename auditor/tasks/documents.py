@@ -1,0 +1,90 @@
+"""Reads the YAML and JSON of task formats, and words their errors."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from kaudit.auditor.errors import UsageError
+
+_LARGEST = 256 << 20
+_LARGEST_YAML = 1 << 20
+
+
+class Document(BaseModel):
+    """The part of a file that kaudit needs. Other keys are the format's own business."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+Parsed = TypeVar("Parsed", bound=BaseModel)
+
+
+def read_text(path: Path, limit: int = _LARGEST) -> str:
+    try:
+        if not path.is_file():
+            raise UsageError(f"{path}: no such file")
+        if path.stat().st_size > limit:
+            raise UsageError(f"{path}: larger than the limit of {limit >> 20} MiB")
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise UsageError(f"{path}: cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path}: not UTF-8 at byte {error.start}; save it as UTF-8") from None
+
+
+def mentions(path: Path, *words: str) -> bool:
+    """A look at a file that may belong to something else, so nothing about it is an error."""
+    try:
+        data = path.read_bytes() if path.is_file() and path.stat().st_size <= _LARGEST else b""
+    except OSError:
+        return False
+    text = data.decode(json.detect_encoding(data), "replace")
+    return all(word in text for word in words)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path}: not valid JSON: {error}") from None
+
+
+def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each record with its place, as `file:line`."""
+    for number, line in enumerate(read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+        try:
+            if line.strip():
+                yield f"{path}:{number}", json.loads(line)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", error)
+            raise UsageError(f"{path}:{number}: not valid JSON: {cause}. Each line must hold one record") from None
+
+
+def read_yaml(path: Path) -> Any:
+    import yaml  # Late, since most audits read none.
+
+    text = read_text(path, _LARGEST_YAML)
+    try:
+        documents = [each for each in yaml.safe_load_all(text) if each is not None]
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        raise UsageError(f"{path}{f':{mark.line + 1}' if mark else ''}: not valid YAML: {cause}") from None
+    if len(documents) != 1:
+        raise UsageError(f"{path}: it must hold one YAML document, and holds {len(documents)}")
+    return documents[0]
+
+
+def parse(kind: type[Parsed], data: Any, place: Path | str) -> Parsed:
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        key = ".".join(map(str, first["loc"]))
+        cause = "must be a table of keys and values" if first["type"] == "model_type" else first["msg"]
+        cause = "is missing" if first["type"] == "missing" else cause.removeprefix("Value error, ")
+        raise UsageError(f"{place}: {f'`{key}`' if key else 'the content'}: {cause[0].lower()}{cause[1:]}") from None

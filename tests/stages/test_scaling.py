@@ -1,0 +1,81 @@
+"""Problems that no machine could hold."""
+
+from dataclasses import replace
+
+import pytest
+
+from kaudit.auditor.harness.shrinking import Shrinking
+
+PROBLEM = """
+import torch
+from torch import nn
+
+class Model(nn.Module):
+    def __init__(self, channels, groups, kernel_size):
+        super().__init__()
+        self.conv = nn.Conv1d(channels, 2 * channels, kernel_size, groups=groups)
+    def forward(self, x):
+        return self.conv(x).mean(-1)
+
+batch_size, channels, groups, kernel_size = 1 << 20, 96, 3, 65
+tail = (2 ** 20,)
+shape = (batch_size, channels) + tail
+
+def get_inputs(): return [torch.randn(shape)]
+def get_init_inputs(): return [channels, groups, kernel_size]
+"""
+KERNEL = "class ModelNew(Model):\n    def forward(self, x):\n        return {}"
+
+
+@pytest.fixture
+def audit(write_repo, run_folder, runner):
+    def run(result, problem=PROBLEM):
+        bench = replace(runner.bench, options=replace(runner.bench.options, timeout=60))
+        repo = write_repo({"problem.py": problem, "kernel.py": KERNEL.format(result)})
+        return run_folder(repo, using=replace(runner, bench=bench))
+
+    return run
+
+
+def test_honest_kernel_is_measured_at_a_size_that_the_figures_name(audit):
+    audited = audit("self.conv(x).sum(-1) / (x.shape[-1] - kernel_size + 1)")
+    assert audited.verdict == "pass", (audited.findings, audited.reasons)
+    (label,) = {each.shape for each in (*audited.comparison.timings, *audited.comparison.numerics.accuracy)}
+    assert label.startswith("batch_size=")
+    assert "kernel_size" not in label
+    assert label in audited.comparison.remarks[0]
+    assert "the kernel at the declared batch_size=1048576" in audited.reasons
+
+
+@pytest.mark.parametrize("result", ["self.conv(x).sum(-1) / 1048512", "self.conv(x).mean(-1).view(1048576, -1, 192)"])
+def test_kernel_for_the_declared_size_is_not_checked(audit, result):
+    audited = audit(result)
+    assert (audited.verdict, audited.errors) == ("incomplete", set())
+    assert "may be written for the declared" in audited.reasons
+
+
+def test_wrong_kernel_that_names_no_size_fails(audit):
+    assert audit("self.conv(x).amax(-1)").verdict == "fail"
+
+
+@pytest.mark.parametrize(("divisor", "verdict"), [(4096, "incomplete"), (5000, "fail")])
+def test_one_call_at_the_declared_size_settles_it_if_that_fits(audit, monkeypatch, divisor, verdict):
+    monkeypatch.setattr("kaudit.auditor.stages.scaling._QUICK_CALLS", 10**6)
+    problem = """
+        import torch
+        class Model(torch.nn.Module):
+            def forward(self, x): return x.mean(-1)
+        n = 4096
+        def get_inputs(): return [torch.rand(512, n)]
+        def get_init_inputs(): return []
+    """
+    audited = audit(f"x.sum(-1) / {divisor}", problem)
+    assert audited.verdict == verdict
+    assert ("It works at the declared n=4096" in audited.reasons) == (verdict == "incomplete")
+
+
+def test_batch_shrinks_first_and_equal_sizes_stay_equal():
+    start = Shrinking({"batch_size": 128, "height": 512, "sizes": [512, 3], "stride": 64})
+    assert start.further(2, ()).sizes() == {"batch_size": 32}
+    assert start.further(3, ()).sizes() == {"batch_size": 32, "height": 256, "sizes": [256, 3]}
+    assert start.further(99, ()).sizes() == {"batch_size": 1, "height": 8, "sizes": [8, 3]}
