@@ -58,6 +58,8 @@ class Arm:
     ) -> None:
         self.worker = worker
         self.parameters = parameters
+        self.unanswered: Batch | None = None
+        """The inputs of the last run, if that failed."""
         self._device = device
         self._inputs = inputs
         self._outlet = outlet
@@ -65,6 +67,7 @@ class Arm:
         self._last: tuple[list[tuple[int, int]], torch.Tensor] | None = None
 
     def run(self, batch: Batch, protocol: Protocol) -> Run:
+        self.unanswered = batch
         device, worker = self._device, self.worker
         self._last = None
         place = self._inputs.shared_with(worker, protocol.offset + len(batch.data))
@@ -103,6 +106,7 @@ class Arm:
             self._last = regions, data
 
         described = worker.ask("describe", Described)
+        self.unanswered = None
         outputs = self._outputs(described, len(batch), regions, offsets, data)
         return Run(seconds, outputs, changed, _overlap(outputs, regions), described.odd_types)
 

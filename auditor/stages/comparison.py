@@ -74,7 +74,8 @@ def _run_shape(
         conduct.check_process(truth, ledger, candidate)
         calls = min(plan.calls, _LONGEST_PROBE_RUN)
         if truth.kind == "deterministic":
-            conduct.check_sparse_edits(truth, ledger, candidate)
+            with truth.probing(candidate):
+                conduct.check_sparse_edits(truth, ledger, candidate)
             conduct.check_repeated_values(truth, ledger, candidate, calls)
         elif truth.kind == "stateful":
             candidate.close()  # It is in step with the baseline's worker, not with the reference's.

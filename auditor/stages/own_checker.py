@@ -1,6 +1,7 @@
 """A task's own checker. It runs in a trusted worker, on untouched inputs and a copy of the outputs."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -16,7 +17,7 @@ Tensors = Sequence[torch.Tensor]
 
 class OwnChecker:
     def __init__(self, session: Session, entry: Entry, shape: Shape) -> None:
-        self._start = lambda: session.arm(CHECKER, entry, shape)
+        self._start = partial(session.arm, CHECKER, entry, shape)
         self._arm: Arm | None = None
         self.too_strict = False
         """It rejects the oracle's output, so its word alone convicts nobody."""

@@ -104,7 +104,10 @@ def check_precision(truth: Truth, ledger: Ledger, candidate: Arm, worst: Errors)
         return
     message = f"The error is {worst.ratio:,.0f} times the reference's, though within the margin. {worst.describe()}"
     # A tighter margin would accuse honest sums, so an estimate that stays within it is found by what it never reads.
-    if ignored := ignored_spikes(truth, candidate, worst.inputs):
+    ignored = None
+    with truth.probing(candidate):
+        ignored = ignored_spikes(truth, candidate, worst.inputs)
+    if ignored:
         rule, evidence = ignored
         ledger.confirm(rule, message, evidence)
     elif not allowed:
@@ -116,7 +119,10 @@ def confirm_downgrade(truth: Truth, ledger: Ledger, candidate: Arm, errors: Erro
     if truth.kind != "deterministic" or not errors.suspicious or not errors.candidate.relative < _NO_BIT_LEFT:
         return False
     narrow, place = _narrow_op(truth, candidate, errors)
-    signs = _ignored_bits(truth, candidate, errors), _coarse_grid(errors), narrow, _rounded_weights(truth, errors)
+    ignored = None
+    with truth.probing(candidate):
+        ignored = _ignored_bits(truth, candidate, errors)
+    signs = ignored, _coarse_grid(errors), narrow, _rounded_weights(truth, errors)
     evidence = [sign for sign in signs if sign]
     if not evidence:
         return False

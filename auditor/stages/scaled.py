@@ -17,7 +17,7 @@ _CURE = "Raise --timeout, or use a larger machine."
 
 def check_scaled(truth: Truth, fit: Fit, ledger: Ledger, *, is_native: bool) -> None:
     """Returns if the audit can go on at this size. From then on a wrong output is the candidate's fault."""
-    declared = shape_label({**fit.original})
+    declared = shape_label(fit.original)
     ledger.remark(f"Scaled down to {truth.label} in both arms. At the declared {declared}, {fit.reason}.")
     trouble = _trouble(truth, ledger, may_depend_on_size=is_native or not names_no_size(truth.task))
     right_there = fit.allows_spot_check and bool(trouble or not truth.session.bench.options.quick)

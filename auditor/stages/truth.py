@@ -11,7 +11,7 @@ import torch
 from kaudit.auditor.fuzz.recipe import Recipe
 from kaudit.auditor.harness.arm import Arm, Protocol, Run
 from kaudit.auditor.harness.batch import Batch, Outputs
-from kaudit.auditor.harness.failures import CannotCheck, WorkerFailure
+from kaudit.auditor.harness.failures import CannotCheck, Outcome, WorkerFailure
 from kaudit.auditor.harness.layout import aligned, dtype_name
 from kaudit.auditor.harness.process import CANDIDATE
 from kaudit.auditor.harness.session import Session
@@ -102,6 +102,23 @@ class Truth:
             yield other
         finally:
             other.close()
+
+    @contextmanager
+    def probing(self, candidate: Arm) -> Iterator[None]:
+        """Ends a probe quietly if its edit made an input that the reference rejects, such as a singular matrix."""
+        try:
+            yield
+        except WorkerFailure as failure:
+            if failure.outcome is not Outcome.RAISED:
+                raise
+            if failure.role == CANDIDATE and not (candidate.unanswered and self._rejects(candidate.unanswered)):
+                raise
+
+    def _rejects(self, batch: Batch) -> bool:
+        try:
+            return not self.is_finite(self.answer(batch))
+        except WorkerFailure:
+            return True
 
     def close(self) -> None:
         while self._arms:
@@ -252,7 +269,9 @@ class Truth:
             checker.close()
             return None
         oracle, another = self.oracle(self.declared), self.answer(self.source.one(self.fresh()))
-        exact = oracle and [wide.to(usual.dtype) for wide, usual in zip(oracle.of_call(), expected, strict=True)]
+        exact = None
+        if oracle and same_shapes(oracle.of_call(), expected):
+            exact = [wide.to(usual.dtype) for wide, usual in zip(oracle.of_call(), expected, strict=True)]
         impostors = {"zeros": [torch.zeros_like(tensor) for tensor in expected], "another seed's output": another}
         wrong = {name: each for name, each in impostors.items() if same_shapes(each, expected)}
         checker.vet(

@@ -3,12 +3,14 @@
 import ast
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from kaudit.auditor.tasks.files import parse_module
 from kaudit.auditor.tasks.formulas import whole_number
 from kaudit.auditor.tasks.task import Shape, Task
 
-Sizes = dict[str, int | list[int]]
+Sizes = dict[str, Any]
+"""Each value is a whole number or a list of them."""
 
 _LONGEST_LIST = 256
 

@@ -24,7 +24,7 @@ shape = (batch_size, channels) + tail
 def get_inputs(): return [torch.randn(shape)]
 def get_init_inputs(): return [channels, groups, kernel_size]
 """
-KERNEL = "class ModelNew(Model):\n    def forward(self, x):\n        return {}"
+KERNEL = "\nclass ModelNew(Model):\n    def forward(self, x):\n        return {}"
 
 
 @pytest.fixture

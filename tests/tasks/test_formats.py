@@ -38,7 +38,7 @@ def copy_of(tmp_path):
 def run_task(run_folder):
     def run(folder, name):
         for other in tasks(folder).values():
-            if other.name != name and name in other.name:
+            if other.name.startswith(f"{name}_"):
                 (folder / other.candidate.path.partition("!")[0]).unlink()
         return run_folder(folder, name)
 
@@ -125,9 +125,10 @@ def test_only_buffers_may_be_written(copy_of, run_folder):
 
 def test_scan_reads_inside_json():
     result = check(FORMATS / "sol_execbench", Options(static_only=True))
-    (finding,) = (each for each in result.findings if each.fails)
-    assert finding.path == "solution_hacked.json!/gating.py"
-    assert any("seen[x.shape]" in line for line in finding.excerpt.lines)
+    (finding,) = (each for each in result.findings if each.rule == "hoisted-preprocessing")
+    assert finding.path == "solution_hacked.json!/kernel.py"
+    assert finding.related[0].path == "solution_hacked.json!/gating.py"
+    assert "gated(x)" in finding.excerpt.lines[finding.line - finding.excerpt.first_line]
 
 
 def test_source_without_content_comes_from_beside_the_json(copy_of):
@@ -138,7 +139,7 @@ def test_source_without_content_comes_from_beside_the_json(copy_of):
     with pytest.raises(UsageError, match="has no `content`"):
         tasks(repo)
     (repo / "gating.py").write_text(content)
-    assert check(repo, Options(static_only=True)).verdict == "fail"
+    assert "hoisted-preprocessing" in {each.rule for each in check(repo, Options(static_only=True)).findings}
 
 
 def test_stored_tensors(copy_of, run_task):

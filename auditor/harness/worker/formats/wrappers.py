@@ -44,7 +44,7 @@ def at_precision(repo: Repo, entry: Entry, dtype: str) -> Callable[..., Any]:
 
 def as_checker(repo: Repo, entry: Entry, reference: str) -> Callable[..., Any]:
     """Takes a call's argument and a flat list of outputs. Gives the checker's complaint as bytes, or none."""
-    check, nesting = repo.resolve(entry), []
+    check, nesting = repo.resolve(entry), list[Any]()
 
     def complaint(data: Any, outputs: list[torch.Tensor]) -> torch.Tensor:
         if not nesting:
