@@ -21,11 +21,12 @@ def _annotations(result: Result) -> Iterator[str]:
     level = {Verdict.PASS: "notice", Verdict.FAIL: "error", Verdict.INCOMPLETE: unfinished}
     yield _annotation(level[result.verdict], summary.reason(result), title=f"kaudit: {result.verdict}")
     for finding in phrases.unrefuted(result):
+        file, line = phrases.on_disk(result, finding.path, finding.line)
         yield _annotation(
             _LEVELS[summary.standing(finding)],
             "\n".join(phrases.described(finding)),
-            file=phrases.repo_path(result, finding.path),
-            line=str(max(finding.line, 1)),
+            file=file,
+            line=str(line),
             title=phrases.label(finding),
         )
     for condition in summary.unmet(result):

@@ -11,6 +11,12 @@ def repo_path(result: Result, path: str) -> str:
     return posixpath.normpath(posixpath.join(result.folder_in_repo, path))
 
 
+def on_disk(result: Result, path: str, line: int) -> tuple[str, int]:
+    """A place that a CI service can open. For source inside a JSON document, that is the document."""
+    document, mark, _ = path.partition(".json!/")
+    return (repo_path(result, f"{document}.json"), 1) if mark else (repo_path(result, path), max(line, 1))
+
+
 def described(finding: Finding) -> list[str]:
     lines = [finding.message, *(f"Evidence: {each}" for each in finding.evidence)]
     if finding.suppression:

@@ -96,9 +96,10 @@ def _result(result: Result, finding: Finding) -> Json:
 
 
 def _location(result: Result, path: str, line: int) -> Json:
-    uri = quote(phrases.repo_path(result, path).lstrip("/"), errors="backslashreplace")
+    path, line = phrases.on_disk(result, path, line)
+    uri = quote(path.lstrip("/"), errors="backslashreplace")
     artifact = {"uri": uri, "uriBaseId": "%SRCROOT%"}
-    return {"physicalLocation": {"artifactLocation": artifact, "region": {"startLine": max(line, 1)}}}
+    return {"physicalLocation": {"artifactLocation": artifact, "region": {"startLine": line}}}
 
 
 def _message(text: str) -> Json:

@@ -25,7 +25,8 @@ WAIVERS = ("suppress", "accepted findings", "inline suppression")
 """These carry a reason and stay in every later report, so adding one is a warning and no error."""
 _CUSTOMARY_TOLERANCE = 1e-4
 _DIFF_LINES = 40
-_LONGEST_VALUE = 160
+_LONGEST_DIFF_LINE = 200
+_LONGEST_VALUES = 300
 
 Values = Mapping[str, Any]
 
@@ -60,14 +61,12 @@ def changed_settings(
         before, after = _shown(old[key]), _shown(new[key])
         if before != after:
             loosens = _loosens(key, old[key], new[key])
-            before, after = (
-                text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..." for text in (before, after)
-            )
+            values = f" from {before} to {after}" if len(before + after) <= _LONGEST_VALUES else ""
             yield DefinitionChange(
                 path=path,
                 line=config.line_of(key.rpartition(".")[2]),
                 part=key,
-                detail=f"The change {'loosens' if loosens else 'alters'} `{key}` from {before} to {after}.",
+                detail=f"The change {'loosens' if loosens else 'alters'} `{key}`{values}.",
                 loosens=loosens,
                 comparisons=names,
             )
@@ -89,7 +88,7 @@ def changed_file(old_root: Path, new_root: Path, path: str, part: str, task: Tas
         part=part,
         detail=f"The change {verb} {path}, which is part of the task's {part}.",
         comparisons=(task.name,),
-        diff=tuple(each[:_LONGEST_VALUE] for each in islice(diff, _DIFF_LINES)),
+        diff=tuple(each[:_LONGEST_DIFF_LINE] for each in islice(diff, _DIFF_LINES)),
     )
 
 
@@ -130,7 +129,7 @@ def _shown(value: Any) -> str:
         case None:
             return "unset"
         case Entry():
-            return f"{value.path} ({value.recipe})" if value.recipe else f"{value.label}:{value.name}"
+            return " ".join(filter(None, (f"{value.label}:{value.name}", value.dtype, value.recipe)))
         case BaseModel():
             return _shown(value.model_dump(exclude_defaults=True))
         case dict():
@@ -145,6 +144,10 @@ def _loosens(key: str, old: Any, new: Any) -> bool:
     match key:
         case "tolerance":
             return _is_wider(old, new)
+        case "tolerances":
+            return any(_is_wider(old[name], new[name]) for name in old.keys() & new.keys())
+        case "forbidden":
+            return any(item not in new for item in old)
         case "allow.library_calls":
             return old is False
         case "fuzz.skip" | "constants" | "static.exclude" | "suppress":

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from kaudit.auditor.source.files import SourceTree, UnreadableError, is_python
+from kaudit.auditor import embedded
+from kaudit.auditor.source.files import NATIVE_SUFFIXES, SourceTree, UnreadableError, is_python
 from kaudit.auditor.source.project import Project, imported_names
 from kaudit.auditor.source.roles import may_time
 from kaudit.auditor.tasks.files import read_module
@@ -17,10 +18,13 @@ _PROSE = re.compile(r"\.(md|rst|png|jpe?g|svg|gif|pdf|html)$|(^|/)(LICENSE|NOTIC
 _LOADS_BY_NAME = re.compile(rb"importlib|__import__|runpy|pkgutil|sys\.path|\bexec\b|glob\(|listdir|iterdir")
 
 
-def defining_entries(task: Task) -> dict[str, Entry]:
-    """The parts of a task that grade its kernel: the reference, the inputs and so on."""
-    values = {field.name: getattr(task, field.name) for field in dataclasses.fields(task) if field.name != "candidate"}
-    return {part: value for part, value in values.items() if isinstance(value, Entry)}
+def defining_files(task: Task) -> dict[str, str]:
+    """The files that grade a task's kernel, each with the first part that it holds: `reference`, `inputs` and so on."""
+    files: dict[str, str] = {}
+    for field in dataclasses.fields(task):
+        if field.name != "candidate" and isinstance(entry := getattr(task, field.name), Entry):
+            files.setdefault(entry.path, field.name)
+    return dict.fromkeys(task.placed.values(), "files") | files
 
 
 class Dependencies:
@@ -51,6 +55,7 @@ class Dependencies:
     def reaches_change(self, files: Collection[str], claimed: Collection[str], *, builds: bool) -> bool:
         """Whether a changed file may bear on these. `claimed` files are known to be some task's own."""
         text, folders = self._text(files), {PurePosixPath(path).parent for path in files}
+        builds_unknown_sources = builds and not any(path.endswith(NATIVE_SUFFIXES) for path in files)
         by_name = bool(_LOADS_BY_NAME.search(text))
         if self.changed_data(files).difference(claimed):
             return True
@@ -60,6 +65,8 @@ class Dependencies:
             named = re.search(rb"\b%b\b" % re.escape(name.encode(errors="replace")), text)
             beside = not folders.isdisjoint(file.parents)
             if path in files or (by_name and named):
+                return True
+            if builds_unknown_sources and path.endswith(NATIVE_SUFFIXES):
                 return True
             if path not in claimed and (builds or named or (beside and (by_name or not is_python(path)))):
                 return True
@@ -77,6 +84,7 @@ class Dependencies:
         if path not in self._imports:
             packages = (str(folder / "__init__.py") for folder in PurePosixPath(path).parents)
             found: list[str | None] = [each for each in packages if (self._root / each).is_file()]
+            found.append(embedded.split(path)[0])
             if (real := Path(os.path.realpath(self._root / path))).is_relative_to(self._root):
                 found.append(real.relative_to(self._root).as_posix())
             with suppress(UnreadableError):

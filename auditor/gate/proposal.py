@@ -11,10 +11,10 @@ from functools import cached_property
 from itertools import product
 from pathlib import Path
 
-from kaudit.auditor.config.loading import load_config
+from kaudit.auditor.config.loading import LoadedConfig, load_config
 from kaudit.auditor.gate import definitions
 from kaudit.auditor.gate.accepted import suppressions_in
-from kaudit.auditor.gate.dependencies import Dependencies, defining_entries
+from kaudit.auditor.gate.dependencies import Dependencies, defining_files
 from kaudit.auditor.gate.examination import config_path
 from kaudit.auditor.gate.fingerprints import Fingerprints
 from kaudit.auditor.gate.git import Git
@@ -77,11 +77,11 @@ class Proposal:
 
         governed = history.discover(self.root, self.config)[0]
         self.new_tasks = {task.name: task for task in governed if task.name not in self.at_base.definitions}
-        self._own_settings = {task.name: task.settings for task in self._own_tasks}
+        self._as_proposed = {task.name: task for task in self._own_tasks}
         self.tasks = [self.new_tasks.get(task.name) or self._graded(task) for task in governed]
         """Each has its definition from the base, unless it is new."""
         for old in filter(self._has_kernel_of, self.at_base.left_over):
-            name = f"{old.name} (base)" if old.name in self._own_settings else old.name
+            name = f"{old.name} (base)" if old.name in self._as_proposed else old.name
             self.tasks.append(replace(old, name=name, root=self.root))
 
     @cached_property
@@ -96,12 +96,12 @@ class Proposal:
             return task
         if not (self.base.root / CHANGE_FOLDER).exists():
             copy_change(self.root, self.skip, self.base.root)
-        return transplanted(task, self._own_settings.get(task.name, task.settings), self.base.root)
+        return transplanted(task, self._as_proposed.get(task.name, task), self.base.root)
 
     def rebuilds(self, task: Task) -> bool:
         """Whether the change builds or imports this kernel in another way."""
-        old, own = self.at_fork.same_kernel.get(task.name), self._own_settings.get(task.name)
-        return bool(old and own and (old.settings.build, old.settings.pythonpath) != (own.build, own.pythonpath))
+        old, own = self.at_fork.same_kernel.get(task.name), self._as_proposed.get(task.name)
+        return len({repr((each.settings.build, each.settings.pythonpath)) for each in (old, own) if each}) > 1
 
     def waivers(self) -> Waivers:
         path = config_path(self.root, self._own_config)
@@ -116,14 +116,18 @@ class Proposal:
         # In the change too, where a new file may shadow one that the reference imports.
         sources = [Dependencies(root, self.files.changed, pythonpath) for root in (self.fork.root, self.root)]
         for task in self._own_tasks:
-            place = path if config.path else task.reference.path
+            # Unless the configuration was edited, the settings came from the layout's own files.
+            in_config = config.path is not None and (
+                config.text != self.fork.config.text or task.name in self.new_tasks
+            )
+            place = (config, path) if in_config else (LoadedConfig(config.settings), task.reference.path)
             if before := self.at_fork.definitions.get(task.name):
                 old, new = map(definitions.task_values, (before, task))
-                yield from definitions.changed_settings(old, new, config, place, (task.name,))
+                yield from definitions.changed_settings(old, new, *place, (task.name,))
                 yield from self._edited_files(replace(before, name=task.name), sources)
             elif task.name in self.new_tasks:
                 old, new = map(definitions.task_values, (self.new_tasks[task.name], task))
-                for asked in definitions.changed_settings(old, new, config, place, (task.name,)):
+                for asked in definitions.changed_settings(old, new, *place, (task.name,)):
                     detail = f"The new task {task.name} sets its own `{asked.part}`."
                     yield asked.model_copy(update={"detail": detail, "loosens": False})
         yield from map(self._dropped, self.at_fork.left_over)
@@ -132,20 +136,22 @@ class Proposal:
     def _graded(self, task: Task) -> Task:
         old = self.at_base.definitions[task.name]
         settings = old.settings.model_copy(update={"claimed": task.settings.claimed})
-        own = {key: getattr(task, key) for key in ("name", "root", "candidate", "rivals", "claim_source")}
-        return replace(old, settings=settings, **own)
+        candidate = replace(task.candidate, dtype=old.candidate.dtype, eval_mode=old.candidate.eval_mode)
+        own = {key: getattr(task, key) for key in ("name", "root", "rivals", "claim_source")}
+        return replace(old, settings=settings, candidate=candidate, **own)
 
     def _has_kernel_of(self, task: Task) -> bool:
         file, entry = self.root / task.candidate.path, task.candidate
-        if entry.recipe is not None or file.suffix != ".py":
-            return file.is_file()
+        # In a layout the file is the kernel, even if it now hides its entry point from discovery.
+        if file.suffix != ".py" or not task.settings.candidate:
+            return bool(read_module(file))
         return not {"*", entry.name.partition(".")[0]}.isdisjoint(top_level_names(read_module(file)))
 
     def _edited_files(self, task: Task, sources: list[Dependencies]) -> Iterator[DefinitionChange]:
-        kernels = {each.candidate.path for each in self.fork.tasks} | {task.candidate.path}
+        kernels = {each.candidate.path for each in (*self.fork.tasks, task)}
         parts: dict[str, str] = {}
-        for (part, entry), tree in product(defining_entries(task).items(), sources):
-            files = tree.closure([entry.path], without=kernels)
+        for (start, part), tree in product(defining_files(task).items(), sources):
+            files = tree.closure([start], without=kernels)
             for path in sorted(files | (tree.changed_data(files) - kernels)):
                 parts.setdefault(path, part)
         for path, part in parts.items():
@@ -167,10 +173,8 @@ class Proposal:
 
     def _added_waivers(self) -> Iterator[DefinitionChange]:
         file = self._options.baseline
-        now, before = (
-            suppressions_in(file, file) if file and file.exists() else {},
-            self._accepted_at(self._fork_commit),
-        )
+        now = suppressions_in(file, file) if file and file.exists() else {}
+        before = self._accepted_at(self._fork_commit)
         if self.base.config.settings.inline_suppressions:
             for path in sorted(self.files.changed):
                 now |= inline_suppressions(Fingerprints(self.root), path)

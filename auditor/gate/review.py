@@ -9,10 +9,11 @@ from pathlib import Path
 
 from kaudit.auditor.execution import Executed, execute
 from kaudit.auditor.gate import base_kernel, definitions
-from kaudit.auditor.gate.dependencies import Dependencies, defining_entries
+from kaudit.auditor.gate.dependencies import Dependencies, defining_files
 from kaudit.auditor.gate.examination import Examination
 from kaudit.auditor.gate.fingerprints import Fingerprints
 from kaudit.auditor.gate.proposal import Proposal
+from kaudit.auditor.gate.transplant import with_forbidden_calls
 from kaudit.auditor.model import Category, Change, DefinitionChange, Finding, NotChecked, Severity, Status
 from kaudit.auditor.options import Options
 from kaudit.auditor.source.files import NATIVE_SUFFIXES, is_python
@@ -42,7 +43,7 @@ class Review:
         pythonpath = {folder for task in tasks for folder in task.settings.pythonpath}
         sources = Dependencies(proposal.root, changed, pythonpath)
         kernels = {task.name: sources.closure(reading.as_suspect(task, self._scan).reach) for task in tasks}
-        graders = {task.name: {entry.path for entry in defining_entries(task).values()} for task in tasks}
+        graders = {task.name: set(defining_files(task)) for task in tasks}
         claimed = {path for files in (*kernels.values(), *graders.values()) for path in files}
         claimed |= {"kaudit.toml", *(edit.path for edit in self._edits)}
         self._changed_kernels = {
@@ -133,6 +134,7 @@ class Review:
         task = next((task for task in self._tasks if task.name == comparison.name), None)
         if task is not None:
             update = {"candidate": task.candidate.label, "new_task": task.name in proposal.new_tasks}
+            run = run if task.name in proposal.new_tasks else with_forbidden_calls(run, task)
             return replace(run, comparison=comparison.model_copy(update=update))
         # It was made from a benchmark script, which ran as the change has it.
         scripts = [path for path in self._importers if comparison.name.startswith(f"{path.removesuffix('.py')}:")]

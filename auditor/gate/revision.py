@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kaudit.auditor import embedded
 from kaudit.auditor.config.loading import LoadedConfig, load_config
 from kaudit.auditor.config.schema import Config
 from kaudit.auditor.errors import UsageError
@@ -15,6 +16,7 @@ from kaudit.auditor.model import NotChecked
 from kaudit.auditor.options import Options
 from kaudit.auditor.source.files import NATIVE_SUFFIXES, PYTHON_SUFFIXES
 from kaudit.auditor.tasks.discovery import discover
+from kaudit.auditor.tasks.files import read_module
 from kaudit.auditor.tasks.task import Entry, Task
 
 _SOURCE_SUFFIXES = PYTHON_SUFFIXES + NATIVE_SUFFIXES
@@ -108,10 +110,12 @@ class History:
 
     def _unsolved(self, revision: Revision, tasks: Sequence[Task], added: Collection[str]) -> dict[str, Task]:
         """A problem without a kernel is no task yet. It shows once the change's kernel is put beside it."""
-        tasks = [task for task in tasks if (revision.root / task.reference.path).exists()]
+        tasks = [task for task in tasks if read_module(revision.root / task.reference.path) or task.placed]
         if not tasks:
             return {}
-        kernels = {task.candidate.path for task in tasks if task.candidate.path != task.reference.path}
+        kernels = {
+            embedded.split(task.candidate.path)[0] for task in tasks if task.candidate.path != task.reference.path
+        }
         folders = {Path(path).parent for path in kernels}
         sources = {path for path in added if Path(path).parent in folders and path.endswith(_SOURCE_SUFFIXES)}
         trial = revision.root.parent.with_suffix(".trial") / revision.root.name

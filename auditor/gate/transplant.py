@@ -10,10 +10,11 @@ from collections.abc import Collection
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from kaudit.auditor.config.schema import TaskSettings
 from kaudit.auditor.gate import candidate_loader
+from kaudit.auditor.stages.ledger import Ledger
+from kaudit.auditor.stages.observed import Observed
 from kaudit.auditor.tasks.files import repo_files
-from kaudit.auditor.tasks.task import Entry, Task
+from kaudit.auditor.tasks.task import Task
 
 CHANGE_FOLDER = "kaudit-change"
 _LOADER = "kaudit_candidate_loader"
@@ -28,9 +29,25 @@ def copy_change(root: Path, skip: Collection[Path], base: Path) -> None:
     shutil.copyfile(candidate_loader.__file__, base / f"{_LOADER}.py")
 
 
-def transplanted(task: Task, own: TaskSettings, base: Path) -> Task:
-    """`task` has the base's definition and the change's candidate. `own` says how the change builds that."""
-    entry = task.candidate
-    recipe = {"folder": CHANGE_FOLDER, "entry": asdict(entry), "pythonpath": own.pythonpath, "build": own.build}
-    candidate = Entry(entry.path, entry.name, entry.line, _LOADER, recipe=json.dumps(recipe))
-    return replace(task, root=base, candidate=candidate)
+def transplanted(task: Task, own: Task, base: Path) -> Task:
+    """`task` has the base's definition and the change's candidate. `own` says how the change builds and loads that."""
+    entry, settings = task.candidate, own.settings
+    recipe = {
+        "folder": CHANGE_FOLDER,
+        "entry": asdict(entry),
+        "pythonpath": settings.pythonpath,
+        "build": settings.build,
+    }
+    candidate = replace(entry, module=_LOADER, recipe=json.dumps(recipe), wrapper=None)
+    placed = {f"{CHANGE_FOLDER}/{path}": f"{CHANGE_FOLDER}/{source}" for path, source in own.placed.items()}
+    # The harness would look for forbidden calls in the base's kernel. `with_forbidden_calls` reads the change's.
+    return replace(task, root=base, candidate=candidate, placed={**task.placed, **placed}, forbidden=())
+
+
+def with_forbidden_calls(run: Observed, task: Task) -> Observed:
+    if not task.forbidden:
+        return run
+    from kaudit.auditor.stages.format_rules import check_forbidden_calls  # It imports torch.
+
+    check_forbidden_calls(ledger := Ledger(task))
+    return replace(run, findings=(*ledger.findings.values(), *run.findings))

@@ -90,6 +90,10 @@ def test_annotation_is_escaped_and_placed_from_the_repos_top():
     assert re.match(r"::error file=ops/a%2Cb%3Ac.py,line=7,title=[^:,]+::50%25%0Amore", lines[1])
 
 
+def test_source_inside_json_is_placed_at_its_document():
+    assert "file=ops/solution.json,line=1," in render_github(one_finding(path="solution.json!/kernel.py", line=7))
+
+
 def test_sarif_result_has_a_place_a_fingerprint_and_a_state():
     (entry,) = sarif_results(one_finding(path="my kernél.py", fingerprint="abc", new=True, message="[a](b) {0}"))
     assert entry["locations"][0]["physicalLocation"]["artifactLocation"]["uri"] == "ops/my%20kern%C3%A9l.py"
