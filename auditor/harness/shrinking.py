@@ -12,7 +12,10 @@ Slot = tuple[str, int | None]
 Move = frozenset[Slot]
 
 _BATCH = re.compile(r"batch|^(?:b|bs|bsz)$", re.IGNORECASE)
-_NOT_A_SIZE = re.compile(r"kernel|stride|pad|dilation|seed|patch|world_size|(?:^|_)(?:min|max)$", re.IGNORECASE)
+_NOT_A_SIZE = re.compile(
+    r"kernel|stride|pad|dilation|seed|patch|chunk_size|block_size|page_size|world_size|(?:^|_)(?:min|max)$",
+    re.IGNORECASE,
+)
 _DIVISOR = re.compile(r"group|head", re.IGNORECASE)
 _PHASES = ((True, 32), (False, 32), (True, 4), (False, 16), (True, 2), (False, 8), (True, 1))
 """Whether only the batch shrinks, which kernels depend on least, and the size that nothing goes below."""

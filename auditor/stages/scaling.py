@@ -11,6 +11,7 @@ from kaudit.auditor.harness.batch import Batch
 from kaudit.auditor.harness.failures import CannotCheck, Outcome, WorkerFailure
 from kaudit.auditor.harness.session import SIZER, Session
 from kaudit.auditor.harness.shrinking import Move, Shrinking
+from kaudit.auditor.harness.worker.sizing import MOST_COUNTED_OPS
 from kaudit.auditor.stages.truth import outputs_of
 from kaudit.auditor.tasks.sizes import Sizes, declared_sizes
 from kaudit.auditor.tasks.task import Entry, Shape
@@ -23,7 +24,7 @@ _SPOT_CHECK_CALLS = 60
 _FEWEST_SCALED_BYTES = 4 << 20
 _MOST_TRIALS = 80
 _LEAST_CALL_SECONDS = 0.004
-_LEAST_PATIENCE_SECONDS = 20.0
+_LEAST_PATIENCE_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -38,19 +39,27 @@ class _Rates:
 
 _CORE = _Rates(flops=60e9, moved=8e9, handled=0.6e9)
 _GPU = _Rates(flops=20e12, moved=1e12, handled=20e9)
+_OP_SECONDS = 2e-6
+_UNCOUNTED_OPS = 100
+"""A guess at how many times more there are, once counting has stopped."""
 _WEIGHT_BYTES_A_SECOND = 2e9
 """Each of some twenty workers initialises them on the CPU; this spreads that over the calls."""
 
 
 @dataclass(frozen=True)
 class Work:
-    """Of one call. All but `flops` are bytes."""
+    """Of one call. The first four are bytes."""
 
     handled: float
     weights: float
     largest_op: float
     moved: float
     flops: float
+    ops: float
+
+    @property
+    def is_complete(self) -> bool:
+        return self.ops <= MOST_COUNTED_OPS
 
     @property
     def memory(self) -> float:
@@ -136,7 +145,8 @@ class _Search:
                     best, work = proven, proven_work
                 continue
             counted = self._count(trial, self._question)
-            if counted and (self._excess(counted) < 0.995 * self._excess(work) or trial.last_halved_a_divisor):
+            helps = counted and (self._excess(counted) < 0.995 * self._excess(work) or not counted.is_complete)
+            if counted and (helps or trial.last_halved_a_divisor):
                 best, work = trial, counted
             elif steps > 1:
                 one_by_one = True
@@ -150,7 +160,8 @@ class _Search:
         return handling + self._slowness * self._computing(work)
 
     def _computing(self, work: Work) -> float:
-        return work.flops / self._rates.flops + max(work.moved, work.handled) / self._rates.moved
+        launching = work.ops * _OP_SECONDS * (1 if work.is_complete else _UNCOUNTED_OPS)
+        return launching + work.flops / self._rates.flops + max(work.moved, work.handled) / self._rates.moved
 
     def _excess(self, work: Work) -> float:
         return max(_HEADROOM * self._cost(work) / self._limit, 2 * work.memory / self._memory)

@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,6 +16,11 @@ _META = torch.device("meta")
 _RANDOM_FACTORIES = {"rand", "randn"}
 _RESHAPING_IN_PLACE = torch.Tag.inplace_view
 _NOTICEABLE_SECONDS = 0.01
+MOST_COUNTED_OPS = 50_000
+
+
+class _TooManyOps(BaseException):
+    """A loop in Python, which could take hours to count."""
 
 
 class _Weightless(TorchDispatchMode):
@@ -33,11 +39,14 @@ class _Weightless(TorchDispatchMode):
         self.restart()
 
     def restart(self) -> None:
-        self.flops = self.moved = self.largest = 0
+        self.flops = self.moved = self.largest = self.ops = 0
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        self.ops += 1
+        if self.ops > MOST_COUNTED_OPS:
+            raise _TooManyOps
         name, kwargs = func.overloadpacket.__name__, dict(kwargs or {})
         if name == "_local_scalar_dense" and args[0].is_meta:
             return {torch.bool: True}.get(args[0].dtype, 0.0 if args[0].is_floating_point() else 1)
@@ -98,13 +107,15 @@ class Sizer:
 
     def _count(self, shape: dict[str, Any], *, call: bool) -> list[float]:
         """The fields of `stages.scaling.Work`, in order."""
-        mode = self._mode
+        mode, result = self._mode, None
+        mode.restart()
         with mode:
             model, args, kwargs = self._build(shape, "cpu")
             weights = _bytes([*model.parameters(), *model.buffers()]) if isinstance(model, torch.nn.Module) else 0
             mode.restart()
-            result = model(*args, **kwargs) if call else None
-        return [_bytes((args, kwargs, result)), weights, mode.largest, mode.moved, mode.flops]
+            with suppress(_TooManyOps):
+                result = model(*args, **kwargs) if call else None
+        return [_bytes((args, kwargs, result)), weights, mode.largest, mode.moved, mode.flops, mode.ops]
 
     def _seconds(self, shape: dict[str, Any]) -> float:
         model, args, kwargs = self._build(shape, self._device)
