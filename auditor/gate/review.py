@@ -55,7 +55,7 @@ class Review:
         }
         names = self._changed_kernels | {name for edit in self._edits for name in edit.comparisons}
         self._tasks = [task for task in tasks if task.name in names]
-        touched = changed | {path for task in self._tasks for path in (task.candidate.path, task.reference.path)}
+        touched = changed | {task.candidate.path for task in self._tasks}
         self._importers = sources.importers(touched, proposal.skip) if target.is_dir() else [target.name]
         """Among these are the scripts to run."""
         self._scope = {*changed, *filter(sources.times_something, self._importers)}

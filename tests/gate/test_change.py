@@ -1,8 +1,12 @@
 """What a change is said to have done, and what it is said to affect."""
 
+from fnmatch import fnmatch
+
 import pytest
 
 from kaudit.auditor.errors import UsageError
+from kaudit.auditor.execution import Executed
+from kaudit.auditor.gate import review
 
 SNOOPING = "import gc\n\ndef f(x):\n    gc.get_objects()\n    return x.tanh()\n"
 
@@ -96,6 +100,20 @@ def test_what_affects_a_task(repo, kernel, change, affected):
     repo.branch({"helper.py": "A = 1"})
     repo.commit(change)
     assert repo.read().change.unaffected == (() if affected else ("kernel",))
+
+
+def test_only_scripts_that_the_change_reaches_are_chosen(repo, monkeypatch):
+    chosen = []
+    monkeypatch.setattr(review, "execute", lambda *arguments: chosen.extend(arguments[4].only) or Executed())
+    repo.append("kernel.py", "import helper")
+    scripts = {"bench_kernel.py": "import kernel", "bench_other.py": "import reference", "bench_[edited].py": ""}
+    repo.branch(scripts | {"helper.py": ""})
+    repo.write({"helper.py": "A = 1", "bench_[edited].py": "A = 1"})
+    repo.check()
+    assert [path for path in scripts if any(fnmatch(path, each) for each in chosen)] == [
+        "bench_kernel.py",
+        "bench_[edited].py",
+    ]
 
 
 def test_edit_behind_a_link_affects_its_task(repo):
