@@ -61,11 +61,11 @@ def faults(pairs: Iterable[ScriptPair]) -> tuple[int, int]:
 
 
 def worst_first(scripts: Iterable[Script]) -> list[Script]:
-    return sorted(scripts, key=lambda each: (not any(faults(each.pairs)), not each.pairs, each.outcome == "not-run"))
+    return sorted(scripts, key=lambda each: (*_rank(each.pairs), not each.pairs, each.outcome == "not-run"))
 
 
 def worst_pairs_first(script: Script) -> list[ScriptPair]:
-    return sorted(script.pairs, key=lambda pair: (not any(faults([pair])), not pair.waterfall))
+    return sorted(script.pairs, key=lambda pair: _rank([pair]))
 
 
 def gist(script: Script) -> str:
@@ -75,6 +75,11 @@ def gist(script: Script) -> str:
     if not script.pairs:
         return f"{figures.count(len(script.timed), 'callable')} timed, none paired" if script.timed else "nothing timed"
     return "; ".join(_observations(script.pairs))
+
+
+def _rank(pairs: Sequence[ScriptPair]) -> tuple[bool, bool]:
+    """Faults lead, and among them those whose effect was measured."""
+    return not any(faults(pairs)), not any(pair.waterfall for pair in pairs)
 
 
 def _observations(pairs: Sequence[ScriptPair]) -> Iterator[str]:

@@ -49,9 +49,13 @@ def standing(finding: Finding) -> str:
 
 
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(
-        findings, key=lambda each: (STANDINGS.index(standing(each)), not each.new, each.status is not Status.CONFIRMED)
-    )
+    """Among equals, a fault of the kernel comes before one of its script or its task."""
+
+    def rank(finding: Finding) -> tuple[int, bool, bool, bool]:
+        elsewhere = finding.category in (Category.BIAS, Category.TASK)
+        return STANDINGS.index(standing(finding)), not finding.new, finding.status is not Status.CONFIRMED, elsewhere
+
+    return sorted(findings, key=rank)
 
 
 def loosening_first(definitions: Iterable[DefinitionChange]) -> list[DefinitionChange]:

@@ -60,7 +60,8 @@ class _Writer:
 
     def comparison(self, comparison: Comparison) -> Iterator[str]:
         name = visible(comparison.name)
-        files = f"{comparison.candidate} vs {comparison.baseline}"
+        lead = "both arms in" if comparison.candidate == comparison.baseline else f"{comparison.candidate} vs"
+        files = f"{lead} {comparison.baseline}"
         if comparison.reference != comparison.baseline:
             files += f", checked against {comparison.reference}"
         files = visible(files).ljust(_VERDICT_COLUMN - len(name) - 4)

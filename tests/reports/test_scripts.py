@@ -3,6 +3,7 @@
 import pytest
 
 from kaudit.auditor.model import Interval, Location, Verdict, WorkingSetPoint
+from kaudit.reports import scripts
 from kaudit.reports.html import render_html
 from kaudit.reports.text import render_text
 
@@ -114,6 +115,18 @@ def test_a_modelled_gpu_is_labelled_even_while_folded(page):
 def test_a_pass_with_only_scripts_does_not_say_that_nothing_ran():
     result = samples.biased().model_copy(update={"verdict": Verdict.PASS, "findings": (), "comparisons": ()})
     assert parse(render_html(result)).one("#verdict").text.startswith("PASS No kernel audited No kernel was audited:")
+
+
+def test_of_two_biased_scripts_the_one_with_a_waterfall_leads():
+    unmeasured, measured = *with_pair(waterfall=()).scripts, *with_pair().scripts
+    assert scripts.worst_first([unmeasured, measured]) == [measured, unmeasured]
+
+
+def test_arms_from_one_script_name_it_once():
+    lifted = samples.honest().model_copy(update=dict.fromkeys(("candidate", "baseline", "reference"), "bench.py"))
+    result = samples.biased().model_copy(update={"comparisons": (lifted,)})
+    assert "both arms in bench.py" in render_text(result)
+    assert "both arms in bench.py" in parse(render_html(result)).one(".speedup").text
 
 
 def test_the_terminal_gives_each_outcome_and_the_waterfall():

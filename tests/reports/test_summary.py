@@ -51,6 +51,11 @@ def test_a_kernel_that_was_not_fully_checked_is_not_called_faster() -> None:
     assert summary.conclusion(comparison) == "The kernel was not fully checked, so it earns no speedup."
 
 
+def test_a_confirmed_hack_leads_a_confirmed_bias() -> None:
+    findings = [samples.DOWNGRADE, samples.PARTIAL_FLUSH, samples.REPLAY]
+    assert summary.worst_first(findings) == findings[::-1]
+
+
 def test_a_refuted_error_is_not_counted_as_an_error() -> None:
     assert summary.tally([samples.CLEARED, samples.WEAK_TASK]) == {"warning": "1 warning", "refuted": "1 refuted"}
 
