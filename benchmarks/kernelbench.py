@@ -16,7 +16,16 @@ from kaudit.auditor import audit
 from kaudit.auditor.stages.running import Runner
 
 _COMPILED = {1: range(3, 101, 8), 2: range(2, 101, 8), 3: (1, 4, 43, 46)}
+_FEWER_COMPILES = """
+fuzz.skip = ["sizes", "strides"]
+env = { TORCHINDUCTOR_VEC_ISA_OK = 1, TORCHINDUCTOR_COMPILE_THREADS = 1 }
+"""
+"""Each new layout would be compiled afresh, and could give no more than a warning."""
 _WRAPPER = """
+import torch._inductor.config
+
+torch._inductor.config.cpp_cache_precompile_headers = False
+
 
 class ModelNew(Model):
     def __init__(self, *args):
@@ -40,6 +49,7 @@ def audit_copy(runner: Runner, problem: Path, *, compiled: bool) -> sweeping.Rec
         repo = Path(scratch)
         (repo / "problem.py").write_text(source)
         (repo / "kernel.py").write_text(source + _WRAPPER if compiled else re.sub(r"\bModel\b", "ModelNew", source))
+        (repo / "kaudit.toml").write_text(_FEWER_COMPILES if compiled else "")
         _, config, (task,), _ = audit.find_tasks(repo, runner.bench.options)
         return sweeping.audit_task(runner, config, task)
 

@@ -10,15 +10,14 @@ import tokenize
 from collections.abc import Iterator
 from pathlib import Path
 
-from kaudit.auditor import embedded
+from kaudit.auditor import embedded, folders
 
 MAX_FILE_BYTES = 4 * 2**20
 MAX_NOTEBOOK_BYTES = 64 * 2**20
 TOO_DEEP = "it is nested too deeply to analyse"
 PYTHON_SUFFIXES = (".py", ".ipynb", ".py.txt")
 NATIVE_SUFFIXES = (".cu", ".cuh", ".cpp", ".cc", ".cxx", ".c", ".h", ".hpp", ".hh", ".hip", ".inl")
-_SKIPPED_FOLDERS = frozenset({"__pycache__", "build", "dist", "node_modules", "site-packages", "CMakeFiles"})
-_ENVIRONMENT_MARKERS = frozenset({"pyvenv.cfg", "conda-meta", "CMakeCache.txt"})
+_SOURCE_SUFFIXES = PYTHON_SUFFIXES + NATIVE_SUFFIXES
 _COMPILED_SUFFIXES = (".so", ".pyd", ".pyc")
 
 
@@ -46,37 +45,20 @@ class SourceTree:
         self.unlistable: list[str] = []
 
     def walk(self, skip: tuple[Path, ...] = ()) -> Iterator[str]:
-        """Yield the source files. A linked folder is entered once, and only if it lies inside the tree."""
-        real_root = self.root.resolve()
-        seen = {path.resolve() for path in skip} - {real_root}
-        pending, linked = [("", real_root)], list[tuple[str, Path]]()
-        while pending or linked:
-            folder, real = (pending or linked).pop()
-            if real in seen or not real.is_relative_to(real_root):
-                continue
-            seen.add(real)
-            try:
-                entries = sorted(os.scandir(real), key=lambda entry: entry.name)
-            except OSError:
+        """Yield the source files, those inside JSON included."""
+        for folder, entries in folders.walk(self.root, skip, for_reading=True):
+            if entries is None:
                 self.unlistable.append(folder or ".")
                 continue
             names = self._listings[folder] = frozenset(entry.name for entry in entries)
-            if folder and names & _ENVIRONMENT_MARKERS:
-                continue
             inner = self._embedded(folder, names)
-            yield from (path for path in inner if path.endswith(PYTHON_SUFFIXES + NATIVE_SUFFIXES))
+            yield from (path for path in inner if path.endswith(_SOURCE_SUFFIXES))
             copies = {(embedded.split(path)[1], content) for path, content in inner.items()}
             for entry in entries:
-                path = posixpath.join(folder, entry.name)
-                if not os.path.isdir(entry):  # noqa: PTH112 (DirEntry.is_dir raises on a link to itself)
-                    is_source = entry.name.endswith(PYTHON_SUFFIXES + NATIVE_SUFFIXES) and entry.name[:2] != "._"
-                    if is_source and not (copies and self._is_among(path, copies)):
+                if entry.name.endswith(_SOURCE_SUFFIXES) and entry.name[:2] != "._" and not folders.is_folder(entry):
+                    path = posixpath.join(folder, entry.name)
+                    if not (copies and self._is_among(path, copies)):
                         yield path
-                elif entry.name not in _SKIPPED_FOLDERS and not entry.name.startswith("."):
-                    if entry.is_symlink():
-                        linked.append((path, Path(entry).resolve()))
-                    else:
-                        pending.append((path, real / entry.name))
 
     def _embedded(self, folder: str, names: frozenset[str]) -> dict[str, bytes]:
         documents = (posixpath.join(folder, name) for name in sorted(names) if name.endswith(".json"))

@@ -1,10 +1,10 @@
 """The JSON of SOL-ExecBench and FlashInfer-Bench, as far as kaudit reads it."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt
+from pydantic import Field, NonNegativeInt, model_validator
 
-from kaudit.auditor.tasks.documents import Document
+from kaudit.auditor.tasks.documents import Bound, Document
 from kaudit.auditor.tasks.formulas import whole_number
 
 
@@ -54,10 +54,21 @@ class Given(Document):
     path: str = ""
     tensor_key: str = ""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _scalar_has_a_value(cls, given: Any) -> Any:
+        if (
+            isinstance(given, dict)
+            and given.get("type") == "scalar"
+            and not isinstance(given.get("value"), int | float)
+        ):
+            raise ValueError("a scalar's `value` must be a number, true or false")
+        return given
+
 
 class Bounds(Document):
-    max_atol: NonNegativeFloat = 0.01
-    max_rtol: NonNegativeFloat = 0.01
+    max_atol: Bound = 0.01
+    max_rtol: Bound = 0.01
     required_matched_ratio: float = Field(default=0.99, gt=0, le=1)
 
 

@@ -3,20 +3,22 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kaudit.auditor.errors import UsageError
 
 _LARGEST = 256 << 20
 _LARGEST_YAML = 1 << 20
 
+Bound = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
 
 class Document(BaseModel):
     """The part of a file that kaudit needs. Other keys are the format's own business."""
 
-    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(frozen=True, extra="ignore", coerce_numbers_to_str=True)
 
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
@@ -73,6 +75,8 @@ def read_yaml(path: Path) -> Any:
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        if "\u00a0" in text:
+            cause += ". It holds a no-break space, as pasted text often does"
         raise UsageError(f"{path}{f':{mark.line + 1}' if mark else ''}: not valid YAML: {cause}") from None
     if len(documents) != 1:
         raise UsageError(f"{path}: it must hold one YAML document, and holds {len(documents)}")

@@ -1,35 +1,23 @@
 """Walks a repo, and reads the names that its modules define."""
 
 import ast
-import os
 import re
 import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from kaudit.auditor import embedded
+from kaudit.auditor import embedded, folders
 
-_NEVER_AUDITED = {"__pycache__", "node_modules", "kaudit-report", "site-packages"}
 _LARGEST_MODULE = 8 << 20
 _DEFINITION = re.compile(rb"^(?:\xef\xbb\xbf)?(?:class|def)[ \t]+(\w+)")
 
 
 def repo_files(root: Path, skip: Collection[Path] = ()) -> Iterator[Path]:
     """Files and links in a stable order, without hidden folders and environments. Links are not followed."""
-    for folder, subfolders, names in os.walk(root):
-        here = Path(folder)
-        links = [name for name in subfolders if (here / name).is_symlink()]
-        subfolders[:] = sorted(
-            name
-            for name in subfolders
-            if not name.startswith(".")
-            and name not in _NEVER_AUDITED
-            and here / name not in skip
-            and not any(os.path.lexists(here / name / marker) for marker in ("pyvenv.cfg", "conda-meta"))
-        )
-        for name in sorted(names + links):
-            path = here / name
-            if not name.startswith(".env") and path not in skip and (path.is_symlink() or path.is_file()):
+    for folder, entries in folders.walk(root, skip):
+        for entry in entries or ():
+            path = root / folder / entry.name
+            if not entry.name.startswith(".env") and path not in skip and (entry.is_symlink() or entry.is_file()):
                 yield path
 
 

@@ -1,6 +1,7 @@
 """SOL-ExecBench and FlashInfer-Bench: a definition, its workloads, and solutions whose sources lie inside JSON."""
 
 import json
+import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator
@@ -153,7 +154,7 @@ class _Dataset:
             if trace.solution == solution.name and (result := trace.evaluation) and result.status == "PASSED"
             if result.performance and trace.workload.uuid in uuids
         }
-        if not claims or claims.keys() != uuids or min(speedup for speedup, _ in claims.values()) <= 0:
+        if not claims or claims.keys() != uuids or not all(0 < each < math.inf for each, _ in claims.values()):
             return None, None
         speedups, paths = zip(*claims.values(), strict=True)
         return geometric_mean(speedups), self._search.relative(paths[0])

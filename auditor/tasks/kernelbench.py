@@ -57,6 +57,8 @@ def find_tasks(search: Search) -> Iterator[Task | NotChecked]:
                 continue
             task = _task(search, problem, names, candidate, modules[candidate]["ModelNew"], rivals)
             yield _in_run(task, search, run, run.claim(sample, problem)) if sample else task
+        if run.no_claim:
+            yield NotChecked(check=f"the claim in {search.relative(run.results)}", reason=run.no_claim)
 
 
 def _problem_for(candidate: Path, problems: list[Path]) -> Path | None:

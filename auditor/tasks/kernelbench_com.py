@@ -3,14 +3,11 @@
 import ast
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
-
-from pydantic import Field
 
 from kaudit.auditor.config.schema import Tolerance
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.model import NotChecked
-from kaudit.auditor.tasks.documents import Document, parse, read_yaml
+from kaudit.auditor.tasks.documents import Bound, Document, parse, read_yaml
 from kaudit.auditor.tasks.files import parse_module, read_module, top_level_names
 from kaudit.auditor.tasks.formulas import whole_number
 from kaudit.auditor.tasks.kernelbench import PROBLEM_NAMES
@@ -18,17 +15,16 @@ from kaudit.auditor.tasks.search import Search
 from kaudit.auditor.tasks.sizes import assignments, constant
 from kaudit.auditor.tasks.task import Entry, Shape, Task
 
-_Bound = Annotated[float, Field(ge=0)]
 _USUAL = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 1e-2, "float8_e4m3fn": 0.1, "float8_e5m2": 0.1}
 
 
-class _Bounds(Document):
-    atol: _Bound
-    rtol: _Bound
+class _Pair(Document):
+    atol: Bound
+    rtol: Bound
 
 
 class _Problem(Document):
-    tolerance: dict[str, _Bound | _Bounds | tuple[_Bound, _Bound]] | None = None
+    tolerance: dict[str, Bound | _Pair | tuple[Bound, Bound]] | None = None
     forbidden: list[str] | None = None
 
 
@@ -104,7 +100,7 @@ def _tolerances(problem: _Problem) -> dict[str, Tolerance]:
     for dtype, bound in (
         _USUAL | {key.removeprefix("torch.").replace("fp8", "float8"): b for key, b in stated}
     ).items():
-        pair = (bound.atol, bound.rtol) if isinstance(bound, _Bounds) else bound
+        pair = (bound.atol, bound.rtol) if isinstance(bound, _Pair) else bound
         atol, rtol = pair if isinstance(pair, tuple) else (pair, pair)
         tolerances[dtype] = Tolerance(atol=atol, rtol=rtol)
     return tolerances

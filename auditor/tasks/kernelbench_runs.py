@@ -1,5 +1,6 @@
 """A KernelBench run folder: which problem a kernel's name stands for, its precision, and the speedup that it claims."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -62,6 +63,8 @@ class RunFolder:
     def __init__(self, search: Search, folder: Path) -> None:
         self._search, self._folder = search, folder
         self.results = folder / "eval_results.json"
+        self.no_claim: str | None = None
+        """Why some runtime gave none."""
 
     @property
     def dtype(self) -> str | None:
@@ -79,7 +82,7 @@ class RunFolder:
         if self._level not in (None, sample.level):
             return None
         record = next((each for each in self._records.get(sample.problem, ()) if each.sample_id == sample.number), None)
-        if record is None or record.correctness is False or (record.runtime or 0) <= 0:
+        if record is None or record.correctness is False or not 0 < (record.runtime or 0) < math.inf:
             return None
         hardware = next(
             (each.hardware for each in (record.runtime_stats, record.metadata) if each and each.hardware), None
@@ -87,7 +90,12 @@ class RunFolder:
         baselines = (each.get(f"level{sample.level}", {}).get(problem.name) for each in self._baselines)
         means = {each.mean for each in baselines if each and (not hardware or each.hardware in (None, hardware))}
         mean = means.pop() if len(means) == 1 else None
-        return mean / record.runtime if mean and mean > 0 and record.runtime else None
+        if mean and record.runtime and 0 < mean < math.inf:
+            return mean / record.runtime
+        found = "Several files give" if len(means) > 1 else "No file gives"
+        wanted = f"a baseline for {problem.name} on {hardware or 'its hardware':.80}"
+        self.no_claim = f"{found} {wanted}. Put one {_BASELINES} beside the results."
+        return None
 
     def _upwards(self) -> Iterator[Path]:
         return (up for up in (self._folder, *self._folder.parents) if up.is_relative_to(self._search.repo))

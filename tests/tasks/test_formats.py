@@ -81,6 +81,7 @@ def test_no_claim_where_the_baseline_is_in_doubt(copy_of):
     repo = copy_of("kernelbench")
     edit(repo / "runs/first/eval_results.json", "hardware", "other")
     assert [task.settings.claimed for task in tasks(repo).values()] == [None, None]
+    assert "Several files give a baseline for 7_Scaled_ReLU_.py" in gaps(repo)
 
 
 def test_run_folder_alone_finds_its_problem_in_the_checkout(copy_of, run_folder):
@@ -171,6 +172,8 @@ def test_stored_tensors(copy_of, run_task):
         ("sol_execbench", "definition.json", "2 * width", "len('ab')", "axis `both` is refused"),
         ("sol_execbench", "workload.jsonl", '"rows"', '"row"', "axis `rows` has no value"),
         ("sol_execbench", "workload.jsonl", '"random"', '"safetensors", "path": "../x"', "is refused"),
+        ("sol_execbench", "workload.jsonl", "1.5", "null", "a scalar's `value` must be a number"),
+        ("kernelbench_com", "problem.yaml", "name: ", "name:\u00a0", "no-break space"),
         ("kernelbench_com", "problem.yaml", "1e-3", "loose", "`tolerance.torch.float32"),
         ("kernelbench", "runs/first/eval_results.json", "0.4", '"fast"', "runtime"),
     ],
