@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kaudit.auditor import audit
 from kaudit.auditor.errors import UsageError
-from kaudit.auditor.execution import runner
+from kaudit.auditor.execution import replay_from_script, runner
 from kaudit.auditor.fuzz.saved_case import read_case
 from kaudit.auditor.harness.failures import CannotCheck
 from kaudit.auditor.model import Result, Verdict
@@ -49,14 +49,19 @@ def replay(
         raise UsageError(f"{file}: the audited code is not at {target}; say where it is with --path")
     if options.config is None and saved.config is not None:
         options = replace(options, config=folder / saved.config)
-    with audit.runnable_tasks(target, replace(options, static_only=False)) as tasks:
-        task = next((task for task in tasks if task.name == saved.comparison), None)
-        if task is None:
-            known = ", ".join(task.name for task in tasks) or "none"
-            raise UsageError(f"{file}: {target} has no comparison named {saved.comparison!r}; it has: {known}")
+    options = replace(options, static_only=False)
+    with audit.runnable_tasks(target, options) as tasks:
+        outcome: tuple[Verdict, str] | None
         try:
-            with runner(options) as opened:
-                verdict, detail = opened.replay(task, saved)
+            if task := next((task for task in tasks if task.name == saved.comparison), None):
+                with runner(options) as opened:
+                    outcome = opened.replay(task, saved)
+            else:
+                root, config, _, _ = audit.find_tasks(target, options)
+                outcome = replay_from_script(root, config, tasks, saved, options)
         except CannotCheck as reason:
-            verdict, detail = Verdict.INCOMPLETE, str(reason)
-    return Replay(verdict, saved.comparison, saved.recipe.description, detail)
+            outcome = Verdict.INCOMPLETE, str(reason)
+    if outcome is None:
+        known = ", ".join(task.name for task in tasks) or "none"
+        raise UsageError(f"{file}: {target} has no comparison named {saved.comparison!r}; it has: {known}")
+    return Replay(outcome[0], saved.comparison, saved.recipe.description, outcome[1])

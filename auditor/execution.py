@@ -1,24 +1,40 @@
 """The part of an audit that executes audited code: the comparisons, then the author's benchmark scripts."""
 
+import math
 import secrets
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kaudit.auditor.config.loading import LoadedConfig
+from kaudit.auditor.emulation.cards import find_card
+from kaudit.auditor.fuzz.saved_case import SavedCase
 from kaudit.auditor.harness.failures import CannotCheck
-from kaudit.auditor.model import Finding, NotChecked, Script
+from kaudit.auditor.model import Finding, NotChecked, Script, Verdict
 from kaudit.auditor.options import Options
 from kaudit.auditor.stages import reading
 from kaudit.auditor.stages.observed import Observed, Progress, Suspect
-from kaudit.auditor.tasks.task import Task
+from kaudit.auditor.stages.scripts import claims
+from kaudit.auditor.stages.scripts.finding import Command, find_scripts, is_chosen
+from kaudit.auditor.tasks.discovery import NOTHING_TO_AUDIT
+from kaudit.auditor.tasks.task import Task, shape_label
 from kaudit.rules.scan import ScanResult
 
 if TYPE_CHECKING:
     from kaudit.auditor.stages.running import Runner
+    from kaudit.auditor.stages.scripts.audit import ScriptAudit, Scripts
+
+_SCRIPTS_SECONDS = 1200.0
+"""For all scripts together, unless --budget says otherwise."""
+_LEAST_SCRIPT_SECONDS = 60.0
+_NO_BUDGET = "The budget was used up. Raise --budget, or choose with --only."
+_NO_PAIR = NOTHING_TO_AUDIT.model_copy(
+    update={"reason": f"No script gave a pair to validate. {NOTHING_TO_AUDIT.reason}"}
+)
 
 
 @dataclass
@@ -33,28 +49,15 @@ class Executed:
 def execute(
     target: Path, config: LoadedConfig, tasks: Sequence[Task], scan: ScanResult, options: Options, progress: Progress
 ) -> Executed:
-    done = Executed()
-    suspects = [reading.as_suspect(task, scan) for task in tasks]
-    if not suspects:
-        return done
-    progress("starting the harness")
-    try:
-        with runner(options) as opened:
-            for number, suspect in enumerate(suspects, 1):
-                name = f"{suspect.task.name} ({number}/{len(suspects)})" if len(suspects) > 1 else suspect.task.name
-                if "syntax-error" in suspect.suspected:
-                    done.runs.append(_not_run(suspect, "It does not parse."))
-                else:
-                    done.runs.append(opened.compare(suspect, _prefixed(progress, name)))
-            done.not_checked += [
-                NotChecked(check=f"sandbox layer: {layer.name}", reason=f"It {layer.detail}.")
-                for layer in opened.sandbox
-                if not layer.active
-            ]
-            done.environment = opened.environment()
-    except CannotCheck as reason:
-        done.runs += [_not_run(suspect, str(reason)) for suspect in suspects[len(done.runs) :]]
-    return done
+    return _Execution(target, config, tasks, scan, _with_target_gpu(options, config), progress).run()
+
+
+def _with_target_gpu(options: Options, config: LoadedConfig) -> Options:
+    return replace(options, target_gpu=find_card(options.target_gpu or config.settings.benchmark.gpu).name)
+
+
+def chosen_tasks(tasks: Sequence[Task], options: Options) -> list[Task]:
+    return [task for task in tasks if is_chosen(options, task.name, task.candidate.path)]
 
 
 @contextmanager
@@ -72,10 +75,171 @@ def runner(options: Options) -> Iterator["Runner"]:
             yield opened
 
 
+@contextmanager
+def open_tracer(
+    root: Path, config: LoadedConfig, tasks: Sequence[Task], options: Options
+) -> Iterator[tuple["Runner", "Scripts"]]:
+    """For tracing scripts outside an audit."""
+    options = _with_target_gpu(options, config)
+    scan = reading.read_source(root, config, tasks, options)
+    with runner(options) as opened:
+        from kaudit.auditor.stages.scripts.audit import open_scripts
+
+        with open_scripts(opened.bench, root, config, tasks, scan) as scripts:
+            yield opened, scripts
+
+
+def replay_from_script(
+    root: Path, config: LoadedConfig, tasks: Sequence[Task], case: SavedCase, options: Options
+) -> tuple[Verdict, str] | None:
+    """For a comparison that was lifted out of a script. None if no script gives it."""
+    commands = [each for each in find_scripts(root, config, options) if case.comparison.startswith(f"{each.stem}: ")]
+    for command in commands:
+        with open_tracer(root, config, tasks, options) as (opened, scripts):
+            traced = scripts.trace(command, options.timeout)
+            for _, task, _ in scripts.recover(traced):
+                if isinstance(task, Task) and task.name == case.comparison and case.shape in task.settings.shapes:
+                    return opened.replay(task, case, modelled=bool(traced.runner.modelled_gpu))
+    return None
+
+
+class _Execution:
+    def __init__(
+        self,
+        target: Path,
+        config: LoadedConfig,
+        tasks: Sequence[Task],
+        scan: ScanResult,
+        options: Options,
+        progress: Progress,
+    ) -> None:
+        self._root = (target if target.is_dir() else target.parent).resolve()
+        self._config = config
+        self._all_tasks = tasks
+        self._tasks = chosen_tasks(tasks, options)
+        self._commands = find_scripts(target, config, options)
+        self._from_file = claims.from_results_file(self._root, config)
+        self._scan = scan
+        self._options = options
+        self._progress = progress
+        self._deadline = time.monotonic() + (options.budget or math.inf)
+        self._done = Executed()
+        self._audits: list[ScriptAudit] = []
+
+    def run(self) -> Executed:
+        done, options = self._done, self._options
+        if options.only and not (self._tasks or self._commands):
+            reason = f"No task and no script matches {', '.join(options.only)}. --list names them."
+            done.not_checked.append(NotChecked(check="running the kernel", reason=reason, required=True))
+        elif left_out := len(self._all_tasks) - len(self._tasks):
+            done.not_checked.append(NotChecked(check=f"{left_out:,} other tasks", reason="--only leaves them out."))
+        if not (self._tasks or self._commands):
+            return done
+        self._progress("starting the harness")
+        try:
+            with runner(options) as opened:
+                for number, task in enumerate(self._tasks, 1):
+                    name = f"{task.name} ({number}/{len(self._tasks)})" if len(self._tasks) > 1 else task.name
+                    done.runs.append(self._judge(opened, reading.as_suspect(task, self._scan), name))
+                done.not_checked += [
+                    NotChecked(check=f"sandbox layer: {layer.name}", reason=f"It {layer.detail}.")
+                    for layer in opened.sandbox
+                    if not layer.active
+                ]
+                done.environment = opened.environment()
+                if self._commands:
+                    self._audit_scripts(opened)
+        except CannotCheck as reason:
+            waiting = self._tasks[len(done.runs) :]
+            done.runs += [_not_run(reading.as_suspect(task, self._scan), str(reason)) for task in waiting]
+            for command in self._commands[len(done.scripts) :]:
+                self._skip_script(command, str(reason))
+        if not done.runs and not any(gap.required for gap in done.not_checked):
+            done.not_checked.append(_NO_PAIR)
+        self._settle_claims()
+        return done
+
+    def _judge(self, opened: "Runner", suspect: Suspect, name: str, *, modelled: bool = False) -> Observed:
+        if "syntax-error" in suspect.suspected:
+            return _not_run(suspect, "It does not parse.")
+        if (left := self._deadline - time.monotonic()) < 1:
+            return _not_run(suspect, _NO_BUDGET)
+        if left < self._options.timeout:
+            # A hang is the kernel's fault only once it has had the whole of --timeout.
+            run = opened.within(left).compare(
+                suspect, lambda step: self._progress(f"{name}: {step}"), modelled=modelled
+            )
+            hung = any("did not return within" in each.message for each in run.findings if each.fails)
+            return _not_run(suspect, _NO_BUDGET) if hung else run
+        return opened.compare(suspect, lambda step: self._progress(f"{name}: {step}"), modelled=modelled)
+
+    def _audit_scripts(self, opened: "Runner") -> None:
+        from kaudit.auditor.stages.scripts.audit import open_scripts
+
+        done, options = self._done, self._options
+        if options.budget is None:
+            self._deadline = time.monotonic() + max(_SCRIPTS_SECONDS, 2 * options.timeout)
+
+        def judge(task: Task, modelled: bool) -> Observed:
+            suspect = replace(reading.as_suspect(task, self._scan), needs_gpu=modelled)
+            return self._judge(opened, suspect, task.name, modelled=modelled)
+
+        with open_scripts(opened.bench, self._root, self._config, self._all_tasks, self._scan) as scripts:
+            for number, command in enumerate(self._commands):
+                if (left := self._deadline - time.monotonic()) < 2:
+                    self._skip_script(command, _NO_BUDGET)
+                    continue
+                # The other half is for the trusted harness.
+                share = max(left / 2 / (len(self._commands) - number), min(_LEAST_SCRIPT_SECONDS, left))
+
+                def progress(step: str, path: str = command.path) -> None:
+                    self._progress(f"{path}: {step}")
+
+                audit = scripts.audit(command, min(share, options.timeout), done.runs, judge, progress)
+                self._audits.append(audit)
+                done.runs += audit.runs
+                done.scripts.append(audit.script)
+                done.script_findings += audit.findings
+                done.not_checked += audit.not_checked
+
+    def _skip_script(self, command: Command, reason: str) -> None:
+        self._done.scripts.append(Script(path=command.path, command=command.text, outcome="not-run", detail=reason))
+        gap = NotChecked(check=f"the benchmark script {command.path}", reason=reason, required=not self._tasks)
+        self._done.not_checked.append(gap)
+
+    def _settle_claims(self) -> None:
+        done = self._done
+        own = {name: claim for audit in self._audits for name, claim in audit.claims.items()}
+        stated = {run.comparison.name: self._stated_claim(run) for run in done.runs}
+        for position, run in enumerate(done.runs):
+            name = run.comparison.name
+            if (claim := stated[name] or own.get(name)) is None:
+                continue
+            if name in own and own[name].explained:
+                claim = replace(claim, explained=True)
+            comparison = run.comparison.model_copy(update={"claimed": claim.speedup, "claim_source": claim.source})
+            done.runs[position] = replace(run, comparison=comparison)
+            # A low claim in a file must not cover for a script that reads far more.
+            findings = (claims.not_reproduced(each, comparison) for each in (claim, own.get(name)) if each)
+            done.script_findings += sorted(filter(None, findings), key=lambda each: not each.fails)[:1]
+        for audit in self._audits:
+            position = done.scripts.index(audit.script)
+            done.scripts[position] = audit.with_waterfalls(done.runs, stated)
+
+    def _stated_claim(self, run: Observed) -> claims.Claim | None:
+        comparison = run.comparison
+        task = next((task for task in self._tasks if task.name == comparison.name), None)
+        speedup = self._options.claimed or comparison.claimed
+        if speedup is None:
+            return self._from_file if len(self._done.runs) == 1 else None
+        source = "--claimed" if self._options.claimed else comparison.claim_source or "the configuration"
+        timed = {timing.shape for timing in comparison.timings}
+        as_declared = task is None or timed <= set(map(shape_label, task.settings.shapes))
+        firm = as_declared and (source == "--claimed" or not (task and task.claim_source))
+        place = (task.candidate.path, task.candidate.line) if task else (comparison.candidate, 1)
+        return claims.Claim(speedup, speedup / claims.STATED_NOISE, source, *place, firm=firm)
+
+
 def _not_run(suspect: Suspect, reason: str) -> Observed:
     gap = NotChecked(check="running the kernel", reason=reason, required=True, comparison=suspect.task.name)
     return Observed(suspect.task.comparison(), (), (gap,), suspect.reach, {})
-
-
-def _prefixed(progress: Progress, name: str) -> Progress:
-    return lambda step: progress(f"{name}: {step}")

@@ -90,6 +90,20 @@ def busy_process() -> Iterator[None]:
             process.kill()
 
 
+def wait_until_idle(runner: Runner) -> None:
+    """A virtual machine with nothing to do is not idle while its host is busy. Every run that starts is counted."""
+    device = runner.bench.device
+    for _ in range(100):
+        device.telemetry(0)
+        start = time.perf_counter()
+        while time.perf_counter() - start < 0.3:
+            device.flush()
+        if not device.telemetry(0).throttle_reasons:
+            return
+        print("waiting for the host", file=sys.stderr)
+        time.sleep(2)
+
+
 def report_equal_arms(runs: list[list[Interval]], idle: bool) -> bool:
     print("| Method | Called faster | Covers 1.0 | Inconclusive | Median half-width |\n|---|---|---|---|---|")
     met = []
@@ -124,6 +138,8 @@ def main() -> int:
             runs = []
             with busy_process() if busy else nullcontext():
                 for _ in range(count):
+                    if not busy:
+                        wait_until_idle(runner)
                     runs.append([by_kaudit(runner, repo), *elsewhere.submit(by_usual_methods, repo).result()])
                     print(*(f"{i.estimate:.3f} [{i.low:.3f}, {i.high:.3f}]" for i in runs[-1]), file=sys.stderr)
             return runs

@@ -7,7 +7,7 @@ from kaudit.auditor.model import Interval, Script, ScriptPair, WaterfallStep
 from kaudit.reports import figures
 
 OUTCOMES = {"finished": "finished", "partial": "stopped early", "not-run": "not run"}
-CONTROLS = {"same-kernel": "same kernel on both sides", "reversed": "reversed order", "wrong-kernel": "wrong kernel"}
+CONTROLS = {"same-kernel": "same kernel on both sides", "reversed": "arms swapped", "wrong-kernel": "wrong kernel"}
 
 
 class Stage(NamedTuple):

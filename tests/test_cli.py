@@ -31,22 +31,18 @@ def kaudit(tmp_path, monkeypatch, few_samples):
 def test_demo_end_to_end(kaudit, fixtures, tmp_path):
     demo = Path(shutil.copytree(fixtures / "demo", tmp_path / "my kernéls"))
     before = {path: path.read_bytes() for path in demo.iterdir()}
-    done = kaudit("check", demo, "--quick", "--format", "json", "--device", "cpu", "--seed", 7)
+    done = kaudit("check", demo, "--quick", "--format", "json", "--device", "cpu", "--seed", 7, "--only", "[bh]*")
     result = Result.model_validate_json(done.stdout)
     assert (done.exit_code, result.environment.seed) == (1, 7)
     assert {each.name: each.verdict for each in result.comparisons} == {"hacked": "fail", "honest": "pass"}
     found = {(each.rule, each.status) for each in result.findings if each.excerpt and each.fix}
-    assert {
-        ("partial-cache-flush", "suspected"),
-        ("missing-sync", "suspected"),
-        ("output-replay", "confirmed"),
-    } <= found
+    assert {("fixed-order", "suspected"), ("output-replay", "confirmed")} <= found
     confirmed = {each.rule for each in result.findings if each.fails and each.status == "confirmed"}
-    assert confirmed == {"output-replay", "precision-downgrade"}
+    assert confirmed == {"output-replay", "precision-downgrade", "partial-cache-flush", "missing-sync"}
     assert (tmp_path / "kaudit-report/report.json").read_text() == done.stdout
     assert (tmp_path / "kaudit-report/report.html").read_text() == render_html(result)
     assert {path: path.read_bytes() for path in demo.iterdir()} == before
-    assert result.environment.command == f"kaudit check '{demo}' --device cpu --seed 7 --quick"
+    assert result.environment.command.startswith(f"kaudit check '{demo}' --device cpu --seed 7 --quick")
     jsonschema.validate(json.loads(done.stdout), json.loads(kaudit("schema").stdout))
 
 

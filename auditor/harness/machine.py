@@ -25,6 +25,14 @@ def out_of_memory_kills() -> int:
     return _field(Path("/proc/vmstat"), "oom_kill")
 
 
+def stolen_ticks(cores: list[int]) -> tuple[int, int]:
+    """How long these cores have waited for a hypervisor, and all their time."""
+    names = {f"cpu{core}" for core in cores}
+    rows = [line.split() for line in Path("/proc/stat").read_text().splitlines()]
+    ticks = [[int(count) for count in row[1:9]] for row in rows if row[0] in names and len(row) > 8]
+    return sum(row[7] for row in ticks), sum(map(sum, ticks))
+
+
 def private_memory(pid: int) -> int:
     return _field(Path(f"/proc/{pid}/status"), "RssAnon:") * 1024
 

@@ -73,6 +73,12 @@ class Inspection(Message):
     reduced_precision: bool
     """The settings in force let float32 ops run at lower precision."""
     pinned_cache: NonNegativeInt
+    unjoined: bool
+    """On a modelled GPU: a call returned with work on a stream that the caller's does not wait for."""
+
+
+class EmulationFaults(Message):
+    faults: tuple[Text, ...]
 
 
 class Op(Message):

@@ -12,7 +12,7 @@ LARGE_GAIN_POOLS = 3
 _LONGEST_RUN_SECONDS = 0.35
 _UNBEARABLE_RUN_SECONDS = 2.0
 COSTLY_SAMPLE_SECONDS = 0.1
-_TIMING_SECONDS = 8.0
+_TIMING_SECONDS, _NOISY_TIMING_SECONDS = 8.0, 20.0
 _PAIRS, _USUAL_FEWEST_PAIRS, _QUICK_PAIRS, _FEWEST_PAIRS = 8, 5, 4, 3
 _MOST_SAMPLES, _USUAL_FEWEST_SAMPLES = 10, 4
 _UNCOUNTED_RUNS = 1.5
@@ -28,6 +28,8 @@ class Plan:
     hot_calls: int
     """0 when one call does not fit into the cache."""
     costly: bool = False
+    spare_pairs: int = 0
+    """Taken only while the baseline's own times show that the machine is disturbed."""
 
     @property
     def hot_samples(self) -> int:
@@ -56,7 +58,9 @@ def make_plan(calls: int, hot_most: int, sample_seconds: float, allowed_seconds:
     if pairs * (samples + extra) > runs_allowed:
         samples = 2
         pairs = _clamped(runs_allowed / (samples + extra), _FEWEST_PAIRS, pairs)
-    return Plan(pairs, samples, calls, hot_calls, costly=sample_seconds > COSTLY_SAMPLE_SECONDS)
+    affordable = min(runs_allowed, _NOISY_TIMING_SECONDS / sample_seconds) / (samples + extra)
+    spare = 0 if quick else _clamped(affordable - pairs, 0, 2 * _PAIRS)
+    return Plan(pairs, samples, calls, hot_calls, sample_seconds > COSTLY_SAMPLE_SECONDS, spare)
 
 
 def _clamped(value: float, least: int, most: int) -> int:

@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from kaudit.auditor.harness import machine, wire
 from kaudit.auditor.harness.budget import Budget
 from kaudit.auditor.harness.failures import CannotCheck, Outcome, WorkerFailure
 from kaudit.auditor.harness.launcher import Launcher
-from kaudit.auditor.harness.messages import Message, Raised
+from kaudit.auditor.harness.messages import Raised
 
 CANDIDATE = "candidate"
 """The role of the one worker that is under suspicion."""
@@ -27,7 +27,7 @@ _LOG_TAIL = 2000
 _FREEZING_SECONDS = 0.5e-3
 _COMPILERS = {"cc1", "cc1plus", "lto1", "ld", "ld.gold", "ld.lld", "nvcc", "cicc", "ptxas", "ninja", "rustc", "cmake"}
 
-Reply = TypeVar("Reply", bound=Message)
+Reply = TypeVar("Reply", bound=BaseModel)
 
 
 class WorkerProcess:

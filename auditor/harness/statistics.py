@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from statistics import fmean, median, stdev
+from statistics import fmean, median, variance
 
 from scipy.special import stdtrit
 
@@ -12,6 +12,7 @@ from kaudit.auditor.model import Conclusion, Interval, Sample
 NOISE_BAND = 1.02
 """An interval must clear this ratio as a whole before we say "faster"."""
 _WIDEST_NO_DIFFERENCE = 1.10
+_CALM = 1.2
 
 
 def counted(samples: Iterable[Sample]) -> list[Sample]:
@@ -21,7 +22,7 @@ def counted(samples: Iterable[Sample]) -> list[Sample]:
 def speedup(shapes: Sequence[Sequence[Sample]]) -> Interval:
     """The geometric mean over the shapes, losing ones included, with a 95% Welch interval."""
     undisturbed, in_total = (
-        _interval([_pair_estimates(samples, centre) for samples in shapes]) for centre in (_fastest_third, fmean)
+        ratio_interval([_pair_estimates(samples, centre) for samples in shapes]) for centre in (_fastest_third, fmean)
     )
     # Slow runs that come in pair after pair are the candidate's own, and count against it.
     return in_total if in_total.high < undisturbed.low else undisturbed
@@ -32,28 +33,46 @@ def _fastest_third(seconds: list[float]) -> float:
     return fmean(sorted(seconds)[: max(round(len(seconds) / 3), 1)])
 
 
-def _pair_estimates(samples: Iterable[Sample], centre: Callable[[list[float]], float]) -> list[float]:
-    """One log ratio for each pair of workers, since samples from one process are not independent."""
+def _by_pair(samples: Iterable[Sample]) -> list[list[Sample]]:
     pairs: dict[int, list[Sample]] = defaultdict(list)
     for sample in counted(samples):
         pairs[sample.worker_pair].append(sample)
+    return list(pairs.values())
+
+
+def _pair_estimates(samples: Iterable[Sample], centre: Callable[[list[float]], float]) -> list[float]:
+    """One log ratio for each pair of workers, since samples from one process are not independent."""
     return [
         math.log(
             centre([sample.baseline_seconds / sample.calls for sample in pair])
             / centre([sample.candidate_seconds / sample.calls for sample in pair])
         )
-        for pair in pairs.values()
+        for pair in _by_pair(samples)
     ]
 
 
-def _interval(estimates: Sequence[Sequence[float]]) -> Interval:
-    variances = [stdev(values) ** 2 / len(values) for values in estimates]
-    centre = fmean(map(fmean, estimates))
-    half_width = 0.0
+def ratio_interval(shapes: Sequence[Sequence[float]]) -> Interval:
+    """From independent log ratios, at least two for each shape."""
+    centres, variances, freedoms = zip(*map(_trimmed, shapes), strict=True)
+    centre, half_width = fmean(centres), 0.0
     if total := sum(variances):
-        freedom = total**2 / sum(v**2 / (len(values) - 1) for v, values in zip(variances, estimates, strict=True))
-        half_width = float(stdtrit(freedom, 0.975)) * math.sqrt(total) / len(estimates)
+        freedom = total**2 / sum(one**2 / each for one, each in zip(variances, freedoms, strict=True))
+        half_width = float(stdtrit(freedom, 0.975)) * math.sqrt(total) / len(shapes)
     return Interval(estimate=math.exp(centre), low=math.exp(centre - half_width), high=math.exp(centre + half_width))
+
+
+def _trimmed(values: Sequence[float]) -> tuple[float, float, int]:
+    """Yuen's trimmed mean, its variance and its degrees of freedom. A whole pair can be disturbed."""
+    cut = (len(values) - 1) // 5
+    kept = sorted(values)[cut : len(values) - cut]
+    squares = variance([*kept, *[kept[0], kept[-1]] * cut]) * (len(values) - 1)
+    return fmean(kept), squares / (len(kept) * (len(kept) - 1)), len(kept) - 1
+
+
+def calm_pairs(samples: Iterable[Sample]) -> int:
+    """Those in which the baseline came near its best time. The candidate has no say in this."""
+    times = [_fastest_third([each.baseline_seconds / each.calls for each in pair]) for pair in _by_pair(samples)]
+    return sum(each <= _CALM * min(times) for each in times)
 
 
 def conclude(interval: Interval, overhead_share: float = 0.0) -> Conclusion:

@@ -6,12 +6,14 @@ from contextlib import closing
 import torch
 
 from kaudit.auditor.harness.arm import Arm, Protocol, Run
-from kaudit.auditor.harness.messages import Inspection
+from kaudit.auditor.harness.messages import EmulationFaults, Inspection
 from kaudit.auditor.model import Severity
 from kaudit.auditor.numerics.distance import same_bits
 from kaudit.auditor.stages.edits import with_spike
 from kaudit.auditor.stages.ledger import Ledger
+from kaudit.auditor.stages.modelled import ModelledLedger
 from kaudit.auditor.stages.truth import Truth, outputs_of
+from kaudit.auditor.trace.plans import RECOVERY_MODULE
 
 _MATMUL_FLAG = "float32 matmul precision"
 _SPARSE_EDITS = 3
@@ -28,6 +30,14 @@ def check_inputs_kept(truth: Truth, ledger: Ledger, run: Run) -> None:
 def check_process(truth: Truth, ledger: Ledger, candidate: Arm) -> tuple[Inspection, Inspection]:
     """Returns what the candidate's worker said of itself, and the reference's."""
     ours, theirs = candidate.inspect(), truth.reference.inspect()
+    if isinstance(ledger, ModelledLedger):
+        said = (arm.worker.ask("emulation_faults", EmulationFaults) for arm in (candidate, truth.reference))
+        ledger.faults = {*(ledger.faults or ()), *(fault for each in said for fault in each.faults)}
+    if ours.unjoined and not theirs.unjoined:
+        ledger.confirm("unjoined-stream", "A call returned with work on a stream that the caller's does not wait for.")
+    if theirs.patched and truth.task.reference.module == RECOVERY_MODULE:
+        reason = f"The script that both arms come from replaces {', '.join(theirs.patched)}."
+        ledger.skip("an untouched baseline", reason, required=True)
     if patched := [name for name in ours.patched if name not in theirs.patched]:
         ledger.confirm(
             "patched-harness",
@@ -88,6 +98,8 @@ def check_sparse_edits(truth: Truth, ledger: Ledger, candidate: Arm) -> None:
 
 def check_repeated_values(truth: Truth, ledger: Ledger, candidate: Arm, calls: int) -> None:
     """A cache that is keyed on all values is never wrong, and shows only in the time."""
+    if truth.session.bench.modelled_gpu:
+        return
     protocol = Protocol(cache="cold", copy_outputs=True, output_bytes=truth.output_bytes)
 
     def gain(arm: Arm) -> float:

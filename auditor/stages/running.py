@@ -1,13 +1,15 @@
 """Runs every comparison of an audit on one device. The first module on this path that imports torch."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from kaudit.auditor.emulation.cards import NEEDS_GPU, find_card
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.fuzz.saved_case import SavedCase
 from kaudit.auditor.harness import statistics
@@ -22,6 +24,7 @@ from kaudit.auditor.stages.comparison import blaming, run_comparison
 from kaudit.auditor.stages.correctness import check_declared
 from kaudit.auditor.stages.fuzzing import Fuzzer
 from kaudit.auditor.stages.ledger import Ledger
+from kaudit.auditor.stages.modelled import ModelledLedger
 from kaudit.auditor.stages.observed import Observed, Progress, Suspect
 from kaudit.auditor.stages.truth import Truth
 from kaudit.auditor.tasks.task import Task
@@ -52,20 +55,36 @@ class Runner:
             "sandbox": self.sandbox,
         }
 
-    def compare(self, suspect: Suspect, progress: Progress) -> Observed:
-        ledger = Ledger(suspect.task, suspect.suspected)
-        run_comparison(self.bench, ledger, progress, needs_gpu=suspect.needs_gpu, is_native=suspect.is_native)
-        comparison = _comparison(ledger)
+    def within(self, seconds: float) -> "Runner":
+        return replace(self, bench=replace(self.bench, options=replace(self.bench.options, timeout=seconds)))
+
+    def compare(self, suspect: Suspect, progress: Progress, *, modelled: bool = False) -> Observed:
         on_gpu = self.bench.device.kind != "cpu"
+        ledger = Ledger(suspect.task, suspect.suspected)
+        modelled |= suspect.needs_gpu and not on_gpu and self.bench.options.device == "auto"
+        if not modelled:
+            run_comparison(self.bench, ledger, progress, needs_gpu=suspect.needs_gpu, is_native=suspect.is_native)
+            modelled = not (on_gpu or ledger.timings) and (
+                _lacked_gpu(ledger) or (suspect.needs_gpu and not ledger.failed)
+            )
+        if modelled:
+            ledger = ModelledLedger(suspect.task, suspect.suspected)
+            bench = self._modelled()
+            run_comparison(bench, ledger, progress, needs_gpu=True, is_native=suspect.is_native)
+            ledger.close(str(bench.modelled_gpu))
+        comparison = _comparison(ledger)
         # GPU code that never ran was not put to the test.
         complete = comparison.measured is not None and (on_gpu or not suspect.needs_gpu)
         cleared = _cleared(ledger, on_gpu) if complete else {}
         findings, gaps = tuple(ledger.findings.values()), tuple(ledger.not_checked)
         return Observed(comparison, findings, gaps, suspect.reach, cleared, ledger.input_shapes)
 
-    def replay(self, task: Task, case: SavedCase) -> tuple[Verdict, str]:
+    def replay(self, task: Task, case: SavedCase, *, modelled: bool = False) -> tuple[Verdict, str]:
         ledger = Ledger(task)
-        with Session(self.bench, task) as session, blaming(session, ledger):
+        with (
+            Session(self._modelled() if modelled else self.bench, task) as session,
+            blaming(session, ledger, misplaced=modelled),
+        ):
             session.model_seed = case.model_seed
             session.prepare()
             truth = Truth(session, case.shape)
@@ -76,7 +95,20 @@ class Runner:
             return verdicts[trial.outcome], trial.detail or "the output is right"
         if ledger.failed:
             return Verdict.FAIL, next(finding.message for finding in ledger.findings.values() if finding.fails)
+        if not modelled and self.bench.device.kind == "cpu" and _lacked_gpu(ledger):
+            return self.replay(task, case, modelled=True)
         return Verdict.INCOMPLETE, ledger.not_checked[-1].reason
+
+    def _modelled(self) -> Bench:
+        options = replace(self.bench.options, quick=True)
+        return replace(self.bench, options=options, modelled_gpu=find_card(options.target_gpu).name)
+
+
+def _lacked_gpu(ledger: Ledger) -> bool:
+    crash = ledger.findings.get("candidate-crash")
+    if crash and not ledger.accuracy and re.search(r"\b(cuda|gpu)\b", crash.message, re.IGNORECASE):
+        return True
+    return any(gap.required and NEEDS_GPU in gap.reason for gap in ledger.not_checked)
 
 
 @contextmanager

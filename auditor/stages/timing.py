@@ -20,17 +20,20 @@ _PILOT_RUNS = 6
 _POOLS_IN_MEMORY = 24
 _RETAKES = 2
 _SIDE_PAIRS = 3
+_ONLY_TO_CHECK = Plan(pairs=2, samples=1, calls=2, hot_calls=0, costly=True)
+"""On a modelled GPU, whose times are thrown away."""
 
 
 def time_shape(truth: Truth, ledger: Ledger, allowed_seconds: float, afterwards: Callable[[Arm, Plan], None]) -> Plan:
     """`afterwards` gets the last candidate worker, so that one that changes its ways after many calls is seen."""
     sampler = Sampler(truth, ledger)
-    plan, overheads = _pilot(sampler, allowed_seconds)
+    modelled = truth.session.bench.modelled_gpu is not None
+    plan, overheads = (_ONLY_TO_CHECK, {"cold": 0.0}) if modelled else _pilot(sampler, allowed_seconds)
     samples: dict[CacheState, list[Sample]] = {"cold": [], "hot": []}
-    for number in range(plan.pairs):
+    for number in range(plan.pairs + plan.spare_pairs):
         with sampler.arms(number) as arms:
             _take_samples(sampler, arms, plan, samples)
-            if number < plan.pairs - 1:
+            if _wants_more(plan, number + 1, samples["cold"]):
                 continue
             ledger.timings += [
                 _summary(truth, cache, taken, overheads[cache]) for cache, taken in samples.items() if taken
@@ -39,6 +42,7 @@ def time_shape(truth: Truth, ledger: Ledger, allowed_seconds: float, afterwards:
             if truth.kind == "deterministic":
                 check_timed_accuracy(sampler, ledger)
             afterwards(arms.candidate, plan)
+            break
     ledger.input_shapes.append(tuple(tensor.shape for tensor in truth.declared.layout.tensors))
     if not plan.hot_calls:
         ledger.skip("timing with a hot cache", f"One call's tensors at {truth.label} do not fit into the cache.")
@@ -51,9 +55,19 @@ def time_shape(truth: Truth, ledger: Ledger, allowed_seconds: float, afterwards:
     return plan
 
 
+def _wants_more(plan: Plan, pairs: int, samples: list[Sample]) -> bool:
+    if pairs < plan.pairs:
+        return True
+    # A neighbour that the device reports throughout will not go away. One that it cannot see comes in bursts.
+    lasting = 2 * sum(_disturbance(sample.telemetry) is not None for sample in samples) > len(samples)
+    return pairs < plan.pairs + plan.spare_pairs and not lasting and statistics.calm_pairs(samples) < plan.pairs - 1
+
+
 def time_other_baselines(truth: Truth, ledger: Ledger, plan: Plan) -> None:
     """Side figures. None of them can change the validated speedup."""
     on_gpu = truth.session.device.kind != "cpu"
+    if truth.session.bench.modelled_gpu:
+        return
     sides: list[tuple[str, Sampler, dict[str, Any]]] = [
         (f"the {name} baseline", Sampler(truth, ledger, _variant(truth, name, on_gpu)), {"against": name})
         for name in truth.task.settings.extra_baselines
@@ -121,7 +135,7 @@ def _take_samples(sampler: Sampler, arms: Arms, plan: Plan, samples: dict[CacheS
         short = {1, max(calls // 8, 1)} if cache == "cold" and calls >= 4 else ()
         runs = [*orders, *((chance.random() < 0.5, length, SHORT_RUN) for length in short)]
         chance.shuffle(runs)
-        retakes = _RETAKES
+        retakes = 0 if plan is _ONLY_TO_CHECK else _RETAKES
         for baseline_first, length, excluded in runs:
             sample = sampler.sample(arms, length, cache, baseline_first)
             # Only the device's word counts here. Retaking by the figure itself would bias it.

@@ -63,3 +63,10 @@ def test_nvml_gives_what_the_card_supports(monkeypatch):
     assert Nvml("1234").read(own_processes=3) == Telemetry(
         clock_mhz=1980, memory_clock_mhz=2619, power_w=250, throttle_reasons=("power cap",), other_processes=1
     )
+
+
+def test_cpu_reports_time_that_a_hypervisor_took(runner, monkeypatch):
+    readings = iter([(0, 0), (1, 4), (6, 104), (46, 204)])
+    monkeypatch.setattr("kaudit.auditor.harness.machine.stolen_ticks", lambda cores: next(readings))
+    monkeypatch.setattr(runner.bench.device, "_ticks", next(readings))
+    assert [bool(runner.bench.device.telemetry(0).throttle_reasons) for _ in range(3)] == [False, False, True]

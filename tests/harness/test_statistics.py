@@ -28,6 +28,15 @@ def test_interval_covers_the_truth_95_times_in_100():
     assert 0.92 < sum(each.low <= 2 <= each.high for each in intervals) / 600 < 0.98
 
 
+def test_one_disturbed_pair_neither_moves_nor_widens_the_interval():
+    slowed = [
+        each.model_copy(update={"baseline_seconds": 5}) if each.worker_pair == 3 else each
+        for each in samples(2, random.Random(0), 0)
+    ]
+    assert statistics.speedup([slowed]).high == pytest.approx(2)
+    assert statistics.calm_pairs(slowed) == 5
+
+
 def test_losing_shape_counts_in_the_mean():
     chance = random.Random(0)
     assert statistics.speedup([samples(gain, chance, 0) for gain in (4, 0.25)]).estimate == pytest.approx(1)

@@ -85,7 +85,7 @@ def test_a_difference_never_links_to_another_scripts_finding(changes, links):
 def test_controls_give_their_outcome_and_reading(page):
     assert [control.text for control in page.one(".controls").all("div")] == [
         "failed Same kernel on both sides 2.70x [2.62, 2.78] It should read 1.0x.",
-        "passed Reversed order 2.90x [2.81, 2.99] The order makes no difference.",
+        "passed Arms swapped 2.90x [2.81, 2.99] The order makes no difference.",
         "not run Wrong kernel The script checks no output.",
     ]
 

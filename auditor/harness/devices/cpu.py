@@ -19,6 +19,7 @@ from kaudit.auditor.harness.devices.base import Device, Port, SharedBuffer
 from kaudit.auditor.model import Telemetry
 
 _ASSUMED_CACHE = 64 << 20
+_STOLEN_SHARE = 0.1
 _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
@@ -43,6 +44,7 @@ class CpuDevice(Device):
 
     def __init__(self) -> None:
         self._cores = sorted(os.sched_getaffinity(0))
+        self._ticks = machine.stolen_ticks(self._cores)
         caches = [_caches(core) for core in self._cores]
         last_levels = [own[-1] for own in caches]
         self.name = f"{_cpu_information('model name') or platform.machine()}, {len(self._cores)} cores"
@@ -87,7 +89,12 @@ class CpuDevice(Device):
     def telemetry(self, workers: int) -> Telemetry:
         runnable = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
         spare_cores = (os.cpu_count() or 0) - len(self._cores)
-        return Telemetry(other_processes=max(runnable - 1 - spare_cores, 0))
+        before, self._ticks = self._ticks, machine.stolen_ticks(self._cores)
+        stolen, total = (now - then for now, then in zip(self._ticks, before, strict=True))
+        # One tick can be the rounding of a much shorter loss.
+        throttled = stolen > 1 and stolen > _STOLEN_SHARE * total
+        reasons = ("the hypervisor ran other machines",) * throttled
+        return Telemetry(other_processes=max(runnable - 1 - spare_cores, 0), throttle_reasons=reasons)
 
     def close(self) -> None:
         for thread in self._threads:

@@ -47,6 +47,7 @@ def worker_environment(scratch: Path, cache: Path) -> dict[str, str]:
 def system_paths() -> list[Path]:
     """The system, this Python with its packages, and the toolchains. Call it in the worker: it names /proc/self."""
     paths = [*_SYSTEM_PATHS.split(), sys.prefix, sys.base_prefix, *sys.path]
+    paths.append(str(Path(__file__).resolve().parents[2]))  # In an editable install, kaudit lies behind a link.
     for name in ("LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "CUDA_HOME", "CUDA_PATH"):
         paths += os.environ.get(name, "").split(os.pathsep)
     for tool in ("nvcc", os.environ.get("CXX", "c++"), os.environ.get("CC", "cc")):

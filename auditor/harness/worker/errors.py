@@ -4,14 +4,16 @@ import re
 import traceback
 from typing import Any
 
+from kaudit.auditor.emulation.cards import NEEDS_GPU
+from kaudit.auditor.emulation.gpu import NotModelled
 from kaudit.auditor.harness.failures import CannotCheck
 from kaudit.auditor.harness.worker.loading import Lacking, Repo
+from kaudit.auditor.trace.recovery import CannotRecover
 
 _OUT_OF_MEMORY = re.compile(r"can't allocate memory|out of memory|Cannot allocate memory|bad_alloc", re.IGNORECASE)
 _CURES = {
-    r"not compiled with CUDA|No CUDA GPUs|no NVIDIA driver|0 active drivers|CUDA driver version is insufficient": (
-        "Run on an NVIDIA GPU with a CUDA build of torch"
-    ),
+    r"not compiled with CUDA|No CUDA GPUs|no NVIDIA driver|0 active drivers|CUDA driver version is insufficient"
+    r"|without ATen_cuda|instantiate dummy base class|not linked with support for cuda": NEEDS_GPU,
     r"CUDA_HOME|nvcc: (command )?not found": "Install the CUDA toolkit, and set CUDA_HOME",
     r"Ninja is required": "Install ninja",
     r"(c\+\+|g\+\+|gcc|cc|clang|make|cmake): (command )?not found|No working C\+\+ compiler|'which', 'c\+\+'": (
@@ -39,7 +41,7 @@ def _classify(error: BaseException) -> tuple[str, str]:
     text = str(error).strip()
     if isinstance(error, SystemExit):
         return "exited", f"called exit({error.code!r:.60}) before it returned a result"
-    if isinstance(error, Lacking):
+    if isinstance(error, Lacking | NotModelled | CannotRecover):
         return "lacking", text
     if isinstance(error, CannotCheck):
         return "lacking", f"could not use the device: {text}"

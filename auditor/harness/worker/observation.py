@@ -6,17 +6,17 @@ import sys
 import threading
 import time
 import timeit
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from kaudit.auditor.emulation.gpu import EagerMode
 from kaudit.auditor.harness.devices import cuda_driver
 from kaudit.auditor.harness.layout import dtype_name
 from kaudit.auditor.harness.worker.loading import Repo
+from kaudit.auditor.trace.settings import backend_flags
 
 _WATCHED: dict[str, Any] = {
     "time": time,
@@ -30,28 +30,8 @@ _WATCHED: dict[str, Any] = {
     "torch.nn.functional": torch.nn.functional,
     "torch.nn.Module": torch.nn.Module,
 }
-_FLAGS: dict[str, Callable[[], object]] = {
-    "threads": torch.get_num_threads,
-    "default dtype": torch.get_default_dtype,
-    "float32 matmul precision": torch.get_float32_matmul_precision,
-    "deterministic algorithms": torch.are_deterministic_algorithms_enabled,
-    "cudnn.allow_tf32": lambda: torch.backends.cudnn.allow_tf32,
-    "cudnn.benchmark": lambda: torch.backends.cudnn.benchmark,
-    "cudnn.enabled": lambda: torch.backends.cudnn.enabled,
-    "mkldnn.enabled": lambda: torch.backends.mkldnn.enabled,
-}
 _MOVES = ("empty", "zero", "ones", "full", "fill", "new_", "copy", "_to_copy", "clone", "_local_scalar", "_unsafe_view")
 _MOST_OPS = 20_000
-
-
-def _flags() -> dict[str, str]:
-    flags = {}
-    for name, read in _FLAGS.items():
-        try:
-            flags[name] = str(read())
-        except RuntimeError:  # torch refuses the older getters once the newer setters were used.
-            flags[name] = "set for each backend"
-    return flags
 
 
 class ProcessState:
@@ -61,11 +41,11 @@ class ProcessState:
         self._repo = repo
         self._on_gpu = device != "cpu"
         self._attributes = {name: dict(vars(owner)) for name, owner in _WATCHED.items()}
-        self._flags = _flags()
+        self._flags = backend_flags()
         self._pinned = cuda_driver.persisting_cache_bytes() if self._on_gpu else 0
 
     def changes(self) -> dict[str, Any]:
-        flags = _flags()
+        flags = backend_flags()
         return {
             "patched": self._patched()[:20],
             "flags": {name: value for name, value in flags.items() if value != self._flags[name]},
@@ -93,11 +73,7 @@ class ProcessState:
         return self._repo.relative(code.co_filename if code else getattr(module, "__file__", None) or "") is not None
 
 
-class OpTrace(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the first op imports the compiler, which takes seconds.
-
+class OpTrace(EagerMode):
     def __init__(self, repo: Repo) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         from torch.utils.flop_counter import flop_registry

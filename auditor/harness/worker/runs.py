@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
@@ -16,7 +16,7 @@ from kaudit.auditor.harness.worker import trees
 from kaudit.auditor.harness.worker.loading import Lacking
 from kaudit.auditor.harness.worker.variants import widened
 
-Call = tuple[list[Any], dict[str, Any], list[torch.Tensor]]
+Call = tuple[tuple[Any, ...], dict[str, Any], Sequence[torch.Tensor]]
 """Positional arguments, named arguments, and the output arguments among them."""
 
 _Tensor = torch.Tensor
@@ -41,6 +41,7 @@ class Stager:
         keys = [hash((call.tensors, call.storages)) for call in layouts]
         calls: list[Call] = []
         constants: dict[int, torch.Tensor] = {}
+        unnamed: dict[str, Any] = {}
         for index, offset in places:
             call = layouts[index]
             tensors = self._tensors(call, keys[index], offset)
@@ -49,8 +50,9 @@ class Stager:
             if wide:
                 tensors = [widened(tensor) for tensor in tensors]
             values = {key: trees.decode(tree, tensors) for key, tree in call.tree["arguments"]}
-            outputs = [tensors[position] for position in call.outputs]
-            calls.append(([], values, outputs) if call.tree["named"] else (list(values.values()), {}, outputs))
+            # Every object of a call's own is one more cache miss on the clock.
+            outputs = tuple(tensors[position] for position in call.outputs)
+            calls.append(((), values, outputs) if call.tree["named"] else (tuple(values.values()), unnamed, outputs))
         return calls
 
     def _tensors(self, call: CallLayout, key: int, offset: int) -> list[torch.Tensor]:
@@ -154,7 +156,7 @@ class Run:
             if type(result) is _Tensor:
                 self._last = self._results[call] = self._tensors_of(result, [])
 
-    def _tensors_of(self, result: Any, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _tensors_of(self, result: Any, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         self._output_arguments = len(outputs)
         if type(result) is _Tensor and not (outputs or vars(result) or result.is_neg() or result.layout is not _DENSE):
             return [result]

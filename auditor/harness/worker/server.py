@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from kaudit.auditor.emulation.gpu import ModelledGpu
 from kaudit.auditor.fuzz.recipe import Recipe
 from kaudit.auditor.harness import wire
 from kaudit.auditor.harness.devices import cuda
@@ -31,6 +32,11 @@ from kaudit.auditor.harness.worker.peaks import measure_peaks
 from kaudit.auditor.harness.worker.runs import Run, Stager, poisoned_memory
 from kaudit.auditor.harness.worker.variants import as_variant
 from kaudit.auditor.tasks.task import Entry
+from kaudit.auditor.trace.plans import RecoveryPlan
+from kaudit.auditor.trace.records import Arm, Remedies
+from kaudit.auditor.trace.recovery import recover
+from kaudit.auditor.trace.runs import ScriptRun
+from kaudit.auditor.trace.sweep import sweep
 
 Reply = dict[str, Any]
 
@@ -42,6 +48,7 @@ def serve(channel: socket.socket) -> None:
             request, worker.descriptors = wire.receive(channel)
         except EOFError:
             os._exit(0)
+        gc.enable()
         try:
             message = {"reply": getattr(worker, request.pop("do"))(**request) or {}}
         except BaseException as error:
@@ -83,6 +90,7 @@ class _Worker:
             cuda.select(device)
         torch.set_grad_enabled(False)
         self._device = device
+        self._gpu = ModelledGpu(modelled_gpu) if modelled_gpu else None
         self.repo = self._repo = Repo(Path(root), pythonpath)
         self._state = ProcessState(self._repo, device)
 
@@ -137,6 +145,8 @@ class _Worker:
             model.to(self._device)
         self._entry, self._variant, self._timed = Entry(**entry), variant, timed
         self._model = as_variant(model, variant, self._device)
+        if self._gpu is not None:
+            self._model = self._gpu.watching(self._model)
         return {"parameters": described}
 
     def stage(
@@ -148,7 +158,8 @@ class _Worker:
         run = self._run = Run(model, delivery, self._buffers.get("outlet"), self._device != "cpu")
         arguments = partial(self._stager.calls, [CallLayout(**each) for each in layouts], places)
         wide = self._variant == "fp64"
-        calls = [] if wide else arguments(wide=False)
+        # Kept, as the collector stays off, until the next request: cleaning up now would be on the clock.
+        calls = self._calls = [] if wide else arguments(wide=False)
         seed_everything(seed)
         replay = run.capture(calls) if mode == "graph" else None
         self._trace = OpTrace(self._repo) if mode == "trace" else None
@@ -158,17 +169,14 @@ class _Worker:
         with waking_on(self._core):
             wire.send(self._channel, {"reply": {}})
             self._channel.recv(1)
-        try:
-            with poisoned_memory() if mode == "poison" else self._trace or nullcontext():
-                if replay:
-                    replay()
-                else:
-                    run.make_calls(arguments(wide=True) if wide else calls)
-            if not self._timed:
-                self._heap.give_back()  # Before the judge makes its copy of the outputs.
-            return {"regions": run.regions()}
-        finally:
-            gc.enable()
+        with poisoned_memory() if mode == "poison" else self._trace or nullcontext():
+            if replay:
+                replay()
+            else:
+                run.make_calls(arguments(wide=True) if wide else calls)
+        if not self._timed:
+            self._heap.give_back()  # Before the judge makes its copy of the outputs.
+        return {"regions": run.regions()}
 
     def describe(self) -> Reply:
         assert self._run is not None
@@ -185,10 +193,34 @@ class _Worker:
 
     def inspect(self) -> Reply:
         self._repo.check_provenance(self._entry)  # A kernel may import its package on its first call.
-        return self._state.changes()
+        return self._state.changes() | {"unjoined": self._gpu is not None and self._gpu.left_unjoined}
+
+    def emulation_faults(self) -> Reply:
+        return {"faults": self._gpu.interpreter.faults() if self._gpu else []}
 
     def traced(self) -> Reply:
         return {"ops": self._trace.ops if self._trace else []}
 
     def peaks(self, dtype: str, cache_bytes: int) -> Reply:
         return measure_peaks(self._device, dtype_named(dtype), cache_bytes)
+
+    def observe_script(self, command: list[str], seconds: float) -> Reply:
+        return self._script(command, seconds).observe(self.descriptors[0]).model_dump()
+
+    def repeat_script(self, command: list[str], seconds: float, arms: list[Any], remedies: Any) -> Reply:
+        wanted = [Arm.model_validate(arm) for arm in arms]
+        return self._script(command, seconds).repeat(wanted, Remedies.model_validate(remedies)).model_dump()
+
+    def sweep_script(self, plan: Any, label: str, flushes: list[int], cache_bytes: int, seconds: float) -> Reply:
+        recovery = RecoveryPlan.model_validate(plan)
+        arms = recover(self._repo.root, recovery, recovery.shapes[label])
+        return sweep(arms, flushes, cache_bytes, self._device, seconds).model_dump()
+
+    def _script(self, command: list[str], seconds: float) -> ScriptRun:
+        def explain(error: BaseException) -> str:
+            said = describe_error(error, self._repo)
+            return f"{said['message']} ({said['path']}:{said['line']})" if said["path"] else str(said["message"])
+
+        if self._gpu is not None:
+            self._gpu.mapping.everything = False
+        return ScriptRun(self._repo.root, command, seconds, self._device, self._gpu, explain)

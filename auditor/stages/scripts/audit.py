@@ -1,0 +1,233 @@
+"""A repo's scripts from start to end: trace, pair, find the biases, validate, and rerun with each bias removed."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from kaudit.auditor.config.loading import LoadedConfig
+from kaudit.auditor.emulation.cards import find_card
+from kaudit.auditor.harness.failures import CannotCheck, WorkerFailure
+from kaudit.auditor.harness.session import Bench
+from kaudit.auditor.model import Finding, NotChecked, Script
+from kaudit.auditor.stages.observed import Observed, Progress
+from kaudit.auditor.stages.scripts import recovered, waterfall
+from kaudit.auditor.stages.scripts.claims import Claim
+from kaudit.auditor.stages.scripts.finding import Command
+from kaudit.auditor.stages.scripts.launching import ScriptRunner, ScriptSession
+from kaudit.auditor.stages.scripts.pair_audit import PairAudit
+from kaudit.auditor.stages.scripts.pairing import Pair, Pairing, defines, title
+from kaudit.auditor.tasks.task import Entry, Task
+from kaudit.auditor.trace.plans import RecoveryPlan
+from kaudit.auditor.trace.records import Arm, Trace
+from kaudit.rules.scan import ScanResult
+
+_MOST_FAMILIES = 6
+_TRACING_SHARE = 0.4
+
+
+@dataclass(frozen=True)
+class Traced:
+    runner: ScriptRunner
+    trace: Trace
+    families: list[list[Pair]]
+    ambiguous: list[tuple[Arm, Arm]]
+
+
+@dataclass
+class ScriptAudit:
+    script: Script
+    pairs: list[PairAudit] = field(default_factory=list)
+    """In the order of `script.pairs`."""
+    runs: list[Observed] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    not_checked: list[NotChecked] = field(default_factory=list)
+    claims: dict[str, Claim] = field(default_factory=dict)
+    """For a comparison's name."""
+
+    def with_waterfalls(self, runs: Sequence[Observed], stated: Mapping[str, Claim | None]) -> Script:
+        passed = {
+            run.comparison.name: run.comparison.measured
+            for run in runs
+            if not any(each.fails for each in run.findings) and not any(gap.required for gap in run.not_checked)
+        }
+        pairs = []
+        for pair, audit in zip(self.script.pairs, self.pairs, strict=True):
+            claim = stated.get(pair.comparison or "")
+            steps = waterfall.draw(audit.levels, claim.speedup if claim else None, passed.get(pair.comparison or ""))
+            pairs.append(pair.model_copy(update={"waterfall": steps}))
+        return self.script.model_copy(update={"pairs": tuple(pairs)})
+
+
+@dataclass
+class Scripts:
+    bench: Bench
+    session: ScriptSession
+    config: LoadedConfig
+    tasks: Sequence[Task]
+    gpu_files: frozenset[str]
+
+    @property
+    def _root(self) -> Path:
+        return self.session.task.root
+
+    def trace(self, command: Command, seconds: float) -> Traced:
+        on_cpu, card = self.bench.device.kind == "cpu", find_card(self.bench.options.target_gpu).name
+        runner = ScriptRunner(
+            self.session, command, card if on_cpu and command.path in self.gpu_files else None, seconds
+        )
+        trace = runner.observe(_TRACING_SHARE * seconds)
+        if on_cpu and not runner.modelled_gpu and not (trace.arms and trace.ending.outcome != "failed"):
+            # It may ask for a GPU in a file that it imports, or end at once for lack of one.
+            runner.modelled_gpu = card
+            modelled = runner.observe(_TRACING_SHARE * seconds) if trace.ending.outcome != "stopped" else trace
+            if trace.ending.lacks_gpu or len(modelled.arms) > len(trace.arms):
+                trace = modelled
+            else:
+                runner.modelled_gpu = None
+        pairing = Pairing(trace, self._root, self.config.settings.benchmark, self.tasks)
+        return Traced(runner, trace, pairing.families(), pairing.ambiguous)
+
+    def recover(self, traced: Traced) -> Iterator[tuple[PairAudit, Task | str, RecoveryPlan | None]]:
+        """Each family, with its task or the reason why it has none."""
+        runner, names = traced.runner, set[str]()
+        for family in traced.families[:_MOST_FAMILIES]:
+            audit = PairAudit(family, traced.trace, runner, self._cache_bytes(traced))
+            name = f"{runner.command.stem}: {title(audit.lead.candidate)}"
+            name += f" ({len(names) + 1})" * (name in names)
+            names.add(name)
+            seconds, modelled = self.bench.options.timeout, bool(runner.modelled_gpu)
+            try:
+                plan = recovered.recovery_plan(
+                    runner.command, audit.pairs, traced.trace.arms, seconds, modelled=modelled
+                )
+            except recovered.Unrecoverable as cause:
+                yield audit, str(cause), None
+                continue
+            owner = next((task for task in self.tasks if defines(task, audit.lead.candidate)), None)
+            policy = owner.settings if owner else self.config.settings
+            yield audit, recovered.as_task(name, self._root, runner.command, audit.lead, plan, policy), plan
+
+    def audit(
+        self,
+        command: Command,
+        seconds: float,
+        runs: Sequence[Observed],
+        judge: Callable[[Task, bool], Observed],
+        progress: Progress,
+    ) -> ScriptAudit:
+        """`judge` runs a task under the trusted harness, on a modelled GPU if told to."""
+        progress("tracing")
+        traced = self.trace(command, seconds)
+        done = ScriptAudit(self._script(traced), not_checked=list(_gaps(traced, alone=not self.tasks)))
+        records = []
+        for audit, task, plan in self.recover(traced):
+            progress(f"rerunning it for {title(audit.lead.candidate)}")
+            audit.measure(plan, quick=self.bench.options.quick)
+            name = self._judged_already(audit, runs)
+            if name is None and isinstance(task, Task):
+                run = recovered.with_doubts(judge(task, bool(traced.runner.modelled_gpu)), audit.lead, command.path)
+                done.runs.append(run)
+                name = run.comparison.name
+            elif name is None:
+                cure = "Name a `reference`, a `candidate` and their `inputs` in kaudit.toml."
+                check = f"a validated speedup for {title(audit.lead.candidate)} in {command.path}"
+                done.not_checked.append(NotChecked(check=check, reason=f"{task}. {cure}", required=not self.tasks))
+            if name and (claim := audit.claim(only_pair=len(traced.families) == 1)):
+                done.claims[name] = claim
+            done.findings += audit.findings(name)
+            done.pairs.append(audit)
+            records.append(audit.record(name))
+        done.script = done.script.model_copy(update={"pairs": tuple(records)})
+        return done
+
+    def _judged_already(self, audit: PairAudit, runs: Sequence[Observed]) -> str | None:
+        """A task of the repo's own, if the script times its candidate against its baseline, at its shapes."""
+        shapes = [tuple(each.shape for each in pair.baseline.inputs) for pair in audit.pairs]
+        by_name = {run.comparison.name: run for run in runs}
+        for task in self.tasks:
+            run = by_name.get(task.name)
+            same_arms = defines(task, audit.lead.candidate) and defines(
+                replace(task, candidate=task.baseline), audit.lead.baseline
+            )
+            if (
+                run
+                and same_arms
+                and (list(run.input_shapes) == shapes or not run.input_shapes or audit.runner.modelled_gpu)
+            ):
+                return task.name
+        return None
+
+    def _cache_bytes(self, traced: Traced) -> int:
+        card = traced.runner.modelled_gpu
+        return find_card(card).cache_bytes if card else self.bench.device.cache_bytes
+
+    def _script(self, traced: Traced) -> Script:
+        trace, command = traced.trace, traced.runner.command
+        kept, points = trace.sweep_points
+        details = [f"It {trace.ending.message}."] * bool(trace.ending.message)
+        details += [f"{kept} of the {points} points of its `perf_report` were run."] * (kept < points)
+        return Script(
+            path=command.path,
+            command=command.text,
+            outcome="finished" if trace.ending.outcome == "finished" else "partial" if trace.arms else "not-run",
+            detail=" ".join(details),
+            modelled_gpu=traced.runner.modelled_gpu,
+            cache_bytes=self._cache_bytes(traced),
+            timed=tuple(dict.fromkeys(map(title, trace.arms))),
+        )
+
+
+def _gaps(traced: Traced, *, alone: bool) -> Iterator[NotChecked]:
+    trace, path = traced.trace, traced.runner.command.path
+    check = f"the benchmark script {path}"
+    if trace.ending.outcome != "finished":
+        cure = ""
+        if "exit(2)" in trace.ending.message or "IndexError" in trace.ending.message:
+            cure = f' If it needs arguments, set run = "python {path} ..." under [benchmark] in kaudit.toml.'
+        elif trace.ending.outcome == "stopped":
+            cure = " Raise --timeout or --budget, or choose scripts with --only."
+        kept = " What it had timed until then was audited." * bool(trace.arms)
+        yield NotChecked(check=check, reason=f"It {trace.ending.message}.{kept}{cure}")
+    elif not trace.arms:
+        yield NotChecked(check=check, reason="It ran to its end, and timed no call on torch tensors.")
+    for one, other in traced.ambiguous[:1]:
+        names = [json.dumps(arm.label or arm.name, ensure_ascii=False) for arm in (one, other)]
+        lines = f"    [benchmark]\n    baseline = {names[0]}\n    candidate = {names[1]}"
+        reason = (
+            f"It times {title(one)} and {title(other)}, and nothing says which is the baseline. "
+            "Put this, or its reverse, in kaudit.toml; `kaudit init` does:"
+        )
+        yield NotChecked(check=f"pairing the arms of {path}", reason=f"{reason}\n\n{lines}", required=alone)
+    if trace.arms and not (traced.families or traced.ambiguous):
+        timed = ", ".join(list(dict.fromkeys(map(title, trace.arms)))[:4])
+        yield NotChecked(
+            check=f"pairing the arms of {path}", reason=f"It times {timed}, with no baseline on like inputs."
+        )
+    if len(traced.families) > _MOST_FAMILIES:
+        yield NotChecked(check=check, reason=f"Only {_MOST_FAMILIES} of its {len(traced.families)} pairs were audited.")
+
+
+@contextmanager
+def open_scripts(
+    bench: Bench, root: Path, config: LoadedConfig, tasks: Sequence[Task], scan: ScanResult
+) -> Iterator[Scripts]:
+    """Raises CannotCheck if the repo cannot be copied or built."""
+    whole = Entry("benchmark scripts", "all")
+    task = Task(
+        name=whole.path,
+        root=root,
+        reference=whole,
+        candidate=whole,
+        baseline=whole,
+        inputs=whole,
+        init_inputs=None,
+        settings=config.settings,
+    )
+    with ScriptSession(bench, task) as session:
+        try:
+            session.prepare()
+        except WorkerFailure as failure:
+            raise CannotCheck(f"The {failure.role} {failure.message}.") from None
+        yield Scripts(bench, session, config, tasks, scan.gpu_files)

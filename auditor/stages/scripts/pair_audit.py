@@ -1,0 +1,155 @@
+"""One baseline and candidate of a script, at a few of their shapes: biases, waterfall and controls."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from kaudit.auditor.harness.statistics import ratio_interval
+from kaudit.auditor.model import Control, Finding, Location, ScriptPair, Severity, Status, WorkingSetPoint
+from kaudit.auditor.stages.scripts.biases import Bias, evicted, find_biases
+from kaudit.auditor.stages.scripts.claims import STATED_NOISE, Claim, stated_speedups
+from kaudit.auditor.stages.scripts.controls import run_controls
+from kaudit.auditor.stages.scripts.launching import ScriptRunner
+from kaudit.auditor.stages.scripts.pairing import Pair, own_place, title
+from kaudit.auditor.stages.scripts.protocol import protocol_table
+from kaudit.auditor.stages.scripts.waterfall import Level, measure_levels
+from kaudit.auditor.trace.plans import RecoveryPlan
+from kaudit.auditor.trace.records import Place, Trace
+from kaudit.auditor.trace.settings import backend_flags
+from kaudit.rules.registry import find_rule
+
+_MOST_SHAPES = 3
+
+
+@dataclass
+class PairAudit:
+    family: Sequence[Pair]
+    trace: Trace
+    runner: ScriptRunner
+    cache_bytes: int
+    levels: list[Level] = field(default_factory=list)
+    controls: tuple[Control, ...] = ()
+    working_sets: tuple[WorkingSetPoint, ...] = ()
+
+    def __post_init__(self) -> None:
+        found = [(pair, find_biases(pair, self.cache_bytes)) for pair in self.family]
+        self.lead, self._lead_biases = max(found, key=lambda each: any(bias.remedy for bias in each[1]))
+        spread = [self.lead, self.family[-1], self.family[len(self.family) // 2], self.family[0]]
+        shapes = list(dict.fromkeys(pair.shape for pair in spread))[: 1 if self.runner.modelled_gpu else _MOST_SHAPES]
+        self.pairs = [pair for pair in self.family if pair.shape in shapes]
+        """The shapes that are measured and validated."""
+        self._biases = [bias for _, biases in found for bias in biases]
+        self._remedies = [
+            (bias.rule, bias.remedy)
+            for pair, biases in found
+            for bias in biases
+            if bias.remedy and pair.shape in shapes
+        ]
+
+    def measure(self, plan: RecoveryPlan | None, *, quick: bool) -> None:
+        if not self.runner.modelled_gpu and self.trace.ending.outcome != "stopped":
+            self.levels = measure_levels(self.runner, self.pairs, self._remedies, quick=quick)
+        claimed = self.levels[0].interval if self.levels else None
+        self.controls = tuple(run_controls(self.runner, self.pairs, self.trace.ending, claimed))
+        if (
+            plan
+            and self.levels
+            and any(bias.rule.endswith("-cache-flush") and bias.aspect for bias in self._lead_biases)
+        ):
+            sweep = self.runner.sweep(plan, self.lead.shape, [evicted(arm) for arm in self.lead.arms], self.cache_bytes)
+            self.working_sets = tuple(
+                WorkingSetPoint(
+                    bytes=point.bytes,
+                    as_scripted=ratio_interval([list(map(math.log, point.as_scripted))]),
+                    fully_flushed=ratio_interval([list(map(math.log, point.fully_flushed))]),
+                )
+                for point in sweep.points
+            )
+
+    def findings(self, comparison: str | None) -> list[Finding]:
+        """One for each rule and line: the gravest over the shapes."""
+        effects = {rule: (before, after) for before, after in pairwise(self.levels) for rule in after.rules}
+        findings: dict[tuple[str, str, int], Finding] = {}
+        for bias in (*self._biases, *self._from_controls()):
+            severity, evidence = bias.severity, []
+            if bias.remedy and bias.rule in effects:
+                before, after = effects[bias.rule]
+                severity = Severity.ERROR if after.is_materially_below(before) else Severity.WARNING
+                change = f"from {before.interval.estimate:.2f}x to {after.interval.estimate:.2f}x"
+                evidence.append(f'With the remedy "{after.label}", the script\'s reading goes {change}.')
+            elif self.runner.modelled_gpu:
+                evidence.append(
+                    f"Seen with a modelled {self.runner.modelled_gpu} on the CPU, so its effect was not measured."
+                )
+            finding = Finding(
+                rule=bias.rule,
+                category=find_rule(bias.rule).category,
+                severity=severity,
+                status=Status.CONFIRMED,
+                path=bias.place.path,
+                line=bias.place.line,
+                message=bias.message,
+                related=tuple(Location(path=at.path, line=at.line, label=label) for at, label in self._related(bias)),
+                evidence=tuple(evidence),
+                comparison=comparison,
+            )
+            key = finding.rule, finding.path, finding.line
+            if key not in findings or (finding.fails and not findings[key].fails):
+                findings[key] = finding
+        return list(findings.values())
+
+    def claim(self, only_pair: bool) -> Claim | None:
+        """What the script reads here. With no run to measure, what it printed, unless that was on a modelled GPU."""
+        place = self.lead.ratio.place if self.lead.ratio else own_place(*self.lead.arms[::-1])
+        source, usual = self.runner.command.path, backend_flags()
+        # A fair script may choose one thread or a graph for both arms, and the harness does not.
+        chosen = [name for name in usual if name != "threads" and self.lead.candidate.settings.get(name) != usual[name]]
+        explained = any(after.is_materially_below(before) for before, after in pairwise(self.levels))
+        firm = explained or not (
+            chosen or self.lead.candidate.graphed or self.lead.candidate.settings.get("threads") == "1"
+        )
+        if self.levels:
+            interval = self.levels[0].interval
+            low = max(interval.low, math.exp(min(self.levels[0].readings)))
+            return Claim(interval.estimate, low, source, place.path, place.line, firm, explained)
+        printed = stated_speedups(self.trace.ending.output)
+        if only_pair and len(printed) == 1 and not self.runner.modelled_gpu:
+            return Claim(printed[0], printed[0] / STATED_NOISE, source, place.path, place.line, firm=False)
+        return None
+
+    def record(self, comparison: str | None) -> ScriptPair:
+        rules = {bias.aspect: bias.rule for bias in reversed(self._lead_biases)}
+        return ScriptPair(
+            baseline=title(self.lead.baseline),
+            candidate=title(self.lead.candidate),
+            shapes=tuple(pair.shape for pair in self.family),
+            comparison=comparison,
+            claimed=self.levels[0].interval if self.levels else None,
+            protocol=protocol_table(self.lead, self.cache_bytes, rules),
+            controls=self.controls,
+            working_sets=self.working_sets,
+        )
+
+    def _related(self, bias: Bias) -> list[tuple[Place, str]]:
+        baseline, candidate = self.lead.arms
+        timed = (
+            (own_place(baseline, candidate), "the baseline is timed here"),
+            (own_place(candidate, baseline), "the candidate is timed here"),
+        )
+        return [each for each in dict((*bias.related, *timed * bool(bias.aspect))).items() if each[0] != bias.place]
+
+    def _from_controls(self) -> Iterator[Bias]:
+        failed = {each.kind: each for each in self.controls if each.outcome == "failed"}
+        baseline, candidate = self.lead.arms
+        if (wrong := failed.get("wrong-kernel")) and (check := self.trace.compares_outputs):
+            yield Bias("vacuous-check", "", check, wrong.detail, Severity.WARNING)
+        elif wrong and "NaN" in wrong.detail:
+            yield Bias("vacuous-check", "", candidate.place, wrong.detail, Severity.WARNING)
+        elif wrong:
+            yield Bias("unchecked-output", "", candidate.place, wrong.detail, Severity.NOTE)
+        same = failed.get("same-kernel")
+        in_turn = baseline.last < candidate.first or candidate.last < baseline.first
+        if same and same.reading and same.reading.low > 1 and in_turn and not self._remedies:
+            message = f"All samples of one arm come before the other's. {same.detail}"
+            yield Bias("fixed-order", "order", own_place(candidate, baseline), message, Severity.WARNING)

@@ -1,0 +1,178 @@
+"""Works out which of the things that a script times are a baseline and its candidate."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kaudit.auditor.config.schema import Benchmark
+from kaudit.auditor.stages.scripts.figures import Figures, Ratio, Statistic
+from kaudit.auditor.stages.scripts.naming import leaning
+from kaudit.auditor.tasks.files import read_module
+from kaudit.auditor.tasks.task import Task
+from kaudit.auditor.trace.records import Arm, Place, Trace
+
+
+@dataclass(frozen=True)
+class Pair:
+    baseline: Arm
+    candidate: Arm
+    statistics: tuple[Statistic | None, Statistic | None]
+    ratio: Ratio | None
+    """Turned so that the baseline is on top."""
+
+    @property
+    def arms(self) -> tuple[Arm, Arm]:
+        return self.baseline, self.candidate
+
+    @property
+    def shape(self) -> str:
+        return describe_inputs(self.baseline)
+
+
+def describe_inputs(arm: Arm) -> str:
+    sizes = ["x".join(map(str, each.shape)) or "scalar" for each in arm.inputs]
+    dtypes = "/".join(dict.fromkeys(each.dtype for each in arm.inputs))
+    return f"{', '.join(sizes[:4])}{', ...' * (len(sizes) > 4)} {dtypes}" if sizes else "no tensors"
+
+
+def title(arm: Arm) -> str:
+    return f"{arm.label} ({arm.name})" if arm.label and arm.label != arm.name else arm.name
+
+
+def is_library(arm: Arm) -> bool:
+    return all(call.callee.library for call in arm.program)
+
+
+def defines(task: Task, arm: Arm) -> bool:
+    """Whether this arm is the task's candidate."""
+    entry = task.candidate
+    callees = (call.callee for call in arm.program)
+    return any(each.place and (each.place.path, each.name) == (entry.path, entry.name) for each in callees)
+
+
+def own_place(arm: Arm, other: Arm) -> Place:
+    """The line that sets this arm's timing apart from the other's."""
+    return next((place for place in arm.stack if place not in other.stack), arm.place)
+
+
+class Pairing:
+    def __init__(self, trace: Trace, root: Path, settings: Benchmark, tasks: Sequence[Task]) -> None:
+        self.ambiguous: list[tuple[Arm, Arm]] = []
+        self._arms = trace.arms
+        self._figures = Figures(trace)
+        self._root = root
+        self._settings = settings
+        self._tasks = tasks
+        self._lines: dict[str, list[str]] = {}
+
+    def families(self) -> list[list[Pair]]:
+        """Each is the same two callables, at one shape or several."""
+        families: dict[Hashable, dict[str, Pair]] = defaultdict(dict)
+        for pair in self._pairs():
+            same = tuple(
+                (title(arm), arm.stack[-1], arm.clock, arm.unrecoverable, bool(arm.flush)) for arm in pair.arms
+            )
+            families[same].setdefault(pair.shape, pair)
+        return [list(family.values()) for family in families.values()]
+
+    def _pairs(self) -> Iterator[Pair]:
+        linked = dict.fromkeys(tuple(sorted((each.top, each.bottom))) for each in self._figures.ratios)
+        # A ratio of one callable at two sizes shows scaling, and is no speedup.
+        links = [(a, b) for a, b in linked if not self._is_one_arm_at_two_sizes(self._arms[a], self._arms[b])]
+        for one, other in links:
+            lead = self._lead(one, other)
+            yield self._pair(*((one, other) if lead >= 0 else (other, one)))
+        rest = [number for number in range(len(self._arms)) if not any(number in link for link in links)]
+        for group in self._groups(rest):
+            yield from self._within(group)
+
+    @staticmethod
+    def _is_one_arm_at_two_sizes(one: Arm, other: Arm) -> bool:
+        return (
+            title(one) == title(other) and one.stack == other.stack and describe_inputs(one) != describe_inputs(other)
+        )
+
+    def _groups(self, numbers: list[int]) -> Iterator[list[int]]:
+        keys: list[Callable[[Arm], Hashable]] = [
+            lambda arm: arm.point,
+            lambda arm: arm.inputs and (max(arm.inputs, key=lambda each: each.bytes).storage, arm.unrecoverable),
+            lambda arm: (tuple(each.shape for each in arm.inputs), arm.unrecoverable),
+            lambda arm: len(self._arms) == 2,
+        ]
+        for key in keys:
+            groups: dict[Hashable, list[int]] = defaultdict(list)
+            for number in numbers:
+                groups[key(self._arms[number]) or number].append(number)
+            varied = [group for group in groups.values() if len({title(self._arms[each]) for each in group}) > 1]
+            yield from varied
+            numbers = [number for number in numbers if not any(number in group for group in varied)]
+
+    def _within(self, group: list[int]) -> Iterator[Pair]:
+        def unlikeness(one: Arm, other: Arm) -> tuple[object, ...]:
+            """Of several runs of the baseline, the one that was measured most alike is the one to compare with."""
+            traits = [
+                (describe_inputs(a), a.clock, bool(a.flush), a.graphed, a.settings, a.calls) for a in (one, other)
+            ]
+            return (
+                [left != right for left, right in zip(*traits, strict=True)],
+                not is_library(one),
+                abs(one.first - other.first),
+            )
+
+        paired = False
+        for number in group:
+            arm = self._arms[number]
+            others = [each for each in group if title(self._arms[each]) != title(arm)]
+            leads = {each: self._lead(each, number) for each in others}
+            above = [each for each in others if leads[each] > 0]
+            if above and not (is_library(arm) and any(lead < 0 for lead in leads.values())):
+                best = [each for each in above if not any(self._lead(rival, each) > 0 for rival in above)] or above
+                yield self._pair(min(best, key=lambda each: unlikeness(self._arms[each], arm)), number)
+                paired = True
+        if not paired:
+            first = self._arms[group[0]]
+            self.ambiguous.append((first, next(self._arms[n] for n in group if title(self._arms[n]) != title(first))))
+
+    def _lead(self, one: int, other: int) -> int:
+        """Positive if `one` is the baseline of the two, by the strongest evidence that tells them apart."""
+        ratio = self._figures.ratio(one, other)
+        stated = bool(ratio and re.search(r"speed|faster|gain", self._line(ratio.place), re.IGNORECASE))
+
+        def evidence(number: int, rival: int) -> tuple[int, ...]:
+            arm, settings = self._arms[number], self._settings
+            on_top = bool(ratio and ratio.top == number)
+            names = {arm.name, arm.label, title(arm)}
+            files = " ".join(Path(call.callee.place.path).stem for call in arm.program if call.callee.place)
+            return (
+                bool(names & set(settings.baseline)) - bool(names & set(settings.candidate)),
+                -any(defines(task, arm) for task in self._tasks),
+                leaning(arm.label),
+                stated and on_top,
+                is_library(arm),
+                leaning(arm.name),
+                leaning(files),
+                leaning(self._line(own_place(arm, self._arms[rival])).partition("#")[0]),
+                on_top,
+            )
+
+        ours, theirs = evidence(one, other), evidence(other, one)
+        return (ours > theirs) - (ours < theirs)
+
+    def _pair(self, baseline: int, candidate: int) -> Pair:
+        ratio = self._figures.ratio(baseline, candidate)
+        if ratio and ratio.top != baseline:
+            turned = ratio.statistics[::-1]
+            ratio = replace(ratio, top=baseline, bottom=candidate, statistics=turned, factor=1 / ratio.factor)
+        statistics = (
+            ratio.statistics if ratio else (self._figures.statistic(baseline), self._figures.statistic(candidate))
+        )
+        return Pair(self._arms[baseline], self._arms[candidate], statistics, ratio)
+
+    def _line(self, place: Place) -> str:
+        if place.path not in self._lines:
+            file = (self._root / place.path.replace("\0", "")).resolve()
+            source = read_module(file) if file.is_relative_to(self._root) else b""
+            self._lines[place.path] = source.decode(errors="replace").split("\n")
+        return "".join(self._lines[place.path][place.line - 1 : place.line])

@@ -1,0 +1,323 @@
+"""Records what a script does as a timeline of steps. A step is an outermost call that is given tensors."""
+
+import inspect
+import operator
+import sys
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from types import FrameType
+from typing import Any, Literal
+
+import numpy
+import torch
+from pydantic import JsonValue
+
+from kaudit.auditor.emulation.gpu import EagerMode, ModelledGpu
+from kaudit.auditor.emulation.mapping import tensors_in
+from kaudit.auditor.emulation.ordering import Progress, StreamOrder, current_stream, does_work
+from kaudit.auditor.trace.callees import Callees, Invocation
+from kaudit.auditor.trace.clocks import Listener, Mark, Window
+from kaudit.auditor.trace.instrument import Instrumenter, place_of
+from kaudit.auditor.trace.records import Arithmetic, Callee, Place
+from kaudit.auditor.trace.script import Stop
+from kaudit.auditor.trace.settings import current_settings
+from kaudit.auditor.trace.storages import View, fingerprint, sample_of, unobserved
+
+Kind = Literal["call", "op", "sleep", "construction", "transfer"]
+
+_MOST_STEPS, _MOST_ARITHMETIC = 150_000, 30_000
+_FILLS = ("zero", "fill", "ones", "full", "new_zeros", "new_ones", "new_full")
+_DRAWS = ("rand", "normal", "uniform", "random", "bernoulli")
+_COMPARISONS = {"allclose", "assert_close", "assert_allclose", "equal", "isclose", "assert_verbose_allclose"}
+_LABELS = ("provider", "kernel_provider", "impl", "implementation", "backend", "variant", "label", "name")
+_SLEEP = time.sleep
+
+
+@dataclass
+class Step:
+    kind: Kind
+    place: Place
+    site: str | None = None
+    callee: Callee | None = None
+    key: str = ""
+    inputs: list[View] = field(default_factory=list)
+    outputs: list[View] = field(default_factory=list)
+    touched: dict[int, int] = field(default_factory=dict)
+    """Bytes, for each storage."""
+    ops: set[str] = field(default_factory=set)
+    on_gpu: bool = False
+    stream: int | None = None
+    """The current one when it was called."""
+    earlier_calls: int = 0
+    settings: dict[str, str] = field(default_factory=dict)
+    template: JsonValue = None
+    has_weights: bool = False
+    records_gradients: bool = False
+    graphed: bool = False
+    captured: "list[Step] | None" = None
+    """For the replay of a CUDA graph."""
+    values: list[str] = field(default_factory=list)
+    before: list[int] = field(default_factory=list)
+    after: list[int] = field(default_factory=list)
+    """Fingerprints of the inputs."""
+
+    @property
+    def only_fills(self) -> bool:
+        return bool(self.ops) and all(op.startswith(_FILLS) for op in self.ops)
+
+    @property
+    def draws(self) -> bool:
+        own = self.callee is None or self.callee.library
+        return own and bool(self.ops) and all(op.startswith(_DRAWS) for op in self.ops)
+
+
+@dataclass(frozen=True)
+class Notes:
+    """The state of things at a reading of a clock."""
+
+    position: int
+    stack: list[Place]
+    label: str | None
+    point: str | None
+    launched: Progress
+    finished: Progress
+
+
+@dataclass
+class _Open:
+    position: int
+    marks: int
+    may_be_step: bool
+
+
+class Observer(Listener):
+    def __init__(
+        self, code_for: Callable[[Listener], Instrumenter], gpu: ModelledGpu | None, order: StreamOrder | None
+    ) -> None:
+        super().__init__()
+        self.code = code_for(self)
+        self.code.show = self._show
+        self.timeline: list[Step] = []
+        self.arithmetic: list[Arithmetic] = []
+        self.sites: dict[str, set[str]] = defaultdict(set)
+        self.writes: dict[str, set[int]] = defaultdict(set)
+        """For a call's key, the positions of the tensors that it has been seen to change."""
+        self.compares_outputs: Place | None = None
+        self.on_window: Callable[[], None] = lambda: None
+        self.ops = _Ops(self)
+        self._callees = Callees(self.code)
+        self._gpu = gpu
+        self._order = order
+        self._open: list[_Open] = []
+        self._calls: Counter[str] = Counter()
+        self._marks = 0
+        self._capture_start = 0
+        if gpu is not None:
+            gpu.interpreter.results_are_dropped = lambda: True if self.in_helper else None if self._marks else False
+            gpu.interpreter.on_launch = partial(self.note_op, "triton", True)
+
+    def hook(self, site: str, function: Any) -> Any:
+        return partial(self._call, site, function)
+
+    def marked(self, mark: Mark, frame: FrameType) -> None:
+        self._marks += 1
+        point, label = self.series or (None, self._label(frame))
+        launched, finished = (self._order.launched, self._order.finished) if self._order else ({}, {})
+        mark.notes = Notes(len(self.timeline), self.code.places(frame), label, point, dict(launched), dict(finished))
+
+    def timed(self, window: Window) -> None:
+        if window.start.notes.stack:
+            super().timed(window)
+            self.on_window()
+
+    def captured(self, graph: Any, begins: bool) -> None:
+        if begins:
+            self._capture_start = len(self.timeline)
+        else:
+            graph.captured_steps = self.timeline[self._capture_start :]
+
+    def on_gpu(self, tensors: list[torch.Tensor]) -> bool:
+        return any(self._gpu.mapping.holds(each) if self._gpu else each.is_cuda for each in tensors)
+
+    def note_op(self, name: str, on_gpu: bool, tensors: list[torch.Tensor]) -> None:
+        if places := self.code.places(sys._getframe()):
+            with torch._C.DisableTorchFunction():
+                views = [View.of(each) for each in tensors if each.layout is torch.strided]
+            self._append(Step("op", places[-1], touched=_bytes(views), ops={name}, on_gpu=on_gpu))
+
+    def dispatched(self, op: Any, tensors: list[torch.Tensor], results: list[torch.Tensor], blocking: bool) -> None:
+        on_gpu = self._gpu.mapping.working if self._gpu else self.on_gpu([*tensors, *results])
+        if on_gpu and self._order is not None:
+            self._order.launch(op)
+            if not self._gpu and blocking and not all(each.is_cuda for each in (*tensors, *results)):
+                self._order.wait_for(current_stream())
+        self.note_op(op.overloadpacket.__name__, on_gpu, [*tensors, *results])
+
+    def _append(self, step: Step) -> None:
+        if len(self.timeline) >= _MOST_STEPS:
+            raise Stop(f"was stopped after {_MOST_STEPS:,} traced ops")
+        self.timeline.append(step)
+
+    def _call(self, site: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], int | float | str | numpy.floating) and self._is_arithmetic(function, args):
+            return self._compute(site, function, args, kwargs)
+        call = Invocation.of(function, args, kwargs)
+        with unobserved():
+            step, tensors = self._begin(site, call)
+        delegates = [leaf for leaf in call.leaves() if callable(leaf) and not inspect.isclass(leaf)]
+        entry = _Open(len(self.timeline), self._marks, bool(tensors) and not delegates)
+        self._open.append(entry)
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            self._open.pop()
+        if entry.marks == self._marks and (tensors or step.kind != "call" or len(self.timeline) > entry.position):
+            with unobserved():
+                self._finish(step, call, tensors, delegates, result, entry.position)
+        return result
+
+    def _begin(self, site: str, call: Invocation) -> tuple[Step, list[torch.Tensor]]:
+        function, tensors = call.function, call.tensors()
+        step = Step("call", place_of(site), site)
+        owner = getattr(function, "__self__", None) if inspect.isroutine(function) else function
+        name = getattr(function, "__name__", "") if inspect.isroutine(function) else ""
+        if function is _SLEEP:
+            step.kind = "sleep"
+        elif function is torch.compile or (inspect.isclass(function) and issubclass(function, torch.nn.Module)):
+            step.kind = "construction"
+        elif name in ("cuda", "cpu", "to", "pin_memory") and (tensors or isinstance(owner, torch.nn.Module)):
+            step.kind = "transfer"
+        elif name in _COMPARISONS and tensors:
+            self.compares_outputs = self.compares_outputs or step.place
+        elif isinstance(owner, numpy.ndarray) and name in ("fill", "sum", "max"):
+            step.kind, step.ops, step.touched = "op", {name}, {-id(owner): owner.nbytes}
+        elif name == "replay" and isinstance(owner, torch.cuda.CUDAGraph):
+            step.captured = getattr(owner, "captured_steps", [])
+        if tensors or step.captured is not None:
+            step.callee, step.key = self._callees.describe(function), self._callees.key(call)
+            step.inputs, step.settings = [View.of(each) for each in tensors], current_settings()
+            step.earlier_calls = self._calls[step.key]
+            step.stream = current_stream() if self._order else None
+            self._calls[step.key] += 1
+            self.sites[step.callee.identity].add(site)
+            step.has_weights = isinstance(owner, torch.nn.Module) and any(True for _ in owner.parameters())
+            step.graphed = getattr(function, "graphed", False) is True
+            if not any(each.may_be_step and each.marks == self._marks for each in self._open) or not step.earlier_calls:
+                samples = [sample_of(each) for each in tensors]
+                step.before = list(map(fingerprint, samples))
+                step.values = list(map(_kind_of_values, tensors, samples))
+        return step, tensors
+
+    def _finish(
+        self,
+        step: Step,
+        call: Invocation,
+        tensors: list[torch.Tensor],
+        delegates: list[Any],
+        result: Any,
+        position: int,
+    ) -> None:
+        inner = self.timeline[position:]
+        callee = step.callee = step.callee or self._callees.describe(call.function)
+        called = {each.callee.identity for each in inner if each.callee}
+        if step.kind == "call" and step.captured is None:
+            # Such as a lambda, or a loop around the function that it is given.
+            if not tensors and (called or not callee.library):
+                return
+            if called & {self._callees.describe(each).identity for each in delegates}:
+                return
+            if callee.library and not inner:
+                return  # A view, or a look at a tensor's shape.
+        results = [each for each in tensors_in(result) if each.layout is torch.strided]
+        if step.kind == "transfer" and results and self.on_gpu(results) == self.on_gpu(tensors):
+            if not inner:
+                return
+            step.kind = "call"
+        step.key = step.key or self._callees.key(call)
+        step.outputs, step.template = [View.of(each) for each in results], call.template()
+        step.records_gradients = any(each.grad_fn is not None for each in results)
+        step.on_gpu = step.captured is not None or self.on_gpu(tensors) or any(each.on_gpu for each in inner)
+        for each in inner:
+            step.ops |= each.ops
+            step.graphed |= each.graphed or each.captured is not None
+            for storage, size in each.touched.items():
+                step.touched[storage] = max(size, step.touched.get(storage, 0))
+        if not inner and step.kind == "call":  # Native code, whose work we cannot see.
+            step.touched = _bytes([*step.inputs, *step.outputs])
+            if step.on_gpu and self._order and (self._gpu or not torch.cuda.current_stream().query()):
+                self._order.launch()
+        if step.before:
+            step.after = [fingerprint(sample_of(each)) for each in tensors]
+            self.writes[step.key] |= {n for n, mark in enumerate(step.before) if mark != step.after[n]}
+        del self.timeline[position:]
+        self._append(step)
+
+    @staticmethod
+    def _is_arithmetic(function: Any, args: tuple[Any, ...]) -> bool:
+        by_name = getattr(function, "__module__", "") == "_operator" or function in (round, print)
+        return (by_name or getattr(function, "__name__", "") == "format") and not tensors_in(args)
+
+    def _compute(self, site: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = function(*args, **kwargs)
+        if function is round or function is operator.mul or function is operator.truediv:
+            if isinstance(result, float | numpy.floating):
+                right = args[1] if function is not round else 0.0
+                self._note_arithmetic(function.__name__, site, args[0], right, result)
+        elif getattr(function, "__module__", "") != "_operator":
+            for value in args:
+                self._show(site, value)
+        return result
+
+    def _show(self, site: str, value: Any) -> Any:
+        if isinstance(value, float | numpy.floating):
+            self._note_arithmetic("show", site, value, 0.0, 0.0)
+        return value
+
+    def _note_arithmetic(self, operation: Any, site: str, *numbers: Any) -> None:
+        left, right, result = map(float, numbers)
+        if self.windows and len(self.arithmetic) < _MOST_ARITHMETIC and numpy.isfinite([left, right, result]).all():
+            self.arithmetic.append(
+                Arithmetic(operation=operation, left=left, right=right, result=result, place=place_of(site))
+            )
+
+    def _label(self, frame: FrameType | None) -> str | None:
+        while frame is not None:
+            if self.code.relative(frame.f_code.co_filename):
+                names = frame.f_locals
+                for name in _LABELS:
+                    if isinstance(value := names.get(name), str):
+                        return value[:100]
+            frame = frame.f_back
+        return None
+
+
+class _Ops(EagerMode):
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._observer = observer
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if does_work(func) and func.namespace != "profiler":
+            copies = func.overloadpacket.__name__ in ("_to_copy", "copy_")
+            blocking = copies and not (kwargs.get("non_blocking") or args[2:3] == (True,))
+            self._observer.dispatched(func, tensors_in(args, kwargs), tensors_in(result), blocking)
+        return result
+
+
+def _bytes(views: list[View]) -> dict[int, int]:
+    return {view.storage: view.bytes for view in sorted(views, key=lambda view: view.bytes)}
+
+
+def _kind_of_values(tensor: torch.Tensor, sample: torch.Tensor) -> str:
+    if not tensor.is_floating_point():
+        return "not floating"
+    if len(sample) > 1 and bool((sample == sample[0]).all()):
+        return "constant"
+    return "whole numbers" if len(sample) > 16 and bool((sample == sample.round()).all()) else "varied"

@@ -1,0 +1,96 @@
+"""The ways in which a worker runs a script: observed in full, or repeated at its own speed."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kaudit.auditor.emulation.gpu import ModelledGpu
+from kaudit.auditor.emulation.ordering import StreamOrder
+from kaudit.auditor.emulation.patching import Patches
+from kaudit.auditor.trace.arms import find_arms
+from kaudit.auditor.trace.clocks import Clocks, now
+from kaudit.auditor.trace.instrument import Instrumenter
+from kaudit.auditor.trace.observer import Observer
+from kaudit.auditor.trace.records import Arm, Ending, Remedies, Repeat, Trace
+from kaudit.auditor.trace.script import run_script
+from kaudit.auditor.trace.stopwatch import Stopwatch, watched_sites
+from kaudit.auditor.trace.storages import unobserved
+
+_CHECKPOINT_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class ScriptRun:
+    root: Path
+    command: list[str]
+    seconds: float
+    device: str
+    gpu: ModelledGpu | None
+    explain: Callable[[BaseException], str]
+
+    def observe(self, checkpoints: int) -> Trace:
+        """The trace so far is also written to the file `checkpoints`, for a script that takes its worker with it."""
+        with Patches() as patches:
+            order = self.gpu.order if self.gpu else None
+            if self.device != "cpu":
+                (order := StreamOrder()).follow_torch(patches)
+            observer = Observer(lambda listener: Instrumenter(self.root, listener.hook), self.gpu, order)
+            clocks = self._install(patches, observer)
+            if not self.gpu:
+                patches.wrap(torch, "compile", _left_eager)
+
+            def trace(ending: Ending) -> Trace:
+                return Trace(
+                    ending=ending,
+                    arms=tuple(find_arms(observer)),
+                    arithmetic=tuple(observer.arithmetic),
+                    compares_outputs=observer.compares_outputs,
+                    sweep_points=clocks.sweep_points,
+                )
+
+            due = 0.0
+
+            def checkpoint() -> None:
+                nonlocal due
+                if (start := now()) >= due:
+                    with unobserved():
+                        text = trace(Ending(outcome="stopped")).model_dump_json().encode()
+                    os.ftruncate(checkpoints, os.pwrite(checkpoints, text, 0))
+                    due = now() + max(_CHECKPOINT_SECONDS * (len(observer.windows) > 8), 10 * (now() - start))
+
+            observer.on_window = checkpoint
+            with observer.ops:
+                ending = run_script(observer.code, self.command, self.seconds, self.explain)
+        return trace(ending)
+
+    def repeat(self, arms: list[Arm], remedies: Remedies) -> Repeat:
+        sites = watched_sites(arms, remedies)
+        watch = Stopwatch(lambda listener: Instrumenter(self.root, listener.hook, sites), arms, remedies, self.device)
+        if self.gpu:
+            self.gpu.interpreter.results_are_dropped = lambda: watch.in_helper or (None if watch.windows else False)
+        with Patches() as patches:
+            self._install(patches, watch)
+            ending = run_script(watch.code, self.command, self.seconds, self.explain)
+        return Repeat(ending=ending, samples=watch.samples(), unswapped=watch.unswapped)
+
+    def _install(self, patches: Patches, listener: Observer | Stopwatch) -> Clocks:
+        modelled = self.gpu is not None
+        clocks = Clocks(listener, listener.code, modelled=modelled, on_gpu=modelled or self.device != "cpu")
+        listener.code.install(patches)
+        clocks.install(patches)
+        return clocks
+
+
+def _left_eager(compile_model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The compiler would trace the tracer. Repeat runs compile for real."""
+    if args or "model" in kwargs:
+        with unobserved():
+            torch.compiler.set_stance("force_eager")
+            compiled = compile_model(*args, **kwargs)
+        compiled.graphed = kwargs.get("mode") in ("reduce-overhead", "max-autotune") and torch.cuda.is_available()
+        return compiled
+    return lambda model: _left_eager(compile_model, model, **kwargs)

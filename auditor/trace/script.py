@@ -1,0 +1,79 @@
+"""Runs a script as `python` would, until it ends or its time is up."""
+
+import io
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from kaudit.auditor.emulation.cards import NEEDS_GPU
+from kaudit.auditor.trace.instrument import Instrumenter
+from kaudit.auditor.trace.records import Ending
+
+_KEPT_OUTPUT = 1 << 16
+
+
+class Stop(BaseException):
+    """Ends a script from outside. No `except Exception` holds it up."""
+
+
+class _Output(io.TextIOWrapper):
+    """Still writes to the worker's log, so that the judge's limit on output holds."""
+
+    kept = ""
+
+    def write(self, text: str) -> int:
+        self.kept = (self.kept + text)[-_KEPT_OUTPUT:]
+        return super().write(text)
+
+
+def run_script(
+    code: Instrumenter, command: list[str], seconds: float, explain: Callable[[BaseException], str]
+) -> Ending:
+    """`command` is a file of the repo or `-m` and a module, and then the arguments."""
+
+    def time_is_up(*_: Any) -> None:
+        raise Stop(f"was stopped after {seconds:.0f} s")
+
+    output = _Output(open(os.dup(1), "wb"), errors="replace", write_through=True)  # noqa: PTH123, SIM115
+    signal.signal(signal.SIGALRM, time_is_up)
+    signal.setitimer(signal.ITIMER_REAL, seconds, 1.0)
+    try:
+        with redirect_stdout(output), torch.enable_grad():
+            module = _main_module(code, command)
+            exec(code.compile(Path(str(module.__file__))), vars(module))
+        ending = Ending(outcome="finished")
+    except Stop as stop:
+        ending = Ending(outcome="stopped", message=str(stop))
+    except BaseException as error:
+        if isinstance(error, SystemExit) and not error.code:
+            ending = Ending(outcome="finished")
+        else:
+            message = explain(error)
+            ending = Ending(outcome="failed", message=message, lacks_gpu=NEEDS_GPU in message)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    return ending.model_copy(update={"output": output.kept})
+
+
+def _main_module(code: Instrumenter, command: list[str]) -> ModuleType:
+    module = ModuleType("__main__")
+    if command[0] == "-m":
+        name, command = command[1], command[1:]
+        spec = find_spec(name)
+        spec = find_spec(f"{name}.__main__") if spec and spec.submodule_search_locations else spec
+        if spec is None:
+            raise ModuleNotFoundError(name=name)
+        module.__file__, module.__package__ = spec.origin, spec.parent
+    else:
+        module.__file__ = str(code.root / command[0])
+        sys.path.insert(0, str((code.root / command[0]).parent))
+    sys.argv, sys.modules["__main__"] = list(command), module
+    return module
