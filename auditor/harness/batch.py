@@ -8,7 +8,15 @@ from typing import Self
 
 import torch
 
-from kaudit.auditor.harness.layout import ALIGNMENT, CallLayout, TensorLayout, aligned, describe, dtype_named
+from kaudit.auditor.harness.layout import (
+    ALIGNMENT,
+    CallLayout,
+    TensorLayout,
+    aligned,
+    describe,
+    dtype_named,
+    holds_plain_floats,
+)
 from kaudit.auditor.harness.recycling import scratch_bytes
 
 
@@ -54,7 +62,7 @@ class Batch:
 
     def float_positions(self) -> list[int]:
         tensors = self.tensors()
-        return [position for position in self.free_positions() if tensors[position].is_floating_point()]
+        return [position for position in self.free_positions() if holds_plain_floats(tensors[position])]
 
     def free_floats(self) -> list[torch.Tensor]:
         tensors = self.tensors()

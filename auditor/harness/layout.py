@@ -32,6 +32,11 @@ def dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
+def holds_plain_floats(tensor: torch.Tensor) -> bool:
+    """Not packed pairs or bare exponents, which torch can store but hardly compute with."""
+    return tensor.is_floating_point() and not dtype_name(tensor.dtype).startswith(("float4", "float8_e8m0"))
+
+
 class Message(BaseModel):
     """Something that a worker said, validated."""
 

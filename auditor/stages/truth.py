@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -256,10 +256,12 @@ class Truth:
             if tensor.is_floating_point() and tensor.itemsize > 1:
                 tensor.copy_(1 - 3 * tensor.nan_to_num())
             else:
-                bits_of(tensor).bitwise_xor_(1)
-            with suppress(WorkerFailure):
+                bits_of(tensor).fill_(0 if bits_of(tensor).any() else 1)
+            try:
                 if same_bits(self.answer(other), self.expected):
                     found.add(self.declared.layout.names[position])
+            except WorkerFailure:
+                self.close()  # An error can leave a CUDA context unusable.
         return frozenset(found)
 
     def _vetted_checker(self, entry: Entry) -> OwnChecker | None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from kaudit.auditor import embedded
 from kaudit.auditor.errors import UsageError
 
 _LARGEST = 256 << 20
@@ -18,7 +19,7 @@ Bound = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 class Document(BaseModel):
     """The part of a file that kaudit needs. Other keys are the format's own business."""
 
-    model_config = ConfigDict(frozen=True, extra="ignore", coerce_numbers_to_str=True)
+    model_config = ConfigDict(frozen=True, extra="ignore", defer_build=True, coerce_numbers_to_str=True)
 
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
@@ -41,7 +42,8 @@ def read_text(path: Path, limit: int = _LARGEST) -> str:
 def mentions(path: Path, *words: str) -> bool:
     """A look at a file that may belong to something else, so nothing about it is an error."""
     try:
-        data = path.read_bytes() if path.is_file() and path.stat().st_size <= _LARGEST else b""
+        limit = embedded.LARGEST_DOCUMENT if path.suffix == ".json" else _LARGEST
+        data = path.read_bytes() if path.is_file() and path.stat().st_size <= limit else b""
     except OSError:
         return False
     text = data.decode(json.detect_encoding(data), "replace")

@@ -141,7 +141,7 @@ def _owned_by(arguments: list[int | str], owners: list[int | str], tree: Any) ->
 def _is_discrete(tensor: torch.Tensor) -> bool:
     if tensor.is_complex():
         return False
-    if not tensor.is_floating_point():
+    if not layout.holds_plain_floats(tensor):
         return True
     head = tensor.reshape(-1)[:4096].double()
     return bool((head == head.round()).all()) and bool((tensor.double() == tensor.double().round()).all())
