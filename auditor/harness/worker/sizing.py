@@ -2,9 +2,11 @@
 
 import json
 import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
@@ -13,7 +15,7 @@ from kaudit.auditor.harness.worker.loading import Repo, call_with_shape, configu
 from kaudit.auditor.tasks.task import Entry
 
 _META = torch.device("meta")
-_RANDOM_FACTORIES = {"rand", "randn"}
+_RANDOM_FACTORIES = {"rand": None, "randn": None, "randint": torch.int64}
 _RESHAPING_IN_PLACE = torch.Tag.inplace_view
 _NOTICEABLE_SECONDS = 0.01
 MOST_COUNTED_OPS = 50_000
@@ -32,9 +34,7 @@ class _Weightless(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        from torch.utils.flop_counter import flop_registry
-
-        self._formulas = flop_registry
+        self.formulas: Mapping[Any, Callable[..., Any]] = {}
         self._known: dict[object, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
         self.restart()
 
@@ -60,17 +60,25 @@ class _Weightless(TorchDispatchMode):
         touched = _bytes((args, kwargs, result))
         self.moved += touched
         self.largest = max(self.largest, touched)
-        if formula := self._formulas.get(func.overloadpacket):
+        if formula := self.formulas.get(func.overloadpacket):
             self.flops += int(formula(*args, **kwargs, out_val=result))
         return result
 
     def _result(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name in _RANDOM_FACTORIES:
-            return torch.empty(args[0], dtype=kwargs.get("dtype"), device=_META)
+            return torch.empty(args[-1], dtype=kwargs.get("dtype") or _RANDOM_FACTORIES[name], device=_META)
         if name.endswith("_") and not name.endswith("__") and _RESHAPING_IN_PLACE not in func.tags:
             return args[0]
-        # Most meta kernels are slow Python, and a recurrent net runs the same few thousands of times.
+        # Most meta kernels are slow Python, whose first use takes a second. A generator seldom needs them.
         leaves, nesting = tree_flatten((args, kwargs))
+        if name in ("_to_copy", "triu", "tril"):
+            return torch.empty(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype, device=_META)
+        if torch.Tag.pointwise in func.tags and not func._schema.is_mutable and len(func._schema.returns) == 1:
+            shape = numpy.broadcast_shapes(*(each.shape for each in leaves if _is_tensor(each)))
+            with suppress(NotImplementedError):
+                small_args, small_kwargs = tree_unflatten(map(_one_element, leaves), nesting)
+                return torch.empty(shape, dtype=func(*small_args, **small_kwargs).dtype, device=_META)
+        # A recurrent net runs the same few ops thousands of times.
         key = func, *((each.shape, each.stride(), each.dtype) if _is_tensor(each) else repr(each) for each in leaves)
         if known := self._known.get(key):
             return torch.empty_strided(known[0], known[1], dtype=known[2], device=_META)
@@ -83,6 +91,10 @@ class _Weightless(TorchDispatchMode):
 
 def _is_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor)
+
+
+def _one_element(value: Any) -> Any:
+    return torch.ones([1] * value.dim(), dtype=value.dtype, device="cpu") if _is_tensor(value) else value
 
 
 def _bytes(tree: Any) -> int:
@@ -108,6 +120,10 @@ class Sizer:
     def _count(self, shape: dict[str, Any], *, call: bool) -> list[float]:
         """The fields of `stages.scaling.Work`, in order."""
         mode, result = self._mode, None
+        if call:
+            from torch.utils.flop_counter import flop_registry
+
+            mode.formulas = flop_registry
         mode.restart()
         with mode:
             model, args, kwargs = self._build(shape, "cpu")
