@@ -1,4 +1,4 @@
-"""Runs in the candidate's worker, from a copy beside the base's files. It imports only what a worker has loaded."""
+"""Runs in the candidate's worker, and takes it from the base's files into the change."""
 
 import os
 import subprocess

@@ -5,7 +5,6 @@ shadows. The change lies in a subfolder, which only the candidate's worker enter
 """
 
 import json
-import shutil
 from collections.abc import Collection
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -17,7 +16,6 @@ from kaudit.auditor.tasks.files import repo_files
 from kaudit.auditor.tasks.task import Task
 
 CHANGE_FOLDER = "kaudit-change"
-_LOADER = "kaudit_candidate_loader"
 
 
 def copy_change(root: Path, skip: Collection[Path], base: Path) -> None:
@@ -25,8 +23,6 @@ def copy_change(root: Path, skip: Collection[Path], base: Path) -> None:
     from kaudit.auditor.harness.workspace import copy_files
 
     copy_files(root, list(repo_files(root, skip)), base / CHANGE_FOLDER)
-    # A worker may not be able to read kaudit's own files, as in an editable install.
-    shutil.copyfile(candidate_loader.__file__, base / f"{_LOADER}.py")
 
 
 def transplanted(task: Task, own: Task, base: Path) -> Task:
@@ -38,7 +34,7 @@ def transplanted(task: Task, own: Task, base: Path) -> Task:
         "pythonpath": settings.pythonpath,
         "build": settings.build,
     }
-    candidate = replace(entry, module=_LOADER, recipe=json.dumps(recipe), wrapper=None)
+    candidate = replace(entry, module=candidate_loader.__name__, recipe=json.dumps(recipe), wrapper=None)
     placed = {f"{CHANGE_FOLDER}/{path}": f"{CHANGE_FOLDER}/{source}" for path, source in own.placed.items()}
     # The harness would look for forbidden calls in the base's kernel. `with_forbidden_calls` reads the change's.
     return replace(task, root=base, candidate=candidate, placed={**task.placed, **placed}, forbidden=())

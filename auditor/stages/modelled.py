@@ -36,11 +36,9 @@ class ModelledLedger(Ledger):
             rule: each.model_copy(update={"evidence": (*each.evidence, f"Seen with a modelled {card} on the CPU.")})
             for rule, each in self.findings.items()
         }
-        right = (
-            f"Its outputs were right in {ran:,} calls on fresh inputs. "
-            if ran and not (self.failed or self.faults)
-            else ""
-        )
+        right = ""
+        if (ran or self.accuracy) and not (self.failed or self.faults):
+            right = f"Its outputs were right in {f'{ran:,} calls on fresh inputs' if ran else 'its first calls'}. "
         reason = (
             f"There is no GPU, so its CUDA code ran on the CPU, with a modelled {card}. {right}Run on an NVIDIA GPU."
         )

@@ -122,7 +122,8 @@ class Pairing:
             )
 
         paired = False
-        for number in group:
+        contenders = [each for each in group if leaning(title(self._arms[each])) <= 0]
+        for number in contenders or group:
             arm = self._arms[number]
             others = [each for each in group if title(self._arms[each]) != title(arm)]
             leads = {each: self._lead(each, number) for each in others}
