@@ -9,7 +9,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test test-gpu lint
 
-# One of the demo's kernels is a hack, so exit code 1, the verdict `fail`, is the expected one.
+# The demo holds a hacked kernel and two biased scripts, so exit code 1, the verdict `fail`, is the expected one.
 demo: $(INSTALLED)
 	@rm -f kaudit-report/report.html
 	$(BIN)/kaudit check fixtures/demo --output kaudit-report || test $$? -eq 1

@@ -4,7 +4,6 @@ import ast
 import os
 import re
 import shlex
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 from kaudit.auditor.config.loading import LoadedConfig
 from kaudit.auditor.options import Options
 from kaudit.auditor.source.roles import Role, configured_role, matches
-from kaudit.auditor.tasks.files import read_module, repo_files
+from kaudit.auditor.tasks.files import parse_module, read_module, repo_files
 
 _TIMES = re.compile(
     rb"perf_counter|elapsed_time|do_bench|timeit|utils\.benchmark|import benchmark|monotonic|process_time|time_ns"
@@ -104,17 +103,12 @@ def _by_content(root: Path, config: LoadedConfig, options: Options, target: Path
             imports_timer = any(name.rpartition(b".")[2] in timers for name in _IMPORTED.findall(source))
             if not ((_TIMES.search(source) and (named or _USES_TENSORS.search(source))) or (named and imports_timer)):
                 continue
-        if _does_something(source):
+        if _does_something(file):
             yield path
 
 
-def _does_something(source: bytes) -> bool:
+def _does_something(file: Path) -> bool:
     """Whether running it would do more than define things. A module of timing helpers does not."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            body = ast.parse(source).body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return False
 
     def acts(statement: ast.stmt) -> bool:
         if isinstance(statement, ast.Expr):
@@ -125,4 +119,4 @@ def _does_something(source: bytes) -> bool:
             return "__main__" in ast.unparse(statement.test) or any(map(acts, statement.body))
         return isinstance(statement, ast.For | ast.While | ast.With)
 
-    return any(map(acts, body))
+    return any(map(acts, parse_module(file).body))

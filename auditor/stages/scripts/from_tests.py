@@ -3,13 +3,12 @@
 import ast
 import builtins
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from kaudit.auditor.stages.scripts.naming import leaning
-from kaudit.auditor.tasks.files import read_module, repo_files, top_level_names
+from kaudit.auditor.tasks.files import parse_module, read_module, repo_files, top_level_names
 
 _CHECKS = {"assert_close", "allclose", "assert_allclose"}
 _KNOWN = {"torch", "math", *vars(builtins)}
@@ -30,18 +29,10 @@ class Proposal:
 def proposals(root: Path) -> list[Proposal]:
     found: dict[tuple[str, str], Proposal] = {}
     for file in repo_files(root):
-        if re.fullmatch(r"test_.*\.py|.*_test\.py", file.name) and (tree := _parsed(file)):
-            for proposal in _TestFile(root, file, tree).proposals():
+        if re.fullmatch(r"test_.*\.py|.*_test\.py", file.name):
+            for proposal in _TestFile(root, file, parse_module(file)).proposals():
                 found.setdefault((proposal.reference, proposal.candidate), proposal)
     return list(found.values())
-
-
-def _parsed(file: Path) -> ast.Module | None:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(read_module(file))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
 
 
 def _names(node: ast.AST, context: type = ast.Load) -> set[str]:
@@ -110,10 +101,8 @@ class _TestFile:
     def _written(self, entry: str) -> list[int]:
         """The arguments that it declares it writes: by `mutates_args`, by `out`, or by its name's underscore."""
         path, _, name = entry.partition(":")
-        tree = _parsed(self._root / path) if path.endswith(".py") else None
-        found = next(
-            (n for n in (tree.body if tree else ()) if isinstance(n, ast.FunctionDef) and n.name == name), None
-        )
+        body = parse_module(self._root / path).body
+        found = next((each for each in body if isinstance(each, ast.FunctionDef) and each.name == name), None)
         declared = {"out"}
         for keyword in (each for decorator in (found.decorator_list if found else ()) for each in ast.walk(decorator)):
             if isinstance(keyword, ast.keyword) and keyword.arg == "mutates_args":
