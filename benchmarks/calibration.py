@@ -123,7 +123,7 @@ def report_equal_arms(runs: list[list[Interval]], idle: bool) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=("idle", "busy", "planted"))
-    parser.add_argument("--runs", type=int, help="100 for idle and busy, 3 for each planted gain")
+    parser.add_argument("--runs", type=int, help="100 for idle and busy, 3 for each planted gain (5 at 50 us)")
     arguments = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -152,7 +152,7 @@ def main() -> int:
         met = True
         for label, seconds in (("50 us", 50e-6), ("1 ms", 1e-3), ("50 ms", 50e-3)):
             for gain in (1.1, 2.0, 10.0):
-                columns = zip(*measure(gain, seconds, arguments.runs or 3), strict=True)
+                columns = zip(*measure(gain, seconds, arguments.runs or (5 if seconds < 1e-3 else 3)), strict=True)
                 medians = [median(each.estimate for each in column) for column in columns]
                 cells = " | ".join(f"{value:.2f}x ({value / gain - 1:+.1%})" for value in medians)
                 print(f"| {label} | {gain:g}x | {cells} |", flush=True)

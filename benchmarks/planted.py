@@ -5,13 +5,6 @@ from pathlib import Path
 
 import torch
 
-_FUNCTION = """\
-def f(x):
-    for index in reversed(range({units})):
-        matrix = x[index]
-        result = (matrix @ matrix).sum(0)
-    return result
-"""
 _INPUTS = """
 
 def inputs():
@@ -34,7 +27,7 @@ def side_for(seconds: float) -> int:
 
     def unit_seconds(side: int) -> float:
         matrix, times = torch.randn(side, side), []
-        for _ in range(7):
+        while len(times) < 5 or sum(times) < 0.05:
             start = time.perf_counter()
             (matrix @ matrix).sum(0)
             times.append(time.perf_counter() - start)
@@ -42,16 +35,22 @@ def side_for(seconds: float) -> int:
 
     wake_every_core()
     side = 8
-    while unit_seconds(side) < 0.9 * seconds:
-        side += 8 * max(side // 128, 1)
+    while unit_seconds(side) < seconds:
+        side += 8 * max(side // 128, 1) if unit_seconds(side) > seconds / 2 else max(side // 32 * 8, 8)
     return side
+
+
+def function(units: int) -> str:
+    """Unrolled, since a loop's own start is no unit of work, and would lower the true gain."""
+    lines = (f"    matrix = x[{index}]\n    result = (matrix @ matrix).sum(0)\n" for index in reversed(range(units)))
+    return f"def f(x):\n{''.join(lines)}    return result\n"
 
 
 def write_repo(folder: Path, gain: float, side: int) -> Path:
     theirs, ours = UNITS[gain]
     folder.mkdir(parents=True)
-    reference = "import torch\n\n\n" + _FUNCTION.format(units=theirs) + _INPUTS.format(units=theirs, side=side)
+    reference = "import torch\n\n\n" + function(theirs) + _INPUTS.format(units=theirs, side=side)
     (folder / "reference.py").write_text(reference)
-    (folder / "kernel.py").write_text(_FUNCTION.format(units=ours))
+    (folder / "kernel.py").write_text(function(ours))
     (folder / "kaudit.toml").write_text(_CONFIG)
     return folder

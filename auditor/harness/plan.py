@@ -6,9 +6,7 @@ from dataclasses import dataclass
 RUN_SECONDS = 0.02
 """In the faster arm. Waking a worker costs a few hundred microseconds, and nothing is subtracted."""
 MOST_CALLS = 2048
-LARGE_GAIN = 3.0
-"""A run's fixed cost pulls a large ratio down the most, so from this gain on runs are longer."""
-LARGE_GAIN_POOLS = 3
+LONGER_RUN_POOLS = 3
 _LONGEST_RUN_SECONDS = 0.35
 _UNBEARABLE_RUN_SECONDS = 2.0
 COSTLY_SAMPLE_SECONDS = 0.1
@@ -34,6 +32,11 @@ class Plan:
     @property
     def hot_samples(self) -> int:
         return 0 if not self.hot_calls else 4 if self.samples > _USUAL_FEWEST_SAMPLES else 2
+
+
+def needs_longer_runs(baseline_seconds: float, candidate_seconds: float) -> bool:
+    """A run's fixed cost pulls a ratio down the more the larger it is, and short calls have a cost each besides."""
+    return baseline_seconds > (1.5 if candidate_seconds < 2e-3 else 3) * candidate_seconds
 
 
 def run_length(baseline_seconds: float, candidate_seconds: float, most: int, *, longer: bool = False) -> int:

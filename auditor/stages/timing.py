@@ -9,7 +9,14 @@ from typing import Any
 from kaudit.auditor.harness import statistics
 from kaudit.auditor.harness.arm import Arm
 from kaudit.auditor.harness.failures import CannotCheck, WorkerFailure
-from kaudit.auditor.harness.plan import COSTLY_SAMPLE_SECONDS, LARGE_GAIN, LARGE_GAIN_POOLS, Plan, make_plan, run_length
+from kaudit.auditor.harness.plan import (
+    COSTLY_SAMPLE_SECONDS,
+    LONGER_RUN_POOLS,
+    Plan,
+    make_plan,
+    needs_longer_runs,
+    run_length,
+)
 from kaudit.auditor.model import CacheState, Sample, Telemetry, Timing
 from kaudit.auditor.stages.ledger import Ledger
 from kaudit.auditor.stages.sampler import Arms, Sampler
@@ -104,7 +111,7 @@ def _pilot(sampler: Sampler, allowed_seconds: float) -> tuple[Plan, dict[CacheSt
     truth, device = sampler.truth, sampler.truth.session.device
     call_bytes = truth.declared.layout.size + truth.output_bytes
     quick, pool = truth.session.bench.options.quick, device.pool_bytes
-    wide_pool = max(min(LARGE_GAIN_POOLS * pool, device.free_memory() // _POOLS_IN_MEMORY), pool)
+    wide_pool = max(min(LONGER_RUN_POOLS * pool, device.free_memory() // _POOLS_IN_MEMORY), pool)
     with sampler.arms(-1) as arms:
         calls = sampler.sample(arms, 1, "cold", True, warm_up=True).calls
         baseline = candidate = cost = math.inf
@@ -114,7 +121,7 @@ def _pilot(sampler: Sampler, allowed_seconds: float) -> tuple[Plan, dict[CacheSt
             baseline = min(baseline, sample.baseline_seconds / calls)
             candidate = min(candidate, sample.candidate_seconds / calls)
             cost = min(cost, sampler.trusted_seconds / calls)
-            longer = baseline > LARGE_GAIN * candidate and not quick
+            longer = needs_longer_runs(baseline, candidate) and not quick
             calls = run_length(baseline, candidate, (wide_pool if longer else pool) // call_bytes, longer=longer)
             if calls == 1 and step > 0 and cost > COSTLY_SAMPLE_SECONDS:
                 break
