@@ -1,6 +1,6 @@
 """How often the interval is wrong, and how well planted gains are recovered, beside two usual ways to time.
 
-python benchmarks/calibration.py idle|busy|planted [--runs N]
+python benchmarks/calibration.py idle|busy|planted [--runs N] [--log FILE]
 
 Set OMP_NUM_THREADS=1 for a kernel that leaves a core to the busy process.
 
@@ -8,6 +8,7 @@ Each run is the timing stage of a default audit, with all its checks. Exits with
 """
 
 import argparse
+import json
 import math
 import multiprocessing
 import os
@@ -124,7 +125,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=("idle", "busy", "planted"))
     parser.add_argument("--runs", type=int, help="100 for idle and busy, 3 for each planted gain (5 at 50 us)")
+    parser.add_argument("--log", type=Path, default=Path(os.devnull), help="keeps each run, and resumes from them")
     arguments = parser.parse_args()
+    logged = list(map(json.loads, arguments.log.read_text().splitlines())) if arguments.log.exists() else []
     with (
         tempfile.TemporaryDirectory() as scratch,
         # The judge keeps its own process to one thread, so the usual methods get another.
@@ -133,15 +136,19 @@ def main() -> int:
     ):
 
         def measure(gain: float, seconds: float, count: int, *, busy: bool = False) -> list[list[Interval]]:
+            case = f"{arguments.experiment} {gain} {seconds}"
+            runs = [[Interval(**each) for each in line["run"]] for line in logged if line["case"] == case]
+            if len(runs) >= count:
+                return runs
             side = elsewhere.submit(planted.side_for, seconds / planted.UNITS[gain][1]).result()
             repo = planted.write_repo(Path(scratch, f"{gain}-{seconds}"), gain, side)
-            runs = []
-            with busy_process() if busy else nullcontext():
-                for _ in range(count):
+            with busy_process() if busy else nullcontext(), arguments.log.open("a") as log:
+                while len(runs) < count:
                     if not busy:
                         wait_until_idle(runner)
                     runs.append([by_kaudit(runner, repo), *elsewhere.submit(by_usual_methods, repo).result()])
                     print(*(f"{i.estimate:.3f} [{i.low:.3f}, {i.high:.3f}]" for i in runs[-1]), file=sys.stderr)
+                    print(json.dumps({"case": case, "run": [i.model_dump() for i in runs[-1]]}), file=log, flush=True)
             return runs
 
         print(f"{runner.bench.device.name}; threads: {os.environ.get('OMP_NUM_THREADS', 'all')}")
