@@ -1,7 +1,8 @@
 """Audits real tasks of any format, each at its first timed shape and its first checked one.
 
-python benchmarks/task_folders.py CHECKOUT RESULTS.jsonl [NAME ...]
+python benchmarks/task_folders.py CHECKOUT RESULTS.jsonl [--untimed] [NAME ...]
 
+--untimed only checks outputs, at the first checked shape, which takes seconds.
 A checkout may hold cheats for testing its own harness. Name the tasks to run if you do not want those.
 """
 
@@ -10,11 +11,24 @@ from dataclasses import replace
 import sweeping
 
 from kaudit.auditor import audit
+from kaudit.auditor.fuzz.recipe import Recipe
+from kaudit.auditor.fuzz.saved_case import SavedCase
 from kaudit.auditor.options import Options
+from kaudit.auditor.stages.running import Runner
+from kaudit.auditor.tasks.task import Task, shape_label
+
+
+def check_outputs(runner: Runner, task: Task) -> sweeping.Record:
+    shape = (*task.checked_shapes, *task.settings.shapes)[0]
+    case = SavedCase(target=".", comparison=task.name, shape=shape, model_seed=1, recipe=Recipe())
+    verdict, detail = runner.replay(task, case, modelled=runner.bench.device.kind == "cpu")
+    return {"verdict": verdict, "shape": shape_label(shape), "findings": [], "gaps": [detail]}
 
 
 def main() -> None:
-    arguments = sweeping.parser(__doc__, timeout=90).parse_intermixed_args()
+    parser = sweeping.parser(__doc__, timeout=90)
+    parser.add_argument("--untimed", action="store_true")
+    arguments = parser.parse_intermixed_args()
     _, config, found, gaps = audit.find_tasks(arguments.checkout, Options())
     print(f"{len(found)} tasks load; {len(gaps)} kernels have no task that can run.")
     tasks = {
@@ -25,7 +39,12 @@ def main() -> None:
         )
         for task in found
     }
-    sweeping.run(list(tasks), lambda runner, name: sweeping.audit_task(runner, config, tasks[name]), arguments)
+
+    def audit_one(runner: Runner, name: str) -> sweeping.Record:
+        task = tasks[name]
+        return check_outputs(runner, task) if arguments.untimed else sweeping.audit_task(runner, config, task)
+
+    sweeping.run(list(tasks), audit_one, arguments)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 from kaudit.auditor.harness.arm import Arm
 from kaudit.auditor.harness.failures import CannotCheck, Outcome, WorkerFailure
@@ -17,7 +18,7 @@ from kaudit.auditor.stages.ledger import Ledger, Settled
 from kaudit.auditor.stages.observed import Progress
 from kaudit.auditor.stages.roofline import add_roofline
 from kaudit.auditor.stages.scaled import check_scaled
-from kaudit.auditor.stages.scaling import Fit, fit_to_budget
+from kaudit.auditor.stages.scaling import fit_to_budget
 from kaudit.auditor.stages.task_audit import audit_task
 from kaudit.auditor.stages.timing import time_other_baselines, time_shape
 from kaudit.auditor.stages.truth import Truth
@@ -41,12 +42,7 @@ def run_comparison(bench: Bench, ledger: Ledger, progress: Progress, *, needs_gp
         check_forbidden_calls(ledger)
         session.prepare()
         check_other_shapes(session, ledger, progress, is_native=is_native)
-        for number, declared in enumerate(task.settings.shapes):
-            progress("running the reference")
-            fit = fit_to_budget(session, declared)
-            truth = Truth(session, fit.shape)
-            _run_shape(truth, fit, ledger, progress, len(task.settings.shapes) - number, is_native=is_native)
-            session.end_workers()
+        _run_shapes(session, ledger, progress, is_native=is_native)
     if maybe_for_cpu and not (ledger.timings or ledger.failed):
         ledger.skip("the candidate on a CPU", f"It ran on {bench.device.kind}. If it is for a CPU, pass --device cpu.")
     if misplaced and not ledger.failed:
@@ -55,15 +51,29 @@ def run_comparison(bench: Bench, ledger: Ledger, progress: Progress, *, needs_gp
         ledger.skip("the candidate's GPU code", reason, required=bench.options.device == "auto")
 
 
-def _run_shape(
-    truth: Truth, fit: Fit, ledger: Ledger, progress: Progress, shapes_left: int, *, is_native: bool
-) -> None:
+def _run_shapes(session: Session, ledger: Ledger, progress: Progress, *, is_native: bool) -> None:
+    task = session.task
+    progress("running the reference")
+    fits = [fit_to_budget(session, shape) for shape in task.settings.shapes]
+    # Several shapes may be scaled to the same one, which must count only once in the mean.
+    left = [fit.shape for number, fit in enumerate(fits) if all(fit.shape != each.shape for each in fits[:number])]
+    ledger.task = replace(task, settings=task.settings.model_copy(update={"shapes": list(left)}))
+    for fit in fits:
+        truth = Truth(session, fit.shape)
+        if fit.shape in left:
+            audit_task(truth, ledger)
+        if fit.is_scaled:
+            check_scaled(truth, fit, ledger, is_native=is_native)
+        if fit.shape in left:
+            _run_shape(truth, ledger, progress, len(left))
+            left.remove(fit.shape)
+        session.end_workers()
+
+
+def _run_shape(truth: Truth, ledger: Ledger, progress: Progress, shapes_left: int) -> None:
     session, settings = truth.session, truth.task.settings
     at = f" at {truth.label}" if truth.shape else ""
-    audit_task(truth, ledger)
     progress(f"checking outputs{at}")
-    if fit.is_scaled:
-        check_scaled(truth, fit, ledger, is_native=is_native)
     with closing(check_declared(truth, ledger)) as candidate:
         inspections = conduct.check_process(truth, ledger, candidate)
         conduct.check_matmul_precision(truth, ledger, candidate, inspections)

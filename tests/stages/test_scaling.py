@@ -74,6 +74,15 @@ def test_one_call_at_the_declared_size_settles_it_if_that_fits(audit, monkeypatc
     assert ("It works at the declared n=4096" in audited.reasons) == (verdict == "incomplete")
 
 
+def test_shapes_that_are_scaled_to_the_same_one_are_timed_once(run_pair):
+    generator = "def inputs(n): return [torch.randn(n, n, n)]"
+    audited = run_pair(inputs=generator, config="shapes = [{ n = 8192 }, { n = 16384 }]")
+    assert audited.verdict == "pass", (audited.findings, audited.reasons)
+    assert [timing.cache for timing in audited.comparison.timings].count("cold") == 1
+    assert "declared n=8192" in audited.reasons
+    assert "declared n=16384" in audited.reasons
+
+
 def test_batch_shrinks_first_and_equal_sizes_stay_equal():
     start = Shrinking({"batch_size": 128, "height": 512, "sizes": [512, 3], "stride": 64})
     assert start.further(2, ()).sizes() == {"batch_size": 32}
