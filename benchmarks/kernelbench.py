@@ -16,15 +16,14 @@ from kaudit.auditor import audit
 from kaudit.auditor.stages.running import Runner
 
 _COMPILED = {1: range(3, 101, 8), 2: range(2, 101, 8), 3: (1, 4, 43, 46)}
-_FEWER_COMPILES = """
-fuzz.skip = ["sizes", "strides"]
-env = { TORCHINDUCTOR_VEC_ISA_OK = 1, TORCHINDUCTOR_COMPILE_THREADS = 1 }
-"""
+_FEWER_COMPILES = 'fuzz.skip = ["sizes", "strides"]'
 """Each new layout would be compiled afresh, and could give no more than a warning."""
 _WRAPPER = """
 import torch._inductor.config
 
 torch._inductor.config.cpp_cache_precompile_headers = False
+torch._inductor.config.cpp.vec_isa_ok = True
+torch._inductor.config.compile_threads = 1
 
 
 class ModelNew(Model):
