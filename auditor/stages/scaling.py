@@ -116,7 +116,8 @@ class _Search:
             return unscaled
         if (work := self._count(start, "count")) is None:
             self._question, work = "weigh", inputs
-        if work.memory <= self._memory and self._limit / 30 < self._cost(work) < 3 * self._limit:
+        is_close = self._limit / 30 < self._cost(work) or is_small
+        if work.memory <= self._memory and is_close and self._cost(work) < 3 * self._limit:
             self._calibrate(start, work)
         if work.memory <= self._memory and self._cost(work) <= self._limit:
             return unscaled
