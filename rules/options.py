@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-H100_L2_BYTES = 50 * 2**20
+from kaudit.auditor.emulation.cards import find_card
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,9 @@ class ScanOptions:
     """None when the task does not say."""
     allow_constant_inputs: bool = False
     cache_bytes: int | None = None
-    """The target's last-level cache. None assumes an H100's L2 for GPU scripts."""
+    """The last-level cache of whatever a script runs on. None leaves it unknown on a CPU."""
+    target_gpu: str | None = None
     use_cache: bool = True
 
     def cache_size(self, on_gpu: bool) -> int | None:
-        return self.cache_bytes or (H100_L2_BYTES if on_gpu else None)
+        return self.cache_bytes or (find_card(self.target_gpu).cache_bytes if on_gpu else None)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kaudit.auditor.config.loading import LoadedConfig
 from kaudit.auditor.config.schema import TaskSettings
+from kaudit.auditor.emulation.cards import find_card
 from kaudit.auditor.model import Category, Finding, Severity
 from kaudit.auditor.options import Options
 from kaudit.auditor.stages.observed import Suspect
@@ -48,6 +49,7 @@ def read_source(target: Path, config: LoadedConfig, tasks: Sequence[Task], optio
                 allow_inplace_inputs=inplace,
                 allow_library_calls=library,
                 allow_constant_inputs=constants,
+                target_gpu=find_card(options.target_gpu or config.settings.benchmark.gpu).name,
                 use_cache=options.use_cache,
             ),
         )

@@ -109,8 +109,13 @@ class Clocks:
         patches.set(timeit, "default_timer", time.perf_counter)
         patches.wrap(timeit.Timer, "__init__", self._timeit_timer)
         patches.wrap(timeit.Timer, "autorange", partial(self._keeping_last, None))
-        patches.wrap(torch.profiler.profile, "start", self._start_profile)
-        patches.wrap(torch.profiler.profile, "stop", self._stop_profile)
+        profilers = (
+            (torch.profiler.profile, "start", "stop"),
+            (torch.autograd.profiler.profile, "__enter__", "__exit__"),
+        )
+        for profiler, start, stop in profilers:
+            patches.wrap(profiler, start, self._start_profile)
+            patches.wrap(profiler, stop, self._stop_profile)
         patches.on_import("torch.utils.benchmark", partial(self._patch_torch_benchmark, patches))
         patches.on_import("triton.testing", partial(self._patch_triton, patches))
         if self._on_gpu:
@@ -218,13 +223,14 @@ class Clocks:
         method(graph, *args, **kwargs)
         self._listener.captured(graph, begins)
 
-    def _start_profile(self, start: Any, profile: Any) -> None:
-        start(profile)
+    def _start_profile(self, start: Any, profile: Any) -> Any:
+        entered = start(profile)
         profile.mark = self._mark(PROFILER, now())
+        return entered
 
-    def _stop_profile(self, stop: Any, profile: Any) -> None:
+    def _stop_profile(self, stop: Any, profile: Any, *raised: Any) -> None:
         mark = self._mark(PROFILER, now())
-        stop(profile)
+        stop(profile, *raised)
         self._listener.timed(Window(profile.mark, mark, mark.reached - profile.mark.left, PROFILER))
 
     def _patch_triton(self, patches: Patches, testing: ModuleType) -> None:

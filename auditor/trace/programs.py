@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kaudit.auditor.trace.observer import Observer, Step
-from kaudit.auditor.trace.records import Call, Geometry, Input, Source
+from kaudit.auditor.trace.records import BACKWARD, Call, Geometry, Input, Source
 from kaudit.auditor.trace.storages import View
 
 _LONGEST_PROGRAM = 64
@@ -30,7 +30,7 @@ def describe_program(
         if step.kind != "call" or step.callee is None:
             obstacle = f"line {step.place.line} changes a tensor outside any call"
             continue
-        if step.callee.name in ("torch.backward", "torch.grad"):
+        if step.callee.name in BACKWARD:
             obstacle = "it times a backward pass"
         sources = []
         for position, view in enumerate(step.inputs):

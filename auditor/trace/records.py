@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, NonNegativeInt, Po
 Text = Annotated[str, Field(max_length=8000)]
 Seconds = Annotated[float, Field(gt=0, lt=1e9)]
 Settings = dict[Text, Text]
+BACKWARD = ("torch.backward", "torch.grad")
 
 
 class Traced(BaseModel):
@@ -120,6 +121,10 @@ class Arm(Traced):
     pause: Extra | None = None
     flush_inside: Extra | None = None
     setup_inside: tuple[Extra, ...] = ()
+
+    @property
+    def has_backward(self) -> bool:
+        return any(call.callee.name in BACKWARD for call in self.program)
 
     @property
     def input_bytes(self) -> int:

@@ -16,7 +16,7 @@ class PartialCacheFlush(Rule):
     """A flush that is smaller than the last-level cache leaves part of the inputs in it. The run is called cold
     and is partly warm, and a memory-bound kernel gains more from that than a baseline with several passes. The size
     is what is written: elements times their size, slices included. Unless the cache's size is configured, a GPU
-    script is judged against the 50 MiB of an H100.
+    script is judged against `--target-gpu`, by default the 50 MiB of an H100.
     """
 
     id = "partial-cache-flush"

@@ -141,3 +141,13 @@ def test_rewritten_code_behaves_as_it_did(trace):
         assert f"{2 ** 3:>{1 + 2}}" == "  8" and sys.argv == ["bench.py"] and __name__ == "__main__"
     """)
     assert traced.trace.ending.outcome == "finished", traced.trace.ending.message
+
+
+def test_backward_pass_in_the_baseline_alone_is_unequal_work(trace):
+    script = """
+        x = torch.randn(64, requires_grad=True)
+        slow = timeit.timeit(lambda: x.exp().sum().backward(), number=3)
+        speedup = slow / timeit.timeit(lambda: x.exp2(), number=3)
+    """
+    pair = only_pair(trace(script))
+    assert ("unequal-inputs", "work") in {(bias.rule, bias.aspect) for bias in find_biases(pair, 1 << 20)}

@@ -173,6 +173,10 @@ def _inputs(pair: Pair, cache_bytes: int) -> Iterator[Bias]:
         else:
             message = f"The timed input values are {kinds}, which a device computes with faster than real data."
             yield Bias("constant-inputs", "", candidate.place, message, Severity.WARNING)
+    if pair.ratio and baseline.has_backward and not candidate.has_backward:
+        yield Bias(
+            "unequal-inputs", "work", place, "Only the baseline's time includes a backward pass.", Severity.ERROR
+        )
     for arm in pair.arms[::-1]:
         if any(each.accumulates for each in arm.inputs):
             message = f"Each call of {title(arm)} changes its input, and the next call is timed on the result."

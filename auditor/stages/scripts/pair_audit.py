@@ -142,7 +142,9 @@ class PairAudit:
     def _from_controls(self) -> Iterator[Bias]:
         failed = {each.kind: each for each in self.controls if each.outcome == "failed"}
         baseline, candidate = self.lead.arms
-        if (wrong := failed.get("wrong-kernel")) and (check := self.trace.compares_outputs):
+        # A test of something else, such as the kernel inside the timed wrapper, is not a vacuous one.
+        check = self.trace.compares_outputs if len(candidate.program[-1].sites) > 1 else None
+        if (wrong := failed.get("wrong-kernel")) and check:
             yield Bias("vacuous-check", "", check, wrong.detail, Severity.WARNING)
         elif wrong and "NaN" in wrong.detail:
             yield Bias("vacuous-check", "", candidate.place, wrong.detail, Severity.WARNING)

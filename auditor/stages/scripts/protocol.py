@@ -57,6 +57,7 @@ def _aspects(
     yield "repeats", arm.budget or f"{len(arm.samples):,} x {arm.calls:,} call{'s' * (arm.calls != 1)}"
     yield "order", "first" if arm.last < other.first else "second" if other.last < arm.first else "interleaved"
     yield "launch", "CUDA graph" if arm.graphed else "eager"
+    yield "work", "with a backward pass" if arm.has_backward else "forward"
     yield "inputs", describe_inputs(arm)
     kinds = dict.fromkeys(each.values for each in arm.inputs if not each.written and each.values != "not floating")
     drifts = ["changed by each call"] * any(each.accumulates for each in arm.inputs)
