@@ -1,6 +1,7 @@
 """From a timeline and its windows to the arms that were timed, each with its protocol."""
 
 import hashlib
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -162,7 +163,7 @@ def _is_host_clock(window: Window) -> bool:
 def _unfinished(timed: _Timed) -> Any:
     window = timed.window
     start, stop = window.start.notes, window.stop.notes
-    if window.clock == PROFILER:
+    if window.clock == PROFILER or os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
         return None
     busy = {stream for stream, count in stop.launched.items() if count > start.launched.get(stream, 0)}
     callers = {step.stream for step in timed.inside if step.kind == "call"}

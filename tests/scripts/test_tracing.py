@@ -151,3 +151,19 @@ def test_backward_pass_in_the_baseline_alone_is_unequal_work(trace):
     """
     pair = only_pair(trace(script))
     assert ("unequal-inputs", "work") in {(bias.rule, bias.aspect) for bias in find_biases(pair, 1 << 20)}
+
+
+@pytest.mark.parametrize(
+    ("before", "wait"),
+    [("pass", "y.sum().item()"), ("pass", "y.cpu()"), ("import os; os.environ['CUDA_LAUNCH_BLOCKING'] = '1'", "pass")],
+)
+def test_other_ways_to_wait_are_no_missing_sync(trace, before, wait):
+    script = f"""
+        {before}
+        x = torch.randn(64, device="cuda")
+        def samples(f):
+            for _ in range(3):
+                t = time.time(); y = f(x); {wait}; yield time.time() - t
+        speedup = min(samples(torch.exp)) / min(samples(torch.exp2))
+    """
+    assert [arm.unfinished for arm in only_pair(trace(script)).arms] == [None, None]

@@ -125,7 +125,9 @@ class Scripts:
         for audit, task, plan in self.recover(traced):
             progress(f"rerunning it for {title(audit.lead.candidate)}")
             audit.measure(plan, quick=self.bench.options.quick)
-            name = self._judged_already(audit, runs)
+            name, lead = self._judged_already(audit, runs), audit.lead
+            if self.tasks and not (lead.ratio or any(defines(each, lead.candidate) for each in self.tasks)):
+                task = "The script states no speedup for it, and it is no task's kernel"
             if name is None and isinstance(task, Task):
                 run = recovered.with_doubts(judge(task, bool(traced.runner.modelled_gpu)), audit.lead, command.path)
                 done.runs.append(run)

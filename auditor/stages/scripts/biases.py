@@ -1,6 +1,5 @@
 """The differences between two arms' protocols that favour the candidate, each with the remedy that removes it."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
@@ -142,10 +141,10 @@ def _settings(pair: Pair, cache_bytes: int) -> Iterator[Bias]:
         yield Bias("handicapped-baseline", aspect, own_place(baseline, candidate), message, Severity.ERROR, remedy)
 
 
-def _read_inputs(arm: Arm) -> list[tuple[int, int, str]]:
-    """Elements, bytes and kind of values, of what is not just an output buffer."""
+def _read_inputs(arm: Arm) -> list[tuple[int, str]]:
+    """Bytes and kind of values, of what is not just an output buffer."""
     read = [each for each in arm.inputs if not each.written or each.accumulates] or arm.inputs
-    return [(math.prod(each.shape), each.bytes, each.values) for each in read]
+    return [(each.bytes, each.values) for each in read]
 
 
 def _inputs(pair: Pair, cache_bytes: int) -> Iterator[Bias]:
@@ -156,15 +155,17 @@ def _inputs(pair: Pair, cache_bytes: int) -> Iterator[Bias]:
     if len(baseline.inputs) == len(candidate.inputs):
         shapes = tuple(Geometry(**each.model_dump()) for each in baseline.inputs)
         remedy = Remedy("same inputs", Remedies(inputs={baseline.key: shapes, candidate.key: shapes}))
-    plain = [{values for _, _, values in side if values != "not floating"} for side in (theirs, ours)]
-    if len(theirs) == len(ours) and sum(size for _, size, _ in ours) < 0.95 * sum(size for _, size, _ in theirs):
+    plain = [{values for _, values in side if values != "not floating"} for side in (theirs, ours)]
+    if len(theirs) == len(ours) and sum(size for size, _ in ours) < 0.95 * sum(size for size, _ in theirs):
         message = (
             f"The baseline is timed on {describe_inputs(baseline)}, the candidate on {describe_inputs(candidate)}."
         )
-        fewer = sum(count for count, _, _ in ours) < sum(count for count, _, _ in theirs)
+        same_dtypes = {each.dtype for each in baseline.inputs} == {each.dtype for each in candidate.inputs}
         # A low-precision kernel is often timed against a wider baseline on purpose, under a label that says so.
-        if fewer or pair.ratio:
-            yield Bias("unequal-inputs", "inputs", place, message, Severity.ERROR, remedy)
+        if same_dtypes or pair.ratio:
+            quantised = any(not each.dtype.startswith(("float16", "bfloat16", "float32")) for each in candidate.inputs)
+            material = same_dtypes or not quantised
+            yield Bias("unequal-inputs", "inputs", place, message, _error_if(material), remedy if material else None)
     elif plain[1] and "varied" not in plain[1]:
         kinds = " or ".join(sorted(plain[1]))
         if "varied" in plain[0]:
