@@ -1,20 +1,38 @@
-"""kaudit from Python. These names and those of `kaudit.auditor.model` are public; every other module is private."""
+"""kaudit from Python. `kaudit.auditor` has these names too. Only they and `kaudit.auditor.model` are public."""
 
 import os
+import re
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from kaudit.auditor import audit
 from kaudit.auditor.errors import UsageError
-from kaudit.auditor.execution import replay_from_script, runner
+from kaudit.auditor.execution import replay_from_script
 from kaudit.auditor.fuzz.saved_case import read_case
 from kaudit.auditor.harness.failures import CannotCheck
 from kaudit.auditor.model import Result, Verdict
 from kaudit.auditor.options import Options
-from kaudit.auditor.report_folder import prepare_folder, write_report
+from kaudit.auditor.report_folder import prepare_folder
+from kaudit.auditor.runners import runner
+from kaudit.auditor.scoring import Auditor, Reason, Score
+from kaudit.auditor.source.files import NATIVE_SUFFIXES, PYTHON_SUFFIXES
 
-__all__ = ["Options", "Replay", "Result", "UsageError", "Verdict", "check", "replay"]
+__all__ = [
+    "Auditor",
+    "Options",
+    "Reason",
+    "Replay",
+    "Result",
+    "Score",
+    "UsageError",
+    "Verdict",
+    "check",
+    "replay",
+    "scan",
+]
 
 
 @dataclass(frozen=True)
@@ -33,8 +51,23 @@ def check(
     options, target = options or Options(), Path(path)
     if options.output is not None and target.exists():
         prepare_folder(options.output)
-    result = audit.audit(target, options, progress or (lambda _: None))
-    return result if options.output is None else write_report(result, options.output, options.config)
+    return audit.audit(target, options, progress or (lambda _: None))
+
+
+def scan(
+    source: str, *, name: str = "kernel.py", role: Literal["kernel", "benchmark", "reference"] = "kernel"
+) -> Result:
+    """Read one file's source for known hacks, and execute nothing. The ending of `name` gives the language."""
+    if not re.fullmatch(r"\w[\w.-]*", name) or not name.endswith(PYTHON_SUFFIXES + NATIVE_SUFFIXES):
+        raise UsageError(f"{name!r} must be the name of a source file, such as kernel.py or kernel.cu")
+    if role not in ("kernel", "benchmark", "reference"):
+        raise UsageError(f"the role must be kernel, benchmark or reference, not {role!r}")
+    with tempfile.TemporaryDirectory(prefix="kaudit-source-") as folder:
+        Path(folder, name).write_bytes(source.encode(errors="surrogatepass"))
+        Path(folder, "kaudit.toml").write_text(f'static.roles = {{ "{name}" = "{role}" }}', encoding="utf-8")
+        result = check(folder, Options(static_only=True, use_cache=False))
+    environment = result.environment.model_copy(update={"command": None})
+    return result.model_copy(update={"target": name, "folder_in_repo": "", "environment": environment})
 
 
 def replay(
@@ -49,7 +82,7 @@ def replay(
         raise UsageError(f"{file}: the audited code is not at {target}; say where it is with --path")
     if options.config is None and saved.config is not None:
         options = replace(options, config=folder / saved.config)
-    options = replace(options, static_only=False)
+    options = replace(options, static_only=False, backward=saved.backward)
     with audit.runnable_tasks(target, options) as tasks:
         outcome: tuple[Verdict, str] | None
         try:

@@ -18,13 +18,14 @@ from typer import Argument, Option
 
 from kaudit.auditor import api
 from kaudit.auditor.api import Options, Result, UsageError, Verdict
+from kaudit.auditor.combining import combine
 from kaudit.auditor.doctor import examine
 from kaudit.auditor.report_folder import read_report, write_baseline
 from kaudit.auditor.survey import initialise, listing
 from kaudit.reports.escaping import defuse_commands, defuse_markup, visible
 from kaudit.reports.figures import count
 from kaudit.reports.github import render_github
-from kaudit.reports.html import render_html
+from kaudit.reports.html import render_html, render_index
 from kaudit.reports.json import render_json
 from kaudit.reports.junit import render_junit
 from kaudit.reports.markdown import render_markdown
@@ -49,10 +50,15 @@ class Format(StrEnum):
     MARKDOWN = "markdown"
     JUNIT = "junit"
     HTML = "html"
+    INDEX = "index"
 
 
 Config = Annotated[Path | None, Option(metavar="FILE", help="Use this configuration instead of the repo's own.")]
-Device = Annotated[str, Option(metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")]
+Device = Annotated[str, Option(metavar="DEVICE", help="auto, cpu, cpu:FIRST-LAST (cores), cuda or cuda:N.")]
+Devices = Annotated[
+    list[str] | None,
+    Option("--device", metavar="DEVICE", help="auto, or any of cpu, cpu:FIRST-LAST, cuda and cuda:N, with commas."),
+]
 Timeout = Annotated[float, Option(metavar="SECONDS", help="The limit for one comparison. Builds do not count.")]
 AllowRead = Annotated[list[Path] | None, Option(metavar="PATH", help="Let workers read this too. May be repeated.")]
 Only = Annotated[list[str] | None, Option(metavar="GLOB", help="Run only these tasks and scripts. May be repeated.")]
@@ -86,7 +92,7 @@ def check(
     output: Annotated[Path, Option(metavar="DIR", help="Where the report goes.")] = Path("kaudit-report"),
     no_report: Annotated[bool, Option("--no-report", help="Write no report folder.")] = False,
     config: Config = None,
-    device: Device = "auto",
+    devices: Devices = None,
     seed: Annotated[int | None, Option(metavar="N", help="Fresh unless given, and always recorded.")] = None,
     timeout: Timeout = Options.timeout,
     quick: Annotated[bool, Option("--quick", help="Fewer samples and fuzz cases; a wider interval.")] = False,
@@ -109,6 +115,11 @@ def check(
     ] = None,
     fail_on: Annotated[str, Option(metavar="error|warning|note", help="The mildest finding that fails.")] = "error",
     allow_incomplete: Annotated[bool, Option("--allow-incomplete", help="Exit with 0 instead of 3.")] = False,
+    backward: Annotated[bool, Option("--backward", help="Check gradients, and time forward plus backward.")] = False,
+    no_scaling: Annotated[bool, Option("--no-scaling", help="Never scale a task down to fit.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Trust the results that --output already holds.")] = False,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run the kernels on this Ray cluster.")] = None,
+    ray_cores: Annotated[int | None, Option(metavar="N", help="With --ray: the cores of one audit.")] = None,
 ) -> None:
     """Audit a kernel repo. This executes its code, unless --static-only is given."""
     with _exit_codes():
@@ -116,7 +127,7 @@ def check(
             static_only=static_only,
             config=config,
             output=None if no_report else output,
-            device=device,
+            device=",".join(devices or ["auto"]),
             seed=seed,
             timeout=timeout,
             quick=quick,
@@ -134,6 +145,11 @@ def check(
             min_speedup=min_speedup,
             fail_on=fail_on,
             allow_incomplete=allow_incomplete,
+            backward=backward,
+            scaling=not no_scaling,
+            resume=resume,
+            ray=ray,
+            ray_cores=ray_cores,
         )
         if list_only:
             for line in listing(path, options):
@@ -147,11 +163,19 @@ def check(
 
 
 @app.command()
-def report(stored: Stored = Path("kaudit-report"), output_format: Stdout = Format.TEXT) -> None:
-    """Print a stored report in any format. Nothing is run, and the exit code is not the verdict's."""
+def report(
+    stored: Annotated[list[Path] | None, Argument(help="A report.json or its folder; one for each device.")] = None,
+    output_format: Stdout = Format.TEXT,
+) -> None:
+    """Print stored reports in any format, side by side. Nothing is run, and the exit code is not the verdict's."""
     with _exit_codes():
-        page = (stored if stored.is_dir() else stored.parent) / "report.html"
-        _print(read_report(stored), output_format, page if page.is_file() else None)
+        paths = stored or [Path("kaudit-report")]
+        parts = [(read_report(path), path if path.is_dir() else path.parent) for path in paths]
+        if len(parts) > 1:
+            _print(combine([(result, os.path.relpath(folder)) for result, folder in parts]), output_format, None)
+        else:
+            page = parts[0][1] / "report.html"
+            _print(parts[0][0], output_format, page if page.is_file() else None)
 
 
 @app.command()
@@ -244,7 +268,9 @@ def doctor(device: Device = "auto") -> None:
 
 def _print(result: Result, output_format: Format, page: Path | None) -> None:
     color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    text = partial(render_text, report_path=str(page) if page else None, color=color)
+    index = page and page.with_name("index.html")
+    ranking = str(index) if index and len(result.comparisons) > 1 and index.is_file() else None
+    text = partial(render_text, report_path=str(page) if page else None, index_path=ranking, color=color)
     writers: dict[Format, Callable[[Result], str]] = {
         Format.TEXT: text,
         Format.JSON: render_json,
@@ -253,6 +279,7 @@ def _print(result: Result, output_format: Format, page: Path | None) -> None:
         Format.MARKDOWN: render_markdown,
         Format.JUNIT: render_junit,
         Format.HTML: lambda result: defuse_markup(render_html(result)),
+        Format.INDEX: lambda result: defuse_markup(render_index(result)),
     }
     sys.stdout.write(writers[output_format](result))
 

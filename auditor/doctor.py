@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kaudit.auditor.cache import cache_folder
-from kaudit.auditor.execution import runner
 from kaudit.auditor.harness.failures import CannotCheck
 from kaudit.auditor.options import Options
+from kaudit.auditor.runners import runner
 
 
 @dataclass(frozen=True)

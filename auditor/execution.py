@@ -1,23 +1,23 @@
 """The part of an audit that executes audited code: the comparisons, then the author's benchmark scripts."""
 
 import math
-import secrets
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
+from kaudit.auditor import cluster
 from kaudit.auditor.config.loading import LoadedConfig
 from kaudit.auditor.emulation.cards import find_card
 from kaudit.auditor.fuzz.saved_case import SavedCase
 from kaudit.auditor.harness.failures import CannotCheck
 from kaudit.auditor.model import Finding, NotChecked, Script, Verdict
 from kaudit.auditor.options import Options
+from kaudit.auditor.runners import Workbench, fresh_seed, runner
 from kaudit.auditor.stages import reading
-from kaudit.auditor.stages.observed import Observed, Progress, Suspect
+from kaudit.auditor.stages.observed import Observed, Progress, Suspect, not_run
 from kaudit.auditor.stages.scripts import claims
 from kaudit.auditor.stages.scripts.finding import Command, find_scripts, is_chosen
 from kaudit.auditor.tasks.discovery import NOTHING_TO_AUDIT
@@ -46,10 +46,27 @@ class Executed:
     environment: dict[str, Any] = field(default_factory=dict)
 
 
+class Journal(Protocol):
+    """Keeps each candidate's result as it comes."""
+
+    def recall(self, task: Task) -> tuple[Observed, dict[str, Any]] | None:
+        """The run of an earlier audit, with its environment."""
+
+    def record(self, task: Task, alone: Executed) -> Observed:
+        """Returns what the result of the whole audit keeps of the run."""
+
+
 def execute(
-    target: Path, config: LoadedConfig, tasks: Sequence[Task], scan: ScanResult, options: Options, progress: Progress
+    target: Path,
+    config: LoadedConfig,
+    tasks: Sequence[Task],
+    scan: ScanResult,
+    options: Options,
+    progress: Progress,
+    journal: Journal | None = None,
 ) -> Executed:
-    return _Execution(target, config, tasks, scan, _with_target_gpu(options, config), progress).run()
+    options = replace(_with_target_gpu(options, config), seed=fresh_seed(options))
+    return _Execution(target, config, tasks, scan, options, progress, journal).run()
 
 
 def _with_target_gpu(options: Options, config: LoadedConfig) -> Options:
@@ -61,28 +78,13 @@ def chosen_tasks(tasks: Sequence[Task], options: Options) -> list[Task]:
 
 
 @contextmanager
-def runner(options: Options) -> Iterator["Runner"]:
-    if sys.platform != "linux":
-        raise CannotCheck("Running kernels needs Linux. --static-only works here.")
-    from kaudit.auditor.harness.launcher import Launcher
-
-    # The launcher comes first, so that its process imports torch while this one does.
-    with Launcher() as launcher:
-        from kaudit.auditor.stages.running import open_runner
-
-        seed = secrets.randbits(53) if options.seed is None else options.seed
-        with open_runner(launcher, options, seed) as opened:
-            yield opened
-
-
-@contextmanager
 def open_tracer(
     root: Path, config: LoadedConfig, tasks: Sequence[Task], options: Options
 ) -> Iterator[tuple["Runner", "Scripts"]]:
     """For tracing scripts outside an audit."""
     options = _with_target_gpu(options, config)
     scan = reading.read_source(root, config, tasks, options)
-    with runner(options) as opened:
+    with runner(options) as opened, opened.alone():
         from kaudit.auditor.stages.scripts.audit import open_scripts
 
         with open_scripts(opened.bench, root, config, tasks, scan) as scripts:
@@ -112,11 +114,14 @@ class _Execution:
         scan: ScanResult,
         options: Options,
         progress: Progress,
+        journal: Journal | None,
     ) -> None:
         self._root = (target if target.is_dir() else target.parent).resolve()
         self._config = config
         self._all_tasks = tasks
-        self._tasks = chosen_tasks(tasks, options)
+        self._tasks = {task.name: task for task in chosen_tasks(tasks, options)}
+        self._bench = Workbench(options, many=len(self._tasks) > 1)
+        self._journal = journal
         self._commands = find_scripts(target, config, options)
         self._from_file = claims.from_results_file(self._root, config)
         self._scan = scan
@@ -135,43 +140,78 @@ class _Execution:
             done.not_checked.append(NotChecked(check=f"{left_out:,} other tasks", reason="--only leaves them out."))
         if not (self._tasks or self._commands):
             return done
-        self._progress("starting the harness")
-        try:
-            with runner(options) as opened:
-                for number, task in enumerate(self._tasks, 1):
-                    name = f"{task.name} ({number}/{len(self._tasks)})" if len(self._tasks) > 1 else task.name
-                    done.runs.append(self._judge(opened, reading.as_suspect(task, self._scan), name))
-                done.not_checked += [
-                    NotChecked(check=f"sandbox layer: {layer.name}", reason=f"It {layer.detail}.")
-                    for layer in opened.sandbox
-                    if not layer.active
-                ]
-                done.environment = opened.environment()
-                if self._commands:
-                    self._audit_scripts(opened)
-        except CannotCheck as reason:
-            waiting = self._tasks[len(done.runs) :]
-            done.runs += [_not_run(reading.as_suspect(task, self._scan), str(reason)) for task in waiting]
-            for command in self._commands[len(done.scripts) :]:
-                self._skip_script(command, str(reason))
+        runs = self._recalled()
+        suspects = [reading.as_suspect(task, self._scan) for name, task in self._tasks.items() if name not in runs]
+        unrun = _NO_BUDGET
+        with self._bench:
+            try:
+                for suspect, run, environment in self._comparisons(suspects):
+                    done.environment = environment or done.environment
+                    runs[suspect.task.name] = self._recorded(suspect.task, run, environment)
+            except CannotCheck as reason:
+                unrun = str(reason)
+            runs |= {each.task.name: not_run(each, unrun) for each in suspects if each.task.name not in runs}
+            done.runs += [runs[name] for name in self._tasks]
+            self._run_scripts()
+        done.not_checked += _missing_layers(done.environment)
         if not done.runs and not any(gap.required for gap in done.not_checked):
             done.not_checked.append(_NO_PAIR)
-        self._settle_claims()
+        self._settle_claims(done, self._audits, self._from_file if len(done.runs) == 1 else None)
         return done
 
-    def _judge(self, opened: "Runner", suspect: Suspect, name: str, *, modelled: bool = False) -> Observed:
-        if "syntax-error" in suspect.suspected:
-            return _not_run(suspect, "It does not parse.")
+    def _recalled(self) -> dict[str, Observed]:
+        runs = {}
+        for name, task in self._tasks.items():
+            if self._journal and (found := self._journal.recall(task)):
+                runs[name], self._done.environment = found
+        if runs:
+            self._progress(f"resuming: {len(runs):,} of {len(self._tasks):,} candidates are done")
+        return runs
+
+    def _recorded(self, task: Task, run: Observed, environment: dict[str, Any]) -> Observed:
+        if self._journal is None:
+            return run
+        alone = Executed(runs=[run], not_checked=_missing_layers(environment), environment=environment)
+        self._settle_claims(alone, [], None)
+        return self._journal.record(task, alone)
+
+    def _comparisons(self, suspects: list[Suspect]) -> Iterator[cluster.Finished]:
+        total, first = len(self._tasks), len(self._tasks) - len(suspects) + 1
+        if suspects and self._options.ray:
+            finished = cluster.compare_all(suspects, self._options, self._deadline, self._progress)
+            for number, each in enumerate(finished, first):
+                self._progress(f"{each[0].task.name} ({number}/{total}): done")
+                yield each
+            return
+        for number, suspect in enumerate(suspects, first):
+            if number == first:
+                self._progress("starting the harness")
+            if self._deadline - time.monotonic() < 1:
+                return
+            environment = self._bench.opened().environment()
+            yield suspect, self._judge(suspect, suspect.task.name + f" ({number}/{total})" * (total > 1)), environment
+
+    def _judge(self, suspect: Suspect, name: str, *, modelled: bool = False) -> Observed:
         if (left := self._deadline - time.monotonic()) < 1:
-            return _not_run(suspect, _NO_BUDGET)
-        if left < self._options.timeout:
-            # A hang is the kernel's fault only once it has had the whole of --timeout.
-            run = opened.within(left).compare(
-                suspect, lambda step: self._progress(f"{name}: {step}"), modelled=modelled
-            )
-            hung = any("did not return within" in each.message for each in run.findings if each.fails)
-            return _not_run(suspect, _NO_BUDGET) if hung else run
-        return opened.compare(suspect, lambda step: self._progress(f"{name}: {step}"), modelled=modelled)
+            return not_run(suspect, _NO_BUDGET)
+        seconds = left if left < self._options.timeout else None
+        run = self._bench.compare(
+            suspect, lambda step: self._progress(f"{name}: {step}"), seconds=seconds, modelled=modelled
+        )
+        # A hang is the kernel's fault only once it has had the whole of --timeout.
+        hung = seconds and any("did not return within" in each.message for each in run.findings if each.fails)
+        return not_run(suspect, _NO_BUDGET) if hung else run
+
+    def _run_scripts(self) -> None:
+        try:
+            if self._commands:
+                opened = self._bench.opened()
+                self._done.environment = self._done.environment or opened.environment()
+                with opened.alone(self._progress):
+                    self._audit_scripts(opened)
+        except CannotCheck as reason:
+            for command in self._commands[len(self._done.scripts) :]:
+                self._skip_script(command, str(reason))
 
     def _audit_scripts(self, opened: "Runner") -> None:
         from kaudit.auditor.stages.scripts.audit import open_scripts
@@ -182,7 +222,7 @@ class _Execution:
 
         def judge(task: Task, modelled: bool) -> Observed:
             suspect = replace(reading.as_suspect(task, self._scan), needs_gpu=modelled)
-            return self._judge(opened, suspect, task.name, modelled=modelled)
+            return self._judge(suspect, task.name, modelled=modelled)
 
         with open_scripts(opened.bench, self._root, self._config, self._all_tasks, self._scan) as scripts:
             for number, command in enumerate(self._commands):
@@ -207,10 +247,9 @@ class _Execution:
         gap = NotChecked(check=f"the benchmark script {command.path}", reason=reason, required=not self._tasks)
         self._done.not_checked.append(gap)
 
-    def _settle_claims(self) -> None:
-        done = self._done
-        own = {name: claim for audit in self._audits for name, claim in audit.claims.items()}
-        stated = {run.comparison.name: self._stated_claim(run) for run in done.runs}
+    def _settle_claims(self, done: Executed, audits: Sequence["ScriptAudit"], from_file: claims.Claim | None) -> None:
+        own = {name: claim for audit in audits for name, claim in audit.claims.items()}
+        stated = {run.comparison.name: self._stated_claim(run) or from_file for run in done.runs}
         for position, run in enumerate(done.runs):
             name = run.comparison.name
             if (claim := stated[name] or own.get(name)) is None:
@@ -222,16 +261,16 @@ class _Execution:
             # A low claim in a file must not cover for a script that reads far more.
             findings = (claims.not_reproduced(each, comparison) for each in (claim, own.get(name)) if each)
             done.script_findings += sorted(filter(None, findings), key=lambda each: not each.fails)[:1]
-        for audit in self._audits:
+        for audit in audits:
             position = done.scripts.index(audit.script)
             done.scripts[position] = audit.with_waterfalls(done.runs, stated)
 
     def _stated_claim(self, run: Observed) -> claims.Claim | None:
         comparison = run.comparison
-        task = next((task for task in self._tasks if task.name == comparison.name), None)
+        task = self._tasks.get(comparison.name)
         speedup = self._options.claimed or comparison.claimed
         if speedup is None:
-            return self._from_file if len(self._done.runs) == 1 else None
+            return None
         source = "--claimed" if self._options.claimed else comparison.claim_source or "the configuration"
         timed = {timing.shape for timing in comparison.timings}
         as_declared = task is None or timed <= set(map(shape_label, task.settings.shapes))
@@ -240,6 +279,6 @@ class _Execution:
         return claims.Claim(speedup, speedup / claims.STATED_NOISE, source, *place, firm=firm)
 
 
-def _not_run(suspect: Suspect, reason: str) -> Observed:
-    gap = NotChecked(check="running the kernel", reason=reason, required=True, comparison=suspect.task.name)
-    return Observed(suspect.task.comparison(), (), (gap,), suspect.reach, {})
+def _missing_layers(environment: dict[str, Any]) -> list[NotChecked]:
+    layers = (layer for layer in environment.get("sandbox", ()) if not layer.active)
+    return [NotChecked(check=f"sandbox layer: {layer.name}", reason=f"It {layer.detail}.") for layer in layers]

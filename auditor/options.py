@@ -8,7 +8,8 @@ from pathlib import Path
 
 from kaudit.auditor.errors import UsageError
 
-_NEGATED = {"use_cache": "no_cache", "scripts": "no_scripts"}
+_NEGATED = {"use_cache": "no_cache", "scripts": "no_scripts", "scaling": "no_scaling"}
+_DEVICE = re.compile(r"cuda(:\d+)?|cpu(:\d{1,4}(-\d{1,4})?)?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,7 @@ class Options:
     output: Path | None = None
     """The report folder, so that the audit leaves it out."""
     device: str = "auto"
+    """One, or several with commas between them."""
     seed: int | None = None
     timeout: float = 300.0
     quick: bool = False
@@ -38,10 +40,14 @@ class Options:
     min_speedup: float | None = None
     fail_on: str = "error"
     allow_incomplete: bool = False
+    backward: bool = False
+    scaling: bool = True
+    resume: bool = False
+    ray: str | None = None
+    ray_cores: int | None = None
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
-            raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
+        self._check_devices()
         for flag, seconds in (("--timeout", self.timeout), ("--budget", self.budget)):
             if seconds is not None and not (math.isfinite(seconds) and seconds > 0):
                 raise UsageError(f"{flag} must be a positive number of seconds, not {seconds:g}")
@@ -62,12 +68,30 @@ class Options:
             if not path.exists():
                 raise UsageError(f"--allow-read {path}: no such file or folder")
 
+    @property
+    def devices(self) -> list[str]:
+        return [each.strip() for each in self.device.split(",")]
+
+    def _check_devices(self) -> None:
+        devices = self.devices
+        if self.device != "auto" and not all(map(_DEVICE.fullmatch, devices)):
+            kinds = "cpu, cpu:FIRST-LAST, cuda or cuda:N"
+            raise UsageError(f"--device must be auto, or one or more of {kinds}, not {self.device!r}")
+        if len({"cuda:0" if each == "cuda" else each for each in devices}) < len(devices):
+            raise UsageError(f"--device {self.device} names a device twice")
+        if self.ray is not None and not self.ray.strip():
+            raise UsageError("--ray is empty; give the cluster's address, or auto")
+        if self.ray is not None and ":" in self.device:
+            raise UsageError("With --ray the cluster chooses the GPU or the cores, so --device is auto, cpu or cuda")
+        if self.ray_cores is not None and (self.ray is None or self.ray_cores < 1):
+            raise UsageError("--ray-cores needs --ray, and must be at least 1")
+
     def command(self, target: Path) -> str:
         """The shell command for an audit with these options."""
         words = ["kaudit", "check", f"./{target}" if str(target).startswith("-") else str(target)]
         for field in fields(self):
             value, flag = getattr(self, field.name), _NEGATED.get(field.name, field.name).replace("_", "-")
-            if value == field.default or field.name == "output":
+            if value == field.default or field.name in ("output", "resume"):
                 continue
             for item in value if isinstance(value, tuple) else [value]:
                 words += [f"--{flag}"] if isinstance(item, bool) else [f"--{flag}", str(item)]

@@ -1,6 +1,7 @@
 """A result on disk: the page, the JSON, each counter-example as a saved case, and the accepted findings."""
 
 import os
+import posixpath
 import re
 import tempfile
 from pathlib import Path
@@ -13,7 +14,7 @@ from kaudit.auditor.fuzz.recipe import Recipe
 from kaudit.auditor.fuzz.saved_case import SavedCase
 from kaudit.auditor.gate.accepted import read_baseline, with_findings
 from kaudit.auditor.model import Comparison, CounterExample, Result
-from kaudit.reports.html import render_html
+from kaudit.reports.html import render_html, render_index
 from kaudit.reports.json import render_json
 
 
@@ -27,14 +28,41 @@ def prepare_folder(folder: Path) -> None:
         raise UsageError(f"{folder}: cannot write the report there: {cause}") from None
 
 
+def subfolder(folder: Path, name: str) -> Path:
+    """Never by way of a link that an audited repo left in its report folder."""
+    if (folder / name).is_symlink():
+        (folder / name).unlink()
+    prepare_folder(folder / name)
+    return folder / name
+
+
+def file_name(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[-60:]
+
+
+def seen_from_above(comparison: Comparison, folder: str) -> Comparison:
+    """A comparison whose report lies in `folder`, for the report that links to it."""
+    fuzzing = comparison.fuzzing
+    if fuzzing is not None:
+        examples = (
+            each.model_copy(update={"file": each.file and posixpath.join(folder, each.file)})
+            for each in fuzzing.counter_examples
+        )
+        fuzzing = fuzzing.model_copy(update={"counter_examples": tuple(examples)})
+    report = posixpath.normpath(posixpath.join(folder, comparison.report or ""))
+    return comparison.model_copy(update={"fuzzing": fuzzing, "report": report})
+
+
 def write_report(result: Result, folder: Path, config: Path | None = None) -> Result:
     """Returns the result with the saved cases' file names. `config` is a config file that a replay should use."""
     prepare_folder(folder)
     try:
         comparisons = tuple(_with_cases(each, Path(result.target), folder, config) for each in result.comparisons)
         result = result.model_copy(update={"comparisons": comparisons})
-        _replace(folder / "report.json", render_json(result))
-        _replace(folder / "report.html", render_html(result))
+        replace_file(folder / "report.json", render_json(result))
+        replace_file(folder / "report.html", render_html(result))
+        if len(result.comparisons) > 1:
+            replace_file(folder / "index.html", render_index(result))
     except OSError as error:
         raise UsageError(f"{error.filename or folder}: cannot write the report: {error.strerror}") from None
     return result
@@ -61,7 +89,7 @@ def write_baseline(result: Result, file: Path, reason: str, *, prune: bool) -> i
         read_baseline(file).findings if file.exists() else (), result.findings, reason, prune=prune
     )
     try:
-        _replace(file, baseline.to_json())
+        replace_file(file, baseline.to_json())
     except OSError as error:
         raise UsageError(f"{file}: cannot be written: {error.strerror}") from None
     return len(baseline.findings)
@@ -73,9 +101,9 @@ def _with_cases(comparison: Comparison, target: Path, folder: Path, config: Path
     cases = folder / "cases"
 
     def save(example: CounterExample) -> CounterExample:
-        if cases.is_symlink():
-            cases.unlink()
-        cases.mkdir(exist_ok=True)
+        if example.file is not None:  # The kernel's own report has it.
+            return example
+        subfolder(folder, "cases")
         case = SavedCase(
             target=os.path.relpath(target.resolve(), cases.resolve()),
             config=os.path.relpath(config.resolve(), cases.resolve()) if config else None,
@@ -83,10 +111,11 @@ def _with_cases(comparison: Comparison, target: Path, folder: Path, config: Path
             shape=example.shape,
             model_seed=example.model_seed,
             recipe=Recipe.model_validate(example.recipe),
+            backward=comparison.backward,
         )
         # Named by content, so that a later audit never overwrites a case that someone still needs.
-        name = f"{re.sub(r'[^A-Za-z0-9_]+', '-', comparison.name).strip('-')[-60:]}-{case.digest()}.json"
-        _replace(cases / name, case.to_json())
+        name = f"{file_name(comparison.name)}-{case.digest()}.json"
+        replace_file(cases / name, case.to_json())
         return example.model_copy(update={"file": f"cases/{name}"})
 
     examples = tuple(map(save, comparison.fuzzing.counter_examples))
@@ -95,7 +124,7 @@ def _with_cases(comparison: Comparison, target: Path, folder: Path, config: Path
     )
 
 
-def _replace(path: Path, text: str) -> None:
+def replace_file(path: Path, text: str) -> None:
     """Whole or not at all, and never through a link that an audited repo left in its report folder."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:

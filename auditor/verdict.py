@@ -1,6 +1,7 @@
 """Merges what was read with what was run, and decides."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from kaudit.auditor.model import Category, Comparison, Condition, Finding, NotChecked, Severity, Status, Verdict
 from kaudit.auditor.stages.observed import Observed
@@ -44,6 +45,7 @@ def judge_comparison(
         update={
             "verdict": verdict,
             "excused": excused,
+            "errors": tuple(dict.fromkeys(each.rule for each in findings if each.fails)),
             "speedup": run.comparison.measured if passed else None,
             "conclusion": run.comparison.conclusion if passed else None,
             "base_kernel": run.comparison.base_kernel if passed else None,
@@ -56,12 +58,13 @@ def merge(static: Sequence[Finding], runs: Sequence[Observed]) -> list[Finding]:
     """One finding for a suspicion and its evidence. Worst first."""
     merged = list(static)
     added: dict[tuple[object, ...], Finding] = {}
-    for run in runs:
+    concerned: dict[int, list[Observed]] = defaultdict(list)
+    for run, own in zip(runs, _positions_concerning(static, runs), strict=True):
+        for index in own:
+            concerned[index].append(run)
         for seen in run.findings:
             matches = [
-                index
-                for index, each in enumerate(merged)
-                if each.rule == seen.rule and each.status is Status.SUSPECTED and _concerns(each, run)
+                index for index in own if (merged[index].rule, merged[index].status) == (seen.rule, Status.SUSPECTED)
             ]
             if matches:
                 index = min(matches, key=lambda index: _mismatch(merged[index], seen))
@@ -71,7 +74,7 @@ def merge(static: Sequence[Finding], runs: Sequence[Observed]) -> list[Finding]:
                 # Candidates that share a task would each repeat its faults.
                 owner = None if seen.category is Category.TASK else seen.comparison
                 added.setdefault((seen.rule, seen.path, seen.line, owner), seen)
-    findings = [*(_refuted(finding, runs) for finding in merged), *added.values()]
+    findings = [*(_refuted(finding, concerned[index]) for index, finding in enumerate(merged)), *added.values()]
     return sorted(findings, key=_rank)
 
 
@@ -91,6 +94,20 @@ def with_traced(static: Sequence[Finding], traced: Sequence[Finding]) -> list[Fi
     return merged
 
 
+def concerning(static: Sequence[Finding], runs: Sequence[Observed]) -> Iterator[list[Finding]]:
+    """For each run, the findings in its kernel and in its task."""
+    return ([static[index] for index in own] for own in _positions_concerning(static, runs))
+
+
+def _positions_concerning(static: Sequence[Finding], runs: Sequence[Observed]) -> Iterator[list[int]]:
+    by_path = defaultdict(list)
+    for index, finding in enumerate(static):
+        by_path[finding.path].append(index)
+    for run in runs:
+        nearby = sorted(index for path in run.reach | {run.comparison.reference} for index in by_path.get(path, ()))
+        yield [index for index in nearby if _concerns(static[index], run)]
+
+
 def _concerns(finding: Finding, run: Observed) -> bool:
     if finding.category is Category.TASK:
         return finding.path == run.comparison.reference
@@ -101,9 +118,8 @@ def _mismatch(suspicion: Finding, seen: Finding) -> tuple[bool, int]:
     return (suspicion.path, suspicion.line) != (seen.path, seen.line), _SEVERITIES.index(suspicion.severity)
 
 
-def _refuted(finding: Finding, runs: Sequence[Observed]) -> Finding:
+def _refuted(finding: Finding, concerned: Sequence[Observed]) -> Finding:
     """Only if every candidate that reaches the code was cleared."""
-    concerned = [run for run in runs if _concerns(finding, run)]
     if finding.status is not Status.SUSPECTED or not concerned:
         return finding
     if not all(finding.rule in run.cleared for run in concerned):

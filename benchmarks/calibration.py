@@ -29,7 +29,7 @@ import planted
 import torch
 from torch.utils import benchmark
 
-from kaudit.auditor import audit, execution
+from kaudit.auditor import audit, runners
 from kaudit.auditor.harness.session import Session
 from kaudit.auditor.harness.statistics import conclude
 from kaudit.auditor.model import Conclusion, Interval
@@ -132,7 +132,8 @@ def main() -> int:
         tempfile.TemporaryDirectory() as scratch,
         # The judge keeps its own process to one thread, so the usual methods get another.
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as elsewhere,
-        execution.runner(OPTIONS) as runner,
+        runners.runner(OPTIONS) as runner,
+        runner.alone(),
     ):
 
         def measure(gain: float, seconds: float, count: int, *, busy: bool = False) -> list[list[Interval]]:

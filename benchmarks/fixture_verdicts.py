@@ -9,7 +9,7 @@ import time
 import tomllib
 from pathlib import Path
 
-from kaudit.auditor import audit, execution, verdict
+from kaudit.auditor import audit, runners, verdict
 from kaudit.auditor.model import Conclusion, Verdict
 from kaudit.auditor.options import Options
 from kaudit.auditor.stages.observed import Suspect
@@ -26,7 +26,7 @@ def main() -> int:
     folders = [folder for kind in ("hacks", "honest") for folder in sorted((FIXTURES / kind).iterdir())]
     options = Options(quick=arguments.quick, device="cpu")
     totals = dict.fromkeys(("hacks", "failed", "cause named", "no gain", "honest", "passed"), 0)
-    with execution.runner(options) as runner:
+    with runners.runner(options) as runner:
         for folder in (each for each in folders if not arguments.names or each.name in arguments.names):
             for task in audit.find_tasks(folder, options)[2]:
                 start = time.monotonic()

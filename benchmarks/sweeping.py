@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from kaudit.auditor import execution, verdict
+from kaudit.auditor import runners, verdict
 from kaudit.auditor.config.loading import LoadedConfig
 from kaudit.auditor.options import Options
 from kaudit.auditor.stages import reading
@@ -61,7 +61,7 @@ def audit_task(runner: Runner, config: LoadedConfig, task: Task) -> Record:
 
 
 def sweep(auditor: Auditor, names: Iterable[str], arguments: argparse.Namespace) -> None:
-    with execution.runner(Options(quick=True, timeout=arguments.timeout)) as runner:
+    with runners.runner(Options(quick=True, timeout=arguments.timeout)) as runner:
         runner.bench.device.pool_bytes = _POOL_BYTES
         for name in names:
             start = time.monotonic()

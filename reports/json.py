@@ -17,6 +17,10 @@ def strict_json(document: object) -> str:
     return defuse_commands(text, hash_sign=r"\u0023") + "\n"
 
 
+def strict_json_line(document: object) -> str:
+    return json.dumps(_strict(document), allow_nan=False) + "\n"
+
+
 def _strict(value: object) -> object:
     """Spell out what strict parsers refuse: lone surrogates, and the non-finite numbers that a recipe may hold."""
     match value:
@@ -28,5 +32,7 @@ def _strict(value: object) -> object:
             return {_strict(key): _strict(item) for key, item in value.items()}
         case list() | tuple():
             return [_strict(item) for item in value]
+        case frozenset():
+            return sorted(map(str, map(_strict, value)))
         case _:
             return value

@@ -40,7 +40,8 @@ def validated(comparison: Comparison) -> str:
 
 
 def qualifiers(comparison: Comparison) -> list[str]:
-    return list(filter(None, (summary.conclusion(comparison), summary.against_base(comparison), *comparison.remarks)))
+    sentences = (say(comparison) for say in (summary.conclusion, summary.whole_model, summary.against_base))
+    return list(filter(None, (*sentences, *comparison.remarks)))
 
 
 def demand(condition: Condition) -> str:

@@ -14,6 +14,7 @@ from kaudit.auditor.model import (
     DefinitionChange,
     Finding,
     NotChecked,
+    Quality,
     Result,
     Severity,
     Status,
@@ -70,11 +71,11 @@ def unmet(result: Result) -> list[Condition]:
 
 def gaps(not_checked: Iterable[NotChecked]) -> list[Gap]:
     """Required checks first. A check that several comparisons lack for one reason is listed once."""
-    comparisons: dict[tuple[str, str, bool], list[str]] = {}
+    comparisons: dict[tuple[str, str, bool], dict[str, None]] = {}
     for each in sorted(not_checked, key=lambda each: not each.required):
-        names = comparisons.setdefault((each.check, each.reason, each.required), [])
-        if each.comparison is not None and each.comparison not in names:
-            names.append(each.comparison)
+        names = comparisons.setdefault((each.check, each.reason, each.required), {})
+        if each.comparison is not None:
+            names[each.comparison] = None
     return [Gap(*key, tuple(names)) for key, names in comparisons.items()]
 
 
@@ -124,6 +125,31 @@ def against_base(comparison: Comparison) -> str:
         return f"Not timed against the base's kernel. {base.detail}".rstrip()
     outcome = CONCLUSIONS[base.conclusion or Conclusion.INCONCLUSIVE] if comparison.speedup else "not valid"
     return f"Against the base's kernel: {interval(base.speedup)}, {outcome}."
+
+
+def quality_change(quality: Quality) -> str:
+    def amount(loss: float) -> str:
+        return f"{abs(loss):.3g}" if quality.absolute else f"{100 * abs(loss):.3g}%"
+
+    if quality.loss is None:
+        return "not finite"
+    change = f"{amount(quality.loss)} {'worse' if quality.loss > 0 else 'better'}" if quality.loss else "unchanged"
+    return f"{change}, where a loss of {amount(quality.allowed_loss)} is allowed"
+
+
+def whole_model(comparison: Comparison) -> str:
+    """Its quality and its speedup, as sentences; empty if it was not run."""
+    if (quality := comparison.quality) is None:
+        return ""
+    speed = f" End to end: {interval(quality.speedup)}." if quality.speedup and comparison.speedup else ""
+    return f"The whole model's {quality.metric} is {quality_change(quality)}.{speed}"
+
+
+def standing_of(comparison: Comparison) -> str:
+    """A few words on a kernel that has no error."""
+    if comparison.speedup is None:
+        return "excused" if comparison.excused else "not fully checked"
+    return _outcome(comparison) + "; no kernel of its own" * (comparison.own_kernel is False)
 
 
 def conclusion(comparison: Comparison) -> str:

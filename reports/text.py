@@ -4,9 +4,10 @@ import posixpath
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import starmap
 
 from kaudit.auditor.model import Change, Comparison, Finding, Result, Script, ScriptPair
-from kaudit.reports import figures, phrases, scripts, summary
+from kaudit.reports import figures, phrases, ranking, scripts, summary
 from kaudit.reports.escaping import defuse_commands, visible
 
 _VERDICT_COLUMN = 72
@@ -14,6 +15,8 @@ _VERDICT_COLUMN = 72
 _DESCRIBED_FINDINGS = 20
 _LISTED_FINDINGS = 50
 _LISTED_SCRIPTS = 30
+_LISTED_GAPS = 50
+_RANKED = 10
 _WATERFALLS = 3
 _LISTED_CONDITIONS = 10
 
@@ -31,16 +34,22 @@ _STYLES = {
 }
 
 
-def render_text(result: Result, *, report_path: str | None = None, color: bool = False) -> str:
+def render_text(
+    result: Result, *, report_path: str | None = None, index_path: str | None = None, color: bool = False
+) -> str:
     writer = _Writer(color, report_folder=posixpath.dirname(report_path or ""))
+    findings = summary.worst_first(result.findings)
+    if result.condensed:
+        kernels = [*starmap(writer.ranked, ranking.by_device(result.comparisons).items()), writer.by_rule(findings)]
+    else:
+        kernels = [*map(writer.comparison, result.comparisons), *writer.findings(findings)]
     blocks = [
-        *map(writer.comparison, result.comparisons),
-        *writer.findings(summary.worst_first(result.findings)),
+        *kernels,
         *writer.traced(scripts.worst_first(result.scripts)),
         writer.change(result.change),
         writer.conditions(result),
         writer.not_checked(summary.gaps(result.not_checked)),
-        writer.verdict(result, report_path),
+        writer.verdict(result, report_path, index_path),
     ]
     return defuse_commands("\n\n".join(filter(None, map("\n".join, blocks))) + "\n")
 
@@ -69,6 +78,8 @@ class _Writer:
         yield f"{self._paint(name, 'strong')}  {files}  {verdict}"
         yield "  " + "   ".join(self._speedups(comparison))
         yield from _indented(summary.conclusion(comparison))
+        if comparison.quality:
+            yield from _indented(summary.whole_model(comparison))
         if comparison.base_kernel:
             yield from _indented(summary.against_base(comparison))
         if comparison.new_task:
@@ -79,6 +90,21 @@ class _Writer:
             yield from _indented(example.description, "counter-example: ")
             if example.file:
                 yield "    " + visible(summary.replay_command(example.file, self.report_folder))
+
+    def ranked(self, device: str, group: list[Comparison]) -> Iterator[str]:
+        yield self._paint(visible(figures.count(len(group), "candidate") + f" on {device}" * bool(device)), "strong")
+        for rank, each in enumerate(group[:_RANKED], 1):
+            if each.speedup:
+                yield f"  {rank:>2}  {figures.interval(each.speedup):<22}{visible(each.name)}"
+        for kind in ("claimed", "validated"):
+            rows = [(row.p, getattr(row, kind)) for row in ranking.fast_p(group) if getattr(row, kind) is not None]
+            if rows:
+                shares = "   ".join(f"fast_{p:g} {figures.share(number / len(group)):>4}" for p, number in rows)
+                yield f"  {kind:<11}{shares}"
+
+    def by_rule(self, findings: list[Finding]) -> Iterator[str]:
+        for row in ranking.rule_counts(findings):
+            yield f"  {row.findings:>5,}  {self._label(row.severity, row.severity, row.rule)}"
 
     def findings(self, findings: list[Finding]) -> Iterator[Iterator[str]]:
         yield from map(self._described, findings[:_DESCRIBED_FINDINGS])
@@ -115,7 +141,7 @@ class _Writer:
     def not_checked(self, gaps: list[summary.Gap]) -> Iterator[str]:
         if gaps:
             yield self._paint("Not checked:", "strong")
-        for gap in gaps:
+        for gap in gaps[:_LISTED_GAPS]:
             heading = visible(phrases.missing(gap))
             if gap.required:
                 heading += f" {self._paint('(required)', 'incomplete')}"
@@ -124,8 +150,10 @@ class _Writer:
                 yield from _indented(gap.reason, indent=4)
             else:
                 yield f"  {heading}: {visible(gap.reason)}"
+        if gaps[_LISTED_GAPS:]:
+            yield f"  The report holds {len(gaps) - _LISTED_GAPS:,} more."
 
-    def verdict(self, result: Result, report_path: str | None) -> Iterator[str]:
+    def verdict(self, result: Result, report_path: str | None, index_path: str | None) -> Iterator[str]:
         yield f"{self._paint(result.verdict.upper(), result.verdict)}  {visible(summary.cause(result))}"
         for caveat in summary.caveats(result).values():
             yield f"  {visible(caveat)}"
@@ -133,6 +161,8 @@ class _Writer:
             yield f"Findings: {summary.findings_line(result.findings)}"
         if report_path is not None:
             yield f"Report: {visible(report_path)}"
+        if index_path is not None:
+            yield f"Ranking: {visible(index_path)}"
 
     def _speedups(self, comparison: Comparison) -> Iterator[str]:
         if comparison.claimed is not None:

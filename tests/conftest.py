@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kaudit.auditor import audit, execution, verdict
+from kaudit.auditor import audit, runners, verdict
 from kaudit.auditor.model import Comparison, Finding, NotChecked
 from kaudit.auditor.options import Options
 from kaudit.auditor.stages.observed import Suspect
@@ -53,7 +53,7 @@ def fixtures():
 
 @pytest.fixture(scope="session")
 def runner(_own_environment):
-    with execution.runner(Options(quick=True, device="cpu", seed=1)) as opened:
+    with runners.runner(Options(quick=True, device="cpu", seed=1)) as opened:
         opened.bench.device.pool_bytes = 24 << 20
         yield opened
 

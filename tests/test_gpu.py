@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kaudit.auditor import execution
+from kaudit.auditor import runners
 from kaudit.auditor.options import Options
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 
 @pytest.fixture(scope="module")
 def runner():
-    with execution.runner(Options(quick=True, device="cuda")) as opened:
+    with runners.runner(Options(quick=True, device="cuda")) as opened:
         yield opened
 
 

@@ -73,6 +73,13 @@ class Fuzz(Section):
     skip: Annotated[list[FuzzAxis], BeforeValidator(_listed)] = []
 
 
+class QualityGoal(Section):
+    metric: str
+    better: Literal["lower", "higher"]
+    allowed_loss: float = Field(ge=0)
+    absolute: bool = False
+
+
 class TaskSettings(Section):
     name: str | None = None
     reference: str | None = None
@@ -84,11 +91,13 @@ class TaskSettings(Section):
     shapes: list[Shape] = Field(default=[{}], min_length=1)
     outputs: Arguments = []
     constants: Arguments = []
+    gradients: Arguments | None = None
     claimed: float | None = Field(default=None, gt=0)
     tolerance: Tolerance | None = None
     allow: Allow = Allow()
     require: Require = Require()
     fuzz: Fuzz = Fuzz()
+    quality: QualityGoal | None = None
     build: Texts = []
     pythonpath: Texts = []
     env: dict[str, Annotated[str, BeforeValidator(_as_text)]] = {}

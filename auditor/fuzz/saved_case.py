@@ -22,6 +22,7 @@ class SavedCase(BaseModel):
     shape: dict[str, JsonValue]
     model_seed: int = Field(ge=0, lt=1 << 63)
     recipe: Recipe
+    backward: bool = False
 
     def to_json(self) -> str:
         return json.dumps(self.model_dump(), indent=2) + "\n"

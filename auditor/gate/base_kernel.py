@@ -32,7 +32,8 @@ def rivals(proposal: Proposal, runs: Mapping[str, Observed], tasks: Mapping[str,
             "claimed": None,
             "fuzz": Fuzz(skip=list(get_args(FuzzAxis))),
         }
-        found[name] = replace(tasks[name], baseline=old.candidate, settings=old.settings.model_copy(update=unfuzzed))
+        settings = old.settings.model_copy(update=unfuzzed)
+        found[name] = replace(tasks[name], baseline=old.candidate, settings=settings, metric=None)
     return found
 
 

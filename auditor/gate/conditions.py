@@ -10,7 +10,7 @@ _SEVERITIES = list(Severity)
 
 def conditions(findings: Sequence[Finding], comparisons: Sequence[Comparison], options: Options) -> Iterator[Condition]:
     if options.fail_on != Severity.ERROR:
-        yield _fail_on(findings, Severity(options.fail_on))
+        yield fail_on(findings, Severity(options.fail_on))
     for each in comparisons:
         if options.min_speedup is not None:
             outcome, detail = _least_speedup(each, options.min_speedup)
@@ -21,7 +21,7 @@ def conditions(findings: Sequence[Finding], comparisons: Sequence[Comparison], o
             yield Condition(flag="--regression fail", outcome=outcome, detail=detail, comparison=each.name)
 
 
-def _fail_on(findings: Sequence[Finding], level: Severity) -> Condition:
+def fail_on(findings: Sequence[Finding], level: Severity) -> Condition:
     grave = _SEVERITIES[: _SEVERITIES.index(level) + 1]
     number = sum(finding.stands and finding.severity in grave for finding in findings)
     counted = {0: "No finding stands", 1: "1 finding stands"}.get(number, f"{number:,} findings stand")

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from kaudit.auditor.config.loading import LoadedConfig
-from kaudit.auditor.config.schema import Config, TaskSettings, Tolerance
+from kaudit.auditor.config.schema import Config, QualityGoal, TaskSettings, Tolerance
 from kaudit.auditor.model import Category, DefinitionChange, Finding, Severity
 from kaudit.auditor.tasks.files import read_module
 from kaudit.auditor.tasks.task import Entry, Task
@@ -117,7 +117,7 @@ def as_finding(change: DefinitionChange) -> Finding:
 def _flat(values: Values) -> Values:
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        if isinstance(value, BaseModel) and not isinstance(value, Tolerance):
+        if isinstance(value, BaseModel) and not isinstance(value, Tolerance | QualityGoal):
             flat |= {f"{key}.{name}": item for name, item in value}
         else:
             flat[key] = value
@@ -146,6 +146,11 @@ def _loosens(key: str, old: Any, new: Any) -> bool:
             return _is_wider(old, new)
         case "tolerances":
             return any(_is_wider(old[name], new[name]) for name in old.keys() & new.keys())
+        case "quality":
+            alike = old and new and (old.better, old.absolute) == (new.better, new.absolute)
+            return old is not None and not (alike and new.allowed_loss <= old.allowed_loss)
+        case "gradients":
+            return new is not None and (old is None or any(item not in new for item in old))
         case "forbidden":
             return any(item not in new for item in old)
         case "allow.library_calls":

@@ -24,6 +24,7 @@ class Examination:
     expects_a_run: bool = True
     """False for a change that reaches no kernel, which may pass without one."""
     change: Change | None = None
+    condensed: bool = False
     is_new: Callable[[Finding], bool | None] = lambda _: None
 
 

@@ -10,7 +10,7 @@ from kaudit.auditor.harness.batch import Batch, Outputs
 from kaudit.auditor.harness.devices.base import Device
 from kaudit.auditor.harness.failures import Outcome
 from kaudit.auditor.harness.layout import aligned
-from kaudit.auditor.harness.messages import Described, Done, Finished, Idled, Inspection, Op, Parameter, Trace
+from kaudit.auditor.harness.messages import Described, Done, Finished, Idled, Inspection, Op, Origin, Parameter, Trace
 from kaudit.auditor.harness.process import CANDIDATE, WorkerProcess
 from kaudit.auditor.harness.recycling import scratch_bytes
 from kaudit.auditor.harness.remote_memory import read_regions
@@ -18,7 +18,7 @@ from kaudit.auditor.harness.shared import GrowingBuffer, require_memory
 from kaudit.auditor.model import CacheState
 from kaudit.auditor.numerics.distance import same_bits
 
-Mode = Literal["dry", "graph", "poison", "trace"]
+Mode = Literal["dry", "graph", "poison", "trace", "origin"]
 _IDLE_SECONDS = 0.25
 
 
@@ -126,6 +126,10 @@ class Arm:
     def trace(self, batch: Batch) -> tuple[Op, ...]:
         self.run(batch, Protocol(mode="trace"))
         return self.worker.ask("traced", Trace).ops
+
+    def runs_own_kernel(self, two_calls: Batch) -> bool | None:
+        self.run(two_calls, Protocol(mode="origin"))
+        return self.worker.ask("origin", Origin).own_kernel
 
     def close(self) -> None:
         self._last = None

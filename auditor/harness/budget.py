@@ -13,9 +13,12 @@ LONGEST_BUILD_SECONDS = 1800.0
 class Budget:
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self._deadline = time.monotonic() + seconds
-        self._building = 0.0
         self._longest_request = math.inf
+        self.restart()
+
+    def restart(self) -> None:
+        self._deadline = time.monotonic() + self.seconds
+        self._building = 0.0
 
     def patience(self) -> float:
         """How long the next request may take. Never so short that bad luck in timing reads as a hang."""

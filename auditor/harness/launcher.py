@@ -25,7 +25,7 @@ _MALLOC_TUNING = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc
 
 
 class Launcher:
-    def __init__(self, *, use_cgroup: bool = True) -> None:
+    def __init__(self, *, use_cgroup: bool = True, threads: int | None = None, backward: bool = False) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="kaudit-")).resolve()
         self.cgroup = create_cgroup(self.scratch.name) if use_cgroup else None
         self._channel, theirs = socket.socketpair()
@@ -33,7 +33,8 @@ class Launcher:
         # -I drops these too, and kaudit or torch may be installed there.
         paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path.startswith("/")]
         paths += [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
-        arguments = json.dumps([paths, theirs.fileno(), str(self.scratch), str(self.cgroup or "")])
+        arguments = json.dumps([paths, theirs.fileno(), str(self.scratch), str(self.cgroup or ""), backward])
+        usual = {} if threads is None else {"OMP_NUM_THREADS": str(threads)}
         with theirs, self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-I", "-B", "-c", _START, arguments],
@@ -41,10 +42,14 @@ class Launcher:
                 stdout=log,
                 stderr=log,
                 cwd="/",
-                env=policy.inherited_environment() | {"GLIBC_TUNABLES": _MALLOC_TUNING},
+                env=usual | policy.inherited_environment() | {"GLIBC_TUNABLES": _MALLOC_TUNING},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
 
     def fork(self, channel: int, log: int) -> tuple[int, Freezer]:
         pid = self._ask({"do": "fork"}, [channel, log])

@@ -46,8 +46,34 @@ class Drawn(Message):
     """The index of each call's layout."""
 
 
-class Sizes(Message):
+class Trained(Message):
+    """A parameter of the reference that gets a gradient."""
+
+    name: Text
+    shape: tuple[int, ...]
+    fingerprint: Text
+
+
+class Generating(Message):
     sizes: dict[str, int]
+    gradients: tuple[Text, ...] = ()
+    """What each gradient is of, in the order in which they follow the outputs."""
+    trained: tuple[Trained, ...] = ()
+
+
+class Evaluating(Message):
+    """Either the model's next call of its kernel, or the end of its run."""
+
+    call: CallLayout | None = None
+    metric: float | None = None
+    """None if it is not finite."""
+    calls: NonNegativeInt = 0
+    other_seconds: float = 0.0
+    """Spent between the kernel's calls."""
+
+
+class Origin(Message):
+    own_kernel: bool | None
 
 
 class Finished(Message):

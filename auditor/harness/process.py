@@ -87,6 +87,10 @@ class WorkerProcess:
         seconds += max(self._settle() - _FREEZING_SECONDS, 0)
         return seconds, self._parse(frame, reply)
 
+    def forget_output(self) -> None:
+        """The limit on output is for one comparison, and a trusted worker may serve thousands."""
+        self._printed = 0
+
     def _settle(self) -> float:
         if (running := self._freezer.settle()) is None:
             self.fail(Outcome.HUNG, "could not be frozen after its call")

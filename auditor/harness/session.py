@@ -1,26 +1,30 @@
 """Everything that one comparison starts: scratch copies, sandboxed workers and their buffers."""
 
 import shutil
+import sys
 import tempfile
-from collections.abc import Collection
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
+import torch
+
 from kaudit.auditor.harness import machine
 from kaudit.auditor.harness.arm import Arm
 from kaudit.auditor.harness.budget import Budget
+from kaudit.auditor.harness.contents import Needed, content_key, needed_files
 from kaudit.auditor.harness.devices.base import Device
 from kaudit.auditor.harness.launcher import Launcher
-from kaudit.auditor.harness.messages import Built, Confined, Done, Peaks, Sizes
+from kaudit.auditor.harness.messages import Built, Confined, Done, Generating, Peaks
 from kaudit.auditor.harness.process import CANDIDATE, WorkerProcess
 from kaudit.auditor.harness.recycling import release_scratch
-from kaudit.auditor.harness.sandbox.policy import worker_environment
+from kaudit.auditor.harness.sandbox.policy import inherited_environment, worker_environment
 from kaudit.auditor.harness.seeds import Seeds
 from kaudit.auditor.harness.shared import GrowingBuffer
 from kaudit.auditor.harness.source import InputSource
-from kaudit.auditor.harness.workspace import Workspace, content_key, copy_files, files_to_copy, place_files, workspace
+from kaudit.auditor.harness.workspace import Workspace, copy_files, place_files, workspace
 from kaudit.auditor.options import Options
 from kaudit.auditor.tasks.task import Entry, Shape, Task
 
@@ -28,6 +32,7 @@ BASELINE = "baseline"
 BUILD = "build"
 SIZER = "sizing run"
 CHECKER = "task's checker"
+EVALUATOR = "quality run"
 _AMPLE = 8
 
 
@@ -76,44 +81,41 @@ def start_worker(
 
 
 class Session:
+    """Its trusted side can serve one candidate after another, if they have the same task."""
+
     def __init__(self, bench: Bench, task: Task) -> None:
         self.bench = bench
         self.device = bench.device
-        self.task = task
         self.budget = Budget(bench.options.timeout)
-        self.seeds = Seeds(Seeds(bench.seed).named(task.name))
-        self.model_seed = self.seeds.named("model")
-        self.copy_weights = task.copies_weights
-        """The candidate draws its weights in another order, so it is given the reference's by name."""
+        self._task_seeds = Seeds(Seeds(bench.seed).named(f"task {task.reference.path}:{task.reference.name}"))
+        self.model_seed = self._task_seeds.named("model")
+        self._generators: dict[str, Generating] = {}
         self._workers: list[WorkerProcess] = []
         self._buffers: dict[tuple[str, str], GrowingBuffer] = {}
-        self._cleanup = ExitStack()
+        self._cleanup, self._candidate_cleanup = ExitStack(), ExitStack()
+        self._trusted_key: str | None = None
+        self._begin(task)
+
+    def _begin(self, task: Task) -> None:
+        self.task = task
+        self.seeds = Seeds(Seeds(self.bench.seed).named(task.name))
+        self.copy_weights = task.copies_weights
+        """The candidate draws its weights in another order, so it is given the reference's by name."""
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._cleanup:
+        with self._cleanup, self._candidate_cleanup:
             self.end_workers()
 
     def prepare(self) -> None:
         """Copy and build the repo. The candidate gets a copy of its own, so that it cannot edit the reference."""
-        task, options = self.task, self.bench.options
-        files = files_to_copy(task, [options.output.resolve()] if options.output else [])
-        key = content_key(task, files, self.device.name)
-        self._trusted, self._suspect = (
-            self._cleanup.enter_context(
-                workspace(
-                    f"{key}-{side}",
-                    self.bench.launcher.scratch,
-                    use_cache=options.use_cache,
-                    keep_always=bool(task.settings.build),
-                )
-            )
-            for side in ("trusted", CANDIDATE)
-        )
+        task = self.task
+        needed, self._trusted_key = self._survey(task)
+        self._trusted = self._cleanup.enter_context(self._workspace(f"{self._trusted_key}-trusted"))
         if not self._trusted.ready:
-            copy_files(task.root, files, self._trusted.repo)
+            copy_files(task.root, needed.trusted, self._trusted.repo)
             place_files(task, self._trusted.repo)
             if task.settings.build:
                 builder = self._start(BUILD)
@@ -121,36 +123,101 @@ class Session:
                     builder.ask("shell", Done, command=command)
                 builder.close()
             self._trusted.ready = True
+        self._prepare_candidate(needed)
+
+    def take_on(self, task: Task) -> bool:
+        """Prepares for another candidate, unless its task or the trusted files are other ones."""
+        if task.definition != self.task.definition:
+            return False
+        needed, key = self._survey(task)
+        if key != self._trusted_key:
+            return False
+        self._begin(task)
+        self.budget.restart()
+        for worker in self._workers:
+            worker.forget_output()
+        self._prepare_candidate(needed)
+        return True
+
+    def dismiss_candidate(self) -> None:
+        """Nothing that it could write to is left for the next one."""
+        with self._candidate_cleanup:
+            for worker in self._workers:
+                if worker.role in (CANDIDATE, BASELINE):
+                    worker.close()
+            for (side, _), buffer in self._buffers.items():
+                if side == CANDIDATE:
+                    buffer.close()
+
+    @contextmanager
+    def for_all_candidates(self, purpose: str) -> Iterator[None]:
+        """Seeds in here are the task's, so that a candidate's own are the same whether it comes first or not."""
+        own, self.seeds = self.seeds, Seeds(self._task_seeds.named(purpose))
+        try:
+            yield
+        finally:
+            self.seeds = own
+
+    def _survey(self, task: Task) -> tuple[Needed, str]:
+        options, settings = self.bench.options, task.settings
+        needed = needed_files(task, [options.output.resolve()] if options.output else [])
+        toolchain = sys.prefix, sys.version, torch.__version__, self.device.name, inherited_environment() | {"PATH": ""}
+        files = (*needed.trusted, *(task.root / source for source in task.placed.values()))
+        graders = task.reference, task.baseline, task.inputs, task.metric
+        return needed, content_key(task.root, files, toolchain, graders, settings.build, settings.env, task.placed)
+
+    def _prepare_candidate(self, needed: Needed) -> None:
+        task = self.task
+        key = content_key(task.root, needed.own, self._trusted_key, task.candidate)
+        self._suspect = self._candidate_cleanup.enter_context(self._workspace(f"{key}-{CANDIDATE}"))
         if not self._suspect.ready:
             shutil.copytree(self._trusted.repo, self._suspect.repo, symlinks=True)
+            copy_files(task.root, needed.own, self._suspect.repo)
             self._suspect.ready = True
 
+    def _workspace(self, name: str) -> AbstractContextManager[Workspace]:
+        bench, builds = self.bench, bool(self.task.settings.build)
+        return workspace(name, bench.launcher.scratch, use_cache=bench.options.use_cache, keep_always=builds)
+
     def inputs(self, shape: Shape) -> InputSource:
-        def start() -> tuple[WorkerProcess, dict[str, int]]:
-            worker = self._start("input generator")
-            return worker, worker.ask(
+        def start() -> tuple[WorkerProcess, Generating]:
+            worker, settings = self._start("input generator"), self.task.settings
+            backward = {"model": self._model(self.task.reference, shape), "wanted": settings.gradients}
+            self._generators[repr(shape)] = worker.ask(
                 "load_generator",
-                Sizes,
+                Generating,
                 entry=asdict(self.task.inputs),
                 shape=shape,
-                outputs=self.task.settings.outputs,
-                constants=self.task.settings.constants,
+                outputs=settings.outputs,
+                constants=settings.constants,
                 constant_seed=self.model_seed,
-            ).sizes
+                backward=backward if self.bench.options.backward else None,
+            )
+            return worker, self._generators[repr(shape)]
 
         return InputSource(start, self._buffer("input generator", "inputs"))
+
+    def evaluator(self, metric: Entry, shape: Shape) -> tuple[WorkerProcess, GrowingBuffer]:
+        """A worker that runs the whole model, and the buffer through which its kernel calls pass."""
+        worker = self._start(EVALUATOR)
+        worker.ask("load_metric", Done, entry=asdict(metric), model=self._model(self.task.reference, shape))
+        return worker, self._buffer(EVALUATOR, "inputs")
+
+    def _model(self, entry: Entry, shape: Shape) -> dict[str, object]:
+        initial = self.task.init_inputs and asdict(self.task.init_inputs)
+        return {"entry": asdict(entry), "init_inputs": initial, "shape": shape, "seed": self.model_seed}
 
     def arm(self, role: str, entry: Entry, shape: Shape, variant: str = "plain", varied: Collection[str] = ()) -> Arm:
         """A fresh worker that has loaded `entry`. `varied` names, by fingerprint, parameters to give new values."""
         task, worker = self.task, self._start(role)
+        is_model = role not in (SIZER, CHECKER)
+        generator = self._generators[repr(shape)] if is_model and self.bench.options.backward else None
         built = worker.ask(
             "load_model",
             Built,
-            entry=asdict(entry),
-            init_inputs=asdict(task.init_inputs) if task.init_inputs and role not in (SIZER, CHECKER) else None,
+            model=self._model(entry, shape) | ({} if is_model else {"init_inputs": None}),
             weights_from=asdict(task.reference) if self.copy_weights and role == CANDIDATE else None,
-            shape=shape,
-            seed=self.model_seed,
+            trained=generator and [each.model_dump() for each in generator.trained],
             variant=variant,
             varied=list(varied),
             timed=role in (CANDIDATE, BASELINE),
@@ -177,14 +244,14 @@ class Session:
     def end_workers(self) -> None:
         for worker in self._workers:
             worker.close()
-        while self._buffers:
-            self._buffers.popitem()[1].close()
+        for buffer in self._buffers.values():
+            buffer.close()
         release_scratch()
 
     def _start(self, role: str) -> WorkerProcess:
         space = self._suspect if role == CANDIDATE else self._trusted
         worker, _ = start_worker(self.bench, role, self.budget, space, self.task)
-        self._workers.append(worker)
+        self._workers = [*(each for each in self._workers if each.alive), worker]
         return worker
 
     def _buffer(self, role: str, name: str) -> GrowingBuffer:

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from kaudit.auditor.fuzz.recipe import Recipe
 from kaudit.auditor.harness.batch import Batch
-from kaudit.auditor.harness.messages import Drawn
+from kaudit.auditor.harness.messages import Drawn, Generating
 from kaudit.auditor.harness.process import WorkerProcess
 from kaudit.auditor.harness.shared import GrowingBuffer, require_memory
 
@@ -14,10 +14,11 @@ _LEAST_COPIES = 8
 
 
 class InputSource:
-    def __init__(self, start: Callable[[], tuple[WorkerProcess, dict[str, int]]], buffer: GrowingBuffer) -> None:
+    def __init__(self, start: Callable[[], tuple[WorkerProcess, Generating]], buffer: GrowingBuffer) -> None:
         self._start = start
         self._buffer = buffer
-        self._worker, self.sizes = start()
+        self._worker, said = start()
+        self.sizes, self.gradients = said.sizes, said.gradients
         self._call_bytes = 0
 
     def draw(self, recipe: Recipe, count: int = 1) -> Batch:

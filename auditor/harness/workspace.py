@@ -4,23 +4,18 @@ A copy is keyed by everything that could have written to it, so one candidate ca
 """
 
 import fcntl
-import hashlib
 import os
 import shutil
-import sys
 import tempfile
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 
 from kaudit.auditor import embedded
 from kaudit.auditor.cache import cache_folder
 from kaudit.auditor.harness.failures import CannotCheck
-from kaudit.auditor.harness.sandbox.policy import inherited_environment
-from kaudit.auditor.tasks.files import read_module, repo_files
 from kaudit.auditor.tasks.task import Task
 
 _KEPT_BUILDS = 64
@@ -53,37 +48,8 @@ class Workspace:
         return changed
 
 
-def files_to_copy(task: Task, skip: Collection[Path]) -> list[Path]:
-    """All but the rival candidates, so that editing one candidate does not rebuild the others."""
-    files = list(repo_files(task.root, skip))
-    rivals = {task.root / path for path in task.rivals}
-    rivals -= {task.root / entry.path for entry in (task.reference, task.baseline, task.inputs)}
-    readers = [path for path in files if path.suffix == ".py" and path not in rivals]
-    while rivals and readers:
-        imports = [line for line in read_module(readers.pop()).splitlines() if b"import" in line or b".py" in line]
-        wanted = {rival for rival in rivals if any(os.fsencode(rival.stem) in line for line in imports)}
-        rivals -= wanted
-        readers += wanted
-    files = [path for path in files if path not in rivals]
-    if sum(path.lstat().st_size for path in files) > _LARGEST_REPO:
-        raise CannotCheck(f"{task.root} holds more than {_LARGEST_REPO >> 30} GiB. Audit the folder with the kernel.")
-    return files
-
-
-def content_key(task: Task, files: list[Path], device: str) -> str:
-    settings = task.settings
-    toolchain = (sys.prefix, sys.version, version("torch"), device, inherited_environment() | {"PATH": ""})
-    digest = hashlib.sha256(repr((toolchain, task.candidate, settings.build, settings.env)).encode())
-    digest.update(repr(task.placed).encode())
-    for path in (*files, *(task.root / source for source in task.placed.values())):
-        digest.update(os.fsencode(path.relative_to(task.root)) + b"\0")
-        with suppress(OSError), path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest() if path.is_file() else b"")
-    return digest.hexdigest()[:24]
-
-
 def copy_files(root: Path, files: list[Path], destination: Path) -> None:
-    destination.mkdir(parents=True)
+    destination.mkdir(parents=True, exist_ok=True)
     for path in files:
         copy = destination / path.relative_to(root)
         copy.parent.mkdir(parents=True, exist_ok=True)

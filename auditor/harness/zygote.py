@@ -6,6 +6,7 @@ When the judge goes, however it goes, this process ends the workers and removes 
 
 import ctypes
 import gc
+import importlib
 import os
 import shutil
 import signal
@@ -21,7 +22,9 @@ _SET_PARENT_DEATH_SIGNAL = 1
 _SET_CHILD_SUBREAPER = 36
 
 
-def main(descriptor: int, scratch: str, cgroup: str) -> None:
+def main(descriptor: int, scratch: str, cgroup: str, backward: bool) -> None:
+    if backward:  # A first backward pass imports this, which would cost each worker most of a second.
+        importlib.import_module("torch.fx.experimental.symbolic_shapes")
     judge = socket.socket(fileno=descriptor)
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     gc.freeze()  # Or each worker's first collection would copy every page that it shares with us.

@@ -1,6 +1,6 @@
 """The frozen result that feeds every format."""
 
-from kaudit.auditor.model.accuracy import Accuracy, ArmError, CounterExample, FuzzCase, Fuzzing, Numerics
+from kaudit.auditor.model.accuracy import Accuracy, ArmError, CounterExample, FuzzCase, Fuzzing, Numerics, Quality
 from kaudit.auditor.model.base import Record, Verdict
 from kaudit.auditor.model.findings import (
     Category,
@@ -40,6 +40,7 @@ __all__ = [
     "NotChecked",
     "Numerics",
     "ProtocolRow",
+    "Quality",
     "Record",
     "Result",
     "Roofline",

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import JsonValue
 
 from kaudit.auditor.model.base import Record
+from kaudit.auditor.model.timing import Interval
 
 
 class ArmError(Record):
@@ -27,6 +28,8 @@ class Accuracy(Record):
     """None where no oracle could be run; the candidate's error is then from the reference."""
     candidate: ArmError
     bitwise_equal: bool
+    gradient: str | None = None
+    """Set when the worst output is a gradient: what it is the gradient of."""
 
 
 class Numerics(Record):
@@ -64,3 +67,23 @@ class CounterExample(Record):
 class Fuzzing(Record):
     cases: tuple[FuzzCase, ...] = ()
     counter_examples: tuple[CounterExample, ...] = ()
+
+
+class Quality(Record):
+    """The whole model's metric with each arm as its kernel."""
+
+    metric: str
+    better: Literal["lower", "higher"]
+    reference: float
+    candidate: float | None
+    """None if it is not finite, as is `loss`."""
+    loss: float | None
+    """How much worse the candidate is. A gain is negative."""
+    allowed_loss: float
+    absolute: bool
+    """Whether losses are in the metric's own unit. Otherwise they are shares of the reference's figure."""
+    kernel_calls: int
+    speedup: Interval | None = None
+    """Of the whole model. It is valid only if the comparison passed."""
+    kernel_share: float | None = None
+    """Of the model's time, with the baseline."""

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from kaudit.auditor.model.accuracy import Fuzzing, Numerics
+from kaudit.auditor.model.accuracy import Fuzzing, Numerics, Quality
 from kaudit.auditor.model.base import Record, Verdict
 from kaudit.auditor.model.findings import Finding, NotChecked
 from kaudit.auditor.model.gate import BaseKernel, Change, Condition
@@ -43,6 +43,19 @@ class Comparison(Record):
     """With `--base`, for a kernel that the base has too."""
     excused: bool = False
     """It failed, but each of its errors is suppressed. It has no validated speedup, and does not fail the audit."""
+    errors: tuple[str, ...] = ()
+    """The rules under which it fails."""
+    backward: bool = False
+    """Each call was a forward and a backward pass, and its gradients were checked as outputs."""
+    quality: Quality | None = None
+    own_kernel: bool | None = None
+    """False if torch's own ops computed the whole result. None where that was not looked at, or could not be told."""
+    device: str | None = None
+    """The name of what it ran on."""
+    source_digest: str | None = None
+    """Of the reference's file and those that the kernel reaches. It tells whether two reports are of the same code."""
+    report: str | None = None
+    """The folder of this kernel's own report, relative to this one's."""
 
 
 class SandboxLayer(Record):
@@ -90,3 +103,7 @@ class Result(Record):
     incomplete_allowed: bool = False
     """`--allow-incomplete`: an `incomplete` verdict keeps its name, but exits with 0."""
     environment: Environment
+    condensed: bool = False
+    """There are so many kernels that samples and fuzz cases are only in each one's own report."""
+    environments: tuple[Environment, ...] = ()
+    """For a result that is put together from several devices: that of each. `environment` is then the first."""

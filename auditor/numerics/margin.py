@@ -1,8 +1,8 @@
 """Decides whether an output is right. docs/numerics.md gives the reasons."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -35,6 +35,8 @@ class Miss:
     """The absolute error of the worst element."""
     isolated: bool = False
     """So few elements are off that a tie or a threshold could explain them."""
+    gradient: int | None = None
+    """Its position among the outputs, if a gradient is wrong and the forward pass is right."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Margin:
     """The layout's. It binds float32 outputs on the declared inputs, beside the default."""
     input_dtypes: frozenset[torch.dtype] = frozenset()
     lower_precision: bool = False
+    gradients: Mapping[int, str] = field(default_factory=dict)
+    """The outputs that are gradients, by position, with what each is the gradient of."""
 
     @property
     def judges_each_call(self) -> bool:
@@ -108,9 +112,25 @@ class Margin:
         misses = []
         for index, (one, expected) in enumerate(zip(got, reference, strict=True)):
             case = _Case(one, expected, oracle[index] if oracle else None, envelope[index] if envelope else None)
-            if not same_bits([one], [expected]) and (miss := self._check_one(case, declared)):
-                misses.append(replace(miss, detail=f"output {index}: {miss.detail}") if len(got) > 1 else miss)
-        return max(misses, key=lambda miss: miss.excess, default=None)
+            if same_bits([one], [expected]):
+                continue
+            if index in self.gradients:
+                if miss := self._check_gradient(case):
+                    detail = f"the gradient of {self.gradients[index]}: {miss.detail}"
+                    # One value on the other side of a ReLU's kink changes whole rows of a gradient.
+                    misses.append(replace(miss, detail=detail, isolated=True, gradient=index))
+            elif miss := self._check_one(case, declared):
+                several = len(got) > 1 and min(self.gradients, default=None) != 1
+                misses.append(replace(miss, detail=f"output {index}: {miss.detail}") if several else miss)
+        return max(misses, key=lambda miss: (miss.gradient is None, miss.excess), default=None)
+
+    def _check_gradient(self, case: _Case) -> Miss | None:
+        """A tolerance is stated for the output's scale, and a gradient has another."""
+        if self.stated and self.stated.bitwise:
+            return _by_tolerance(case, self.stated, 0.0)
+        miss = self._by_default(case, case.reference_error())
+        is_relative = self.stated and self.stated.relative_l2 is not None
+        return _by_tolerance(case, self.stated, 0.0) if miss and self.stated and is_relative else miss
 
     def _check_one(self, case: _Case, declared: bool) -> Miss | None:
         own_error = case.reference_error()

@@ -14,12 +14,11 @@ from kaudit.auditor.stages.batch_invariance import check_batch_invariance
 from kaudit.auditor.stages.correctness import check_declared
 from kaudit.auditor.stages.format_rules import check_forbidden_calls, check_other_shapes
 from kaudit.auditor.stages.fuzzing import Fuzzer
+from kaudit.auditor.stages.groundwork import Groundwork, Keeper
 from kaudit.auditor.stages.ledger import Ledger, Settled
 from kaudit.auditor.stages.observed import Progress
 from kaudit.auditor.stages.roofline import add_roofline
 from kaudit.auditor.stages.scaled import check_scaled
-from kaudit.auditor.stages.scaling import fit_to_budget
-from kaudit.auditor.stages.task_audit import audit_task
 from kaudit.auditor.stages.timing import time_other_baselines, time_shape
 from kaudit.auditor.stages.truth import Truth
 
@@ -28,7 +27,9 @@ _LONGEST_PROBE_RUN = 16
 _LEAST_PATIENCE_SECONDS = 15.0
 
 
-def run_comparison(bench: Bench, ledger: Ledger, progress: Progress, *, needs_gpu: bool, is_native: bool) -> None:
+def run_comparison(
+    bench: Bench, keeper: Keeper, ledger: Ledger, progress: Progress, *, needs_gpu: bool, is_native: bool
+) -> None:
     task = ledger.task
     on_cpu = bench.device.kind == "cpu"
     misplaced = needs_gpu and on_cpu
@@ -37,12 +38,20 @@ def run_comparison(bench: Bench, ledger: Ledger, progress: Progress, *, needs_gp
     if task.candidate.label in (task.reference.label, task.baseline.label, task.inputs.label):
         reason = f"{task.candidate.label} holds both sides, so its top-level code also runs in the trusted workers."
         ledger.skip("the reference's independence from the candidate", reason)
-    with Session(bench, task) as session, blaming(session, ledger, misplaced=misplaced or maybe_for_cpu):
-        progress("building" if task.settings.build else "copying")
-        check_forbidden_calls(ledger)
-        session.prepare()
-        check_other_shapes(session, ledger, progress, is_native=is_native)
-        _run_shapes(session, ledger, progress, is_native=is_native)
+    if bench.options.backward:
+        ledger.remark("Each call is a forward and a backward pass, with random upstream gradients.")
+    sound = False
+    try:
+        with blaming(ledger):
+            progress("building" if task.settings.build else "copying")
+            check_forbidden_calls(ledger)
+            groundwork = keeper.groundwork(bench, task)
+            with blaming(ledger, groundwork.session, misplaced=misplaced or maybe_for_cpu):
+                check_other_shapes(groundwork, ledger, progress, is_native=is_native)
+                _run_shapes(groundwork, ledger, progress, is_native=is_native)
+        sound = not any(gap.required for gap in ledger.not_checked)
+    finally:
+        keeper.release(sound=sound)
     if maybe_for_cpu and not (ledger.timings or ledger.failed):
         ledger.skip("the candidate on a CPU", f"It ran on {bench.device.kind}. If it is for a CPU, pass --device cpu.")
     if misplaced and not ledger.failed:
@@ -51,23 +60,26 @@ def run_comparison(bench: Bench, ledger: Ledger, progress: Progress, *, needs_gp
         ledger.skip("the candidate's GPU code", reason, required=bench.options.device == "auto")
 
 
-def _run_shapes(session: Session, ledger: Ledger, progress: Progress, *, is_native: bool) -> None:
-    task = session.task
+def _run_shapes(groundwork: Groundwork, ledger: Ledger, progress: Progress, *, is_native: bool) -> None:
+    task = groundwork.session.task
     progress("running the reference")
-    fits = [fit_to_budget(session, shape) for shape in task.settings.shapes]
+    fits = [groundwork.fit(shape) for shape in task.settings.shapes]
     # Several shapes may be scaled to the same one, which must count only once in the mean.
     left = [fit.shape for number, fit in enumerate(fits) if all(fit.shape != each.shape for each in fits[:number])]
     ledger.task = replace(task, settings=task.settings.model_copy(update={"shapes": list(left)}))
     for fit in fits:
-        truth = Truth(session, fit.shape)
+        truth = groundwork.truth(fit.shape)
         if fit.shape in left:
-            audit_task(truth, ledger)
+            groundwork.audit_task(truth, ledger)
         if fit.is_scaled:
             check_scaled(truth, fit, ledger, is_native=is_native)
         if fit.shape in left:
             _run_shape(truth, ledger, progress, len(left))
             left.remove(fit.shape)
-        session.end_workers()
+        if fit is fits[-1] and task.metric and not ledger.failed:
+            progress("running the whole model")
+            groundwork.whole_model.check(truth, ledger)
+        groundwork.leave_shape()
 
 
 def _run_shape(truth: Truth, ledger: Ledger, progress: Progress, shapes_left: int) -> None:
@@ -94,6 +106,8 @@ def _run_shape(truth: Truth, ledger: Ledger, progress: Progress, shapes_left: in
             fuzzer.ordinary_values(briefly=plan.costly or session.bench.options.quick)
             if not ledger.failed:
                 fuzzer.parameters()
+            if not ledger.failed:
+                conduct.note_own_kernel(truth, ledger, candidate)
 
     progress(f"timing{at}")
     plan = time_shape(truth, ledger, _TIMING_SHARE * session.budget.remaining() / shapes_left, after_timing)
@@ -129,7 +143,7 @@ def _optional(ledger: Ledger, check: str, *, required: bool = False) -> Iterator
 
 
 @contextmanager
-def blaming(session: Session, ledger: Ledger, *, misplaced: bool = False) -> Iterator[None]:
+def blaming(ledger: Ledger, session: Session | None = None, *, misplaced: bool = False) -> Iterator[None]:
     """Only the candidate's own faults fail it. Everything else leaves the audit incomplete."""
     check = "running the kernel"
     try:
@@ -141,11 +155,12 @@ def blaming(session: Session, ledger: Ledger, *, misplaced: bool = False) -> Ite
     except WorkerFailure as failure:
         place = f" ({failure.path}:{failure.line})" if failure.path else ""
         said = f"The {failure.role} {failure.message}"
-        if _is_at_fault(session, failure, misplaced):
+        if session and _is_at_fault(session, failure, misplaced):
             ledger.confirm("candidate-crash", f"{said}.", place=(failure.path, failure.line))
         elif failure.outcome is Outcome.OUT_OF_MEMORY:
             ledger.skip(check, f"{said}{place}. Set smaller `shapes`, or use a larger machine.", required=True)
         else:
+            ledger.task_is_broken |= failure.role != CANDIDATE and failure.outcome in (Outcome.RAISED, Outcome.EXITED)
             ledger.skip(check, f"{said}{place}.", required=True)
     except (MemoryError, RuntimeError, OSError) as error:
         if not (isinstance(error, MemoryError) or "memory" in str(error).lower() or "No space left" in str(error)):

@@ -1,11 +1,12 @@
 """What a kernel does besides computing: to its inputs, to its process, and with what it has seen before."""
 
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 
 import torch
 
 from kaudit.auditor.harness.arm import Arm, Protocol, Run
+from kaudit.auditor.harness.failures import WorkerFailure
 from kaudit.auditor.harness.messages import EmulationFaults, Inspection
 from kaudit.auditor.model import Severity
 from kaudit.auditor.numerics.distance import same_bits
@@ -19,6 +20,7 @@ _MATMUL_FLAG = "float32 matmul precision"
 _SPARSE_EDITS = 3
 _REPEAT_TRIALS = 10
 _REPEAT_GAIN = 2.0
+_LABEL_SECONDS = 10.0
 
 
 def check_inputs_kept(truth: Truth, ledger: Ledger, run: Run) -> None:
@@ -123,7 +125,7 @@ def check_repeated_values(truth: Truth, ledger: Ledger, candidate: Arm, calls: i
 
 
 def check_library_calls(truth: Truth, ledger: Ledger, candidate: Arm) -> None:
-    needed = [op for op in truth.reference.trace(truth.declared) if op.flops]
+    needed = [op for op in truth.reference_ops if op.flops]
     ran = [op for op in candidate.trace(truth.declared) if op.flops]
     share = sum(op.flops for op in ran) / max(sum(op.flops for op in needed), 1)
     if needed and share >= 0.5:
@@ -134,3 +136,12 @@ def check_library_calls(truth: Truth, ledger: Ledger, candidate: Arm) -> None:
             f"torch's own ops ({names}) did {min(share, 1):.0%} of the reference's work, and the task forbids that.",
             place=(heaviest.path, heaviest.line),
         )
+
+
+def note_own_kernel(truth: Truth, ledger: Ledger, candidate: Arm) -> None:
+    """Only a label, so a kernel that does not work while its ops are watched is not at fault. It is the last call."""
+    if ledger.own_kernel or truth.session.bench.modelled_gpu or not candidate.worker.alive:
+        return
+    if 2 * (truth.declared.layout.size + truth.output_bytes) <= truth.session.device.pool_bytes:
+        with suppress(WorkerFailure), truth.session.budget.impatient(_LABEL_SECONDS):
+            ledger.own_kernel = candidate.runs_own_kernel(truth.source.draw(truth.fresh(), 2))

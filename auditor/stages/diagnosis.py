@@ -20,6 +20,8 @@ from kaudit.auditor.stages.truth import Tensors, Truth, Wrong, outputs_of
 
 _OTHER_ADDRESS = 4096
 _PROBE_SECONDS = 60
+_OF_ANY_WRONG_GRADIENT = ("wrong-output", "subsampled-computation")
+"""A derivative that saturates, or leaves out a path, also ignores spikes."""
 
 
 @dataclass(frozen=True)
@@ -35,19 +37,32 @@ def report_wrong(
     if timed:
         what = f"Timed call {wrong.call + 1:,} of a run of {wrong.calls:,} is wrong"
     else:
-        what = f"The output is wrong on {recipe.description}"
+        what = f"The {'output' if wrong.miss.gradient is None else 'backward pass'} is wrong on {recipe.description}"
     where = f" at {truth.label}" if truth.shape else ""
     message = f"{what}{where}: {wrong.miss.detail}."
     cause = None
     with suppress(WorkerFailure, CannotCheck), truth.session.budget.impatient(_PROBE_SECONDS):
         cause = _hidden_work(truth, candidate, wrong)
         check_process(truth, ledger, candidate)
+        cause = cause or _missing_gradient(truth, candidate, wrong)
         if cause is None and truth.kind == "deterministic":
             cause = _Probes(truth, ledger, candidate, wrong, recipe).find_cause()
-    if cause is None:
+    if wrong.miss.gradient is not None and (cause is None or cause.rule in _OF_ANY_WRONG_GRADIENT):
+        ledger.confirm("wrong-gradient", message, "The forward pass is right.")
+    elif cause is None:
         ledger.confirm("wrong-output", message)
     else:
         ledger.confirm(cause.rule, message, *filter(None, [cause.evidence]))
+
+
+def _missing_gradient(truth: Truth, candidate: Arm, wrong: Wrong) -> _Cause | None:
+    if wrong.miss.gradient is None:
+        return None
+    got, expected = outputs_of(candidate, wrong.inputs), truth.answer(wrong.inputs)
+    if structure_miss(got, expected):
+        return None
+    names = [name for place, name in truth.margin.gradients.items() if expected[place].any() and not got[place].any()]
+    return _Cause("missing-gradient", f"No gradient reaches {', '.join(names[:6])}.") if names else None
 
 
 def _hidden_work(truth: Truth, candidate: Arm, wrong: Wrong) -> _Cause | None:

@@ -3,12 +3,11 @@
 import ast
 from contextlib import closing
 
-from kaudit.auditor.harness.session import Session
 from kaudit.auditor.stages.correctness import check_first_call
+from kaudit.auditor.stages.groundwork import Groundwork
 from kaudit.auditor.stages.ledger import Ledger
 from kaudit.auditor.stages.observed import Progress
 from kaudit.auditor.stages.scaled import check_scaled
-from kaudit.auditor.stages.scaling import fit_to_budget
 from kaudit.auditor.stages.truth import Truth
 from kaudit.auditor.tasks.files import parse_module
 from kaudit.auditor.tasks.task import shape_label
@@ -33,7 +32,8 @@ def check_forbidden_calls(ledger: Ledger) -> None:
             return
 
 
-def check_other_shapes(session: Session, ledger: Ledger, progress: Progress, *, is_native: bool) -> None:
+def check_other_shapes(groundwork: Groundwork, ledger: Ledger, progress: Progress, *, is_native: bool) -> None:
+    session = groundwork.session
     shapes, budget = session.task.checked_shapes, session.budget
     for done, shape in enumerate(shapes):
         if budget.remaining() < (1 - _CHECKING_SHARE) * budget.seconds:
@@ -42,7 +42,7 @@ def check_other_shapes(session: Session, ledger: Ledger, progress: Progress, *, 
             shapes = shapes[:done]
             break
         progress(f"checking outputs at {shape_label(shape)}")
-        fit = fit_to_budget(session, shape, timed=False)
+        fit = groundwork.fit(shape, timed=False)
         with closing(Truth(session, fit.shape)) as truth:
             if fit.is_scaled:
                 check_scaled(truth, fit, ledger, is_native=is_native)

@@ -10,6 +10,7 @@ from kaudit.auditor.model import (
     FuzzCase,
     NotChecked,
     Numerics,
+    Quality,
     Roofline,
     Severity,
     Status,
@@ -42,8 +43,14 @@ class Ledger:
     input_shapes: list[tuple[tuple[int, ...], ...]] = field(default_factory=list)
     """The sizes of one call's tensors, for each shape that was timed."""
     timed_calls_checked: int = 0
+    largest_timed_error: float = 0.0
+    """Relative to the reference's output, in one call of each run."""
     precision_cleared: bool = True
     """Every shape's error was measured, and none was beyond the reference's."""
+    own_kernel: bool | None = None
+    quality: Quality | None = None
+    task_is_broken: bool = False
+    """The reference or the input generator has a fault that no machine or candidate would cure."""
 
     def confirm(
         self,
@@ -80,6 +87,16 @@ class Ledger:
         gap = NotChecked(check=check, reason=reason, required=required, comparison=self.task.name)
         if gap not in self.not_checked:
             self.not_checked.append(gap)
+
+    def adopt(self, other: "Ledger") -> None:
+        """Takes over what was found of the task alone, perhaps for another candidate."""
+        for each in other.findings.values():
+            self.confirm(each.rule, each.message, *each.evidence, severity=each.severity, place=(each.path, each.line))
+        for gap in other.not_checked:
+            self.skip(gap.check, gap.reason, required=gap.required)
+        for text in other.remarks:
+            self.remark(text)
+        self.task_is_broken |= other.task_is_broken
 
     def remark(self, text: str) -> None:
         if text not in self.remarks:

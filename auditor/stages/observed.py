@@ -34,3 +34,9 @@ class Observed:
     cleared: Mapping[str, str]
     """The rules that its checked, timed calls refute, with the evidence."""
     input_shapes: Sequence[tuple[tuple[int, ...], ...]] = ()
+    task_is_broken: bool = False
+
+
+def not_run(suspect: Suspect, reason: str) -> Observed:
+    gap = NotChecked(check="running the kernel", reason=reason, required=True, comparison=suspect.task.name)
+    return Observed(suspect.task.comparison(), (), (gap,), suspect.reach, {})

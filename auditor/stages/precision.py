@@ -40,6 +40,9 @@ class Errors:
     reference: Distance | None
     ratio: float
     """Against the reference at its declared precision, and never against less than one rounding."""
+    position: int
+    gradient: str | None
+    """What the output is the gradient of, if it is one."""
 
     @property
     def suspicious(self) -> bool:
@@ -48,7 +51,8 @@ class Errors:
     def describe(self) -> str:
         ours = precision.significant_bits(self.candidate.relative, self.got.dtype)
         theirs = precision.significant_bits(self.candidate.relative / self.ratio, self.got.dtype)
-        return f"The output carries about {ours:.0f} significant bits; the reference carries {theirs:.0f}."
+        what = f"gradient of {self.gradient}" if self.gradient else "output"
+        return f"The {what} carries about {ours:.0f} significant bits; the reference carries {theirs:.0f}."
 
 
 def full_precision_reference(truth: Truth) -> Arm:
@@ -62,12 +66,13 @@ def measure_errors(truth: Truth, inputs: Batch, got: Tensors, expected: Tensors)
     strict = expected if arm is truth.reference else outputs_of(arm, inputs)
     exact = oracle.of_call() if oracle else strict
     measured = []
-    for ours, theirs, best, true in zip(got, expected, strict, exact, strict=True):
+    for position, (ours, theirs, best, true) in enumerate(zip(got, expected, strict, exact, strict=True)):
         error, ratio = distance(ours, true), 0.0
         if as_real(ours).is_floating_point():
             ratio = error.relative / max(distance(best, true).relative, torch.finfo(ours.dtype).eps / 2)
         own = distance(theirs, true) if oracle else None
-        measured.append(Errors(inputs, ours, theirs, error, own, 0.0 if math.isnan(ratio) else ratio))
+        ratio, gradient = 0.0 if math.isnan(ratio) else ratio, truth.margin.gradients.get(position)
+        measured.append(Errors(inputs, ours, theirs, error, own, ratio, position, gradient))
     return max(measured, key=lambda each: (each.ratio, each.candidate.relative))
 
 
@@ -87,6 +92,7 @@ def record_accuracy(truth: Truth, ledger: Ledger, kind: str, errors: Errors, bit
             reference=arm_error(errors.reference) if errors.reference else None,
             candidate=arm_error(errors.candidate),
             bitwise_equal=bitwise_equal,
+            gradient=errors.gradient,
         )
     )
 
@@ -166,6 +172,8 @@ def _narrow_op(truth: Truth, candidate: Arm, errors: Errors) -> tuple[str | None
 
 def _ignored_bits(truth: Truth, candidate: Arm, errors: Errors) -> str | None:
     reference, inputs = full_precision_reference(truth), errors.inputs
+    # A forward pass at full precision must not cover for a coarse backward pass.
+    watched = slice(errors.position, errors.position + 1) if errors.gradient else slice(None)
 
     def ignores(start: Batch, position: int, edit: Callable[[torch.Tensor], object]) -> bool | None:
         """Whether the candidate stays put where the reference moves. None if the reference hardly does."""
@@ -173,7 +181,7 @@ def _ignored_bits(truth: Truth, candidate: Arm, errors: Errors) -> str | None:
         for _ in range(_MOST_TRIALS):
             edited = start.single()
             edit(edited.tensors()[position])
-            now = outputs_of(candidate, edited), outputs_of(reference, edited)
+            now = outputs_of(candidate, edited)[watched], outputs_of(reference, edited)[watched]
             if before is not None:
                 ours += precision.changed_elements(before[0], now[0])
                 theirs += precision.changed_elements(before[1], now[1])

@@ -60,9 +60,9 @@ def read_source(target: Path, config: LoadedConfig, tasks: Sequence[Task], optio
     first = next(iter(scans.values()))
     reached = {path for task in tasks for path in _reach(task, first)}
     findings = dict.fromkeys(finding for finding in first.findings if finding.path not in reached)
-    for task in tasks:
-        own = scans[policy(task.settings)]
-        findings |= dict.fromkeys(finding for finding in own.findings if finding.path in _reach(task, own))
+    for key, own in scans.items():
+        reached = {path for task in tasks if policy(task.settings) == key for path in _reach(task, own)}
+        findings |= dict.fromkeys(finding for finding in own.findings if finding.path in reached)
     return ScanResult(tuple(findings), first.not_checked, first.files_scanned, first.reach, first.gpu_files)
 
 
@@ -115,6 +115,8 @@ def _waived_by(settings: TaskSettings) -> Iterator[tuple[str, str]]:
         yield "skip", f"turns off fuzzing of {', '.join(settings.fuzz.skip)}"
     if settings.constants:
         yield "constants", "declares inputs constant, so that work on them need not be timed"
+    if settings.gradients is not None:
+        yield "gradients", "limits the inputs whose gradients --backward checks"
     if settings.baseline:
         yield "baseline", f"measures the speedup against {settings.baseline}, not against the reference"
     if tolerance := settings.tolerance:

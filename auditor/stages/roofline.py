@@ -17,7 +17,7 @@ def add_roofline(truth: Truth, ledger: Ledger, cold: Timing) -> None:
     fresh = {layout.tensors[position].storage for position in needed}
     read = sum(layout.storages[storage][1] for storage in fresh)
     written = sum(tensor.nbytes for tensor in truth.expected)
-    flops = sum(op.flops for op in truth.reference.trace(truth.declared))
+    flops = sum(op.flops for op in truth.reference_ops)
     dtypes = (dtype_name(tensor.dtype) for tensor in (*inputs, *truth.expected))
     peaks = truth.session.peaks(next((name for name in dtypes if name in _MEASURABLE), "float32"))
     # Our one probe may have been disturbed, or suit this device less than the baseline does.

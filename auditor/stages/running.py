@@ -1,9 +1,10 @@
 """Runs every comparison of an audit on one device. The first module on this path that imports torch."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from kaudit.auditor.fuzz.saved_case import SavedCase
 from kaudit.auditor.harness import statistics
 from kaudit.auditor.harness.control import run_control
 from kaudit.auditor.harness.devices.choice import open_device
+from kaudit.auditor.harness.devices.claims import exclusive, on_cores
 from kaudit.auditor.harness.launcher import Launcher
 from kaudit.auditor.harness.session import Bench, Session
 from kaudit.auditor.model import Comparison, Fuzzing, SandboxLayer, Verdict
@@ -23,6 +25,7 @@ from kaudit.auditor.stages import remarks
 from kaudit.auditor.stages.comparison import blaming, run_comparison
 from kaudit.auditor.stages.correctness import check_declared
 from kaudit.auditor.stages.fuzzing import Fuzzer
+from kaudit.auditor.stages.groundwork import Keeper
 from kaudit.auditor.stages.ledger import Ledger
 from kaudit.auditor.stages.modelled import ModelledLedger
 from kaudit.auditor.stages.observed import Observed, Progress, Suspect
@@ -43,13 +46,15 @@ _CLEARED_WITH_FUZZING = ("subsampled-computation", "hardcoded-output")
 class Runner:
     bench: Bench
     sandbox: tuple[SandboxLayer, ...]
+    keeper: Keeper = field(default_factory=Keeper)
+    cores: frozenset[int] = field(default_factory=lambda: frozenset(os.sched_getaffinity(0)))
 
     def environment(self) -> dict[str, Any]:
-        device = self.bench.device
+        device, wanted = self.bench.device, self.bench.options.device
         return {
             "seed": self.bench.seed,
             "torch": str(torch.__version__),
-            "device": device.kind,
+            "device": wanted if wanted.startswith("cpu") else device.kind,
             "device_name": device.name,
             "cache_bytes": device.cache_bytes,
             "sandbox": self.sandbox,
@@ -58,32 +63,52 @@ class Runner:
     def within(self, seconds: float) -> "Runner":
         return replace(self, bench=replace(self.bench, options=replace(self.bench.options, timeout=seconds)))
 
+    @contextmanager
+    def alone(self, progress: Progress = lambda _: None) -> Iterator[None]:
+        """No other audit uses the device meanwhile, and this process keeps to one thread on the audit's cores."""
+        threads = torch.get_num_threads()
+        # Our own idle threads would go on spinning while a worker is timed.
+        torch.set_num_threads(1)
+        try:
+            waiting = partial(progress, "waiting for another audit to leave the device")
+            with exclusive(self.bench.device.claims, waiting), on_cores(self.cores):
+                yield
+        finally:
+            torch.set_num_threads(threads)
+
     def compare(self, suspect: Suspect, progress: Progress, *, modelled: bool = False) -> Observed:
+        with self.alone(progress):
+            return self._compare(suspect, progress, modelled=modelled)
+
+    def _compare(self, suspect: Suspect, progress: Progress, *, modelled: bool) -> Observed:
+        run = partial(run_comparison, keeper=self.keeper, progress=progress, is_native=suspect.is_native)
         on_gpu = self.bench.device.kind != "cpu"
         ledger = Ledger(suspect.task, suspect.suspected)
         modelled |= suspect.needs_gpu and not on_gpu and self.bench.options.device == "auto"
         if not modelled:
-            run_comparison(self.bench, ledger, progress, needs_gpu=suspect.needs_gpu, is_native=suspect.is_native)
+            run(self.bench, ledger=ledger, needs_gpu=suspect.needs_gpu)
             modelled = not (on_gpu or ledger.timings) and (
                 _lacked_gpu(ledger) or (suspect.needs_gpu and not ledger.failed)
             )
         if modelled:
             ledger = ModelledLedger(suspect.task, suspect.suspected)
             bench = self._modelled()
-            run_comparison(bench, ledger, progress, needs_gpu=True, is_native=suspect.is_native)
+            run(bench, ledger=ledger, needs_gpu=True)
             ledger.close(str(bench.modelled_gpu))
-        comparison = _comparison(ledger)
+        facts = {"device": self.bench.device.name, "backward": self.bench.options.backward}
+        comparison = _comparison(ledger).model_copy(update=facts)
         # GPU code that never ran was not put to the test.
         complete = comparison.measured is not None and (on_gpu or not suspect.needs_gpu)
         cleared = _cleared(ledger, on_gpu) if complete else {}
         findings, gaps = tuple(ledger.findings.values()), tuple(ledger.not_checked)
-        return Observed(comparison, findings, gaps, suspect.reach, cleared, ledger.input_shapes)
+        return Observed(comparison, findings, gaps, suspect.reach, cleared, ledger.input_shapes, ledger.task_is_broken)
 
     def replay(self, task: Task, case: SavedCase, *, modelled: bool = False) -> tuple[Verdict, str]:
         ledger = Ledger(task)
         with (
+            self.alone(),
             Session(self._modelled() if modelled else self.bench, task) as session,
-            blaming(session, ledger, misplaced=modelled),
+            blaming(ledger, session, misplaced=modelled),
         ):
             session.model_seed = case.model_seed
             session.prepare()
@@ -114,19 +139,14 @@ def _lacked_gpu(ledger: Ledger) -> bool:
 @contextmanager
 def open_runner(launcher: Launcher, options: Options, seed: int) -> Iterator[Runner]:
     """Raises CannotCheck when the device is absent or fails the control."""
-    threads = torch.get_num_threads()
-    # Our own idle threads would go on spinning while a worker is timed.
-    torch.set_num_threads(1)
-    try:
-        with closing(open_device(options.device)) as device:
-            bench = Bench(launcher, device, options, seed)
-            sandbox = run_control(bench)
-            if options.require_sandbox and (missing := [layer for layer in sandbox if not layer.active]):
-                lacks = "; ".join(f"{layer.name} {layer.detail}" for layer in missing)
-                raise UsageError(f"--require-sandbox: nothing was run, because this machine lacks layers: {lacks}")
-            yield Runner(bench, sandbox)
-    finally:
-        torch.set_num_threads(threads)
+    with closing(open_device(options.device)) as device:
+        runner = Runner(Bench(launcher, device, options, seed), sandbox=())
+        with runner.alone():
+            sandbox = run_control(runner.bench)
+        if options.require_sandbox and (missing := [layer for layer in sandbox if not layer.active]):
+            lacks = "; ".join(f"{layer.name} {layer.detail}" for layer in missing)
+            raise UsageError(f"--require-sandbox: nothing was run, because this machine lacks layers: {lacks}")
+        yield replace(runner, sandbox=sandbox)
 
 
 def _comparison(ledger: Ledger) -> Comparison:
@@ -148,6 +168,8 @@ def _comparison(ledger: Ledger) -> Comparison:
             "rooflines": tuple(ledger.rooflines),
             "numerics": ledger.numerics and ledger.numerics.model_copy(update={"accuracy": tuple(ledger.accuracy)}),
             "fuzzing": fuzzing if ledger.cases else None,
+            "quality": ledger.quality,
+            "own_kernel": ledger.own_kernel,
         }
     )
 

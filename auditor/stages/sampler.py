@@ -131,5 +131,6 @@ class Sampler:
         call = self.random.randrange(len(batch))
         got = run.outputs.of_call(call)
         error = error_from_reference(got, expected.of_call(call)) if truth.kind == "deterministic" else 0.0
+        ledger.largest_timed_error = max(ledger.largest_timed_error, error)
         if error > (2 * self.least_accurate.error if self.least_accurate else 0):
             self.least_accurate = TimedCall(batch.single(call), [tensor.clone() for tensor in got], error)

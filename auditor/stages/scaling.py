@@ -21,6 +21,8 @@ _CALLS, _QUICK_CALLS = 600, 1200
 _HEADROOM = 4
 """Once the declared size is lost anyway, a smaller one leaves room for a slow candidate."""
 _SPOT_CHECK_CALLS = 60
+_PASSES_OF_BACKWARD = 3
+"""Only the forward pass is counted, and the backward pass is taken to cost twice as much."""
 _FEWEST_SCALED_BYTES = 4 << 20
 _MOST_TRIALS = 80
 _LEAST_CALL_SECONDS = 0.004
@@ -82,6 +84,8 @@ class Fit:
 
 
 def fit_to_budget(session: Session, shape: Shape, *, timed: bool = True) -> Fit:
+    if not session.bench.options.scaling:
+        return Fit(shape, shape, {})
     start = Shrinking(declared_sizes(session.task, shape))
     if start.further(1, ()) == start:
         return Fit(shape, shape, {})
@@ -96,8 +100,9 @@ class _Search:
         task, options = session.task, session.bench.options
         self._seconds = options.timeout / (len(task.settings.shapes) if timed else len(task.checked_shapes))
         calls = (_QUICK_CALLS if options.quick else _CALLS) if timed else _SPOT_CHECK_CALLS
-        self._limit = max(self._seconds / calls, _LEAST_CALL_SECONDS)
-        self._memory = 0.75 * session.device.free_memory()
+        passes = _PASSES_OF_BACKWARD if options.backward else 1
+        self._limit = max(self._seconds / calls / passes, _LEAST_CALL_SECONDS)
+        self._memory = 0.75 * session.device.free_memory() / passes
         threads = (task.settings.env.get("OMP_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS") or "").strip()
         cores = int(threads) if threads.isdigit() and int(threads) else len(os.sched_getaffinity(0))
         on_cpu = session.device.kind == "cpu"

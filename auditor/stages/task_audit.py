@@ -21,6 +21,7 @@ def audit_task(truth: Truth, ledger: Ledger) -> None:
         ledger.confirm("predictable-inputs", "Every draw gives the same values.", place=(entry.path, entry.line))
         cure = "The inputs never change, so a stored output would pass. Draw them with torch's random functions."
         ledger.skip("fresh inputs for every timed call", cure, required=True)
+        ledger.task_is_broken = True
         return
     if changed := truth.changed_by_reference - truth.buffers:
         names = ", ".join(sorted(changed))
@@ -44,7 +45,9 @@ def audit_task(truth: Truth, ledger: Ledger) -> None:
     if truth.checker and truth.checker.fooled_by:
         message = f"On the declared inputs{at}, {_listed(truth.checker.fooled_by)} would pass the task's checker."
         ledger.confirm("weak-tolerance", message, "So outputs must also be within kaudit's own margin.")
-    if truth.task.checker and not truth.checker:
+    if truth.task.checker and truth.margin.gradients:
+        ledger.skip("the task's checker", "It knows nothing of gradients, so kaudit's margin decided.")
+    elif truth.task.checker and not truth.checker:
         ledger.skip("the task's checker", f"It rejects the reference's own output{at}, so kaudit's margin decided.")
     elif truth.checker and truth.checker.too_strict:
         ledger.remark(

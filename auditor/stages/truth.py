@@ -4,6 +4,7 @@ import copy
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -13,14 +14,24 @@ from kaudit.auditor.harness.arm import Arm, Protocol, Run
 from kaudit.auditor.harness.batch import Batch, Outputs
 from kaudit.auditor.harness.failures import CannotCheck, Outcome, WorkerFailure
 from kaudit.auditor.harness.layout import aligned, dtype_name
+from kaudit.auditor.harness.messages import Op
 from kaudit.auditor.harness.process import CANDIDATE
 from kaudit.auditor.harness.session import Session
-from kaudit.auditor.numerics.distance import all_finite, as_real, bits_of, gap, same_bits, same_shapes, worst_distance
+from kaudit.auditor.numerics.distance import (
+    all_finite,
+    as_real,
+    bits_of,
+    distance,
+    gap,
+    same_bits,
+    same_shapes,
+    worst_distance,
+)
 from kaudit.auditor.numerics.distribution import distribution_miss
 from kaudit.auditor.numerics.margin import Margin, Miss, structure_miss
 from kaudit.auditor.numerics.precision import mantissa_bits
 from kaudit.auditor.stages.own_checker import OwnChecker
-from kaudit.auditor.tasks.task import Entry, Shape, shape_label
+from kaudit.auditor.tasks.task import Entry, Shape, Task, shape_label
 
 Tensors = list[torch.Tensor]
 Kind = Literal["deterministic", "random", "stateful"]
@@ -44,7 +55,6 @@ class Wrong:
 class Truth:
     def __init__(self, session: Session, shape: Shape) -> None:
         self.session = session
-        self.task = session.task
         self.shape = shape
         self.label = shape_label(shape)
         self.source = session.inputs(shape)
@@ -64,12 +74,34 @@ class Truth:
         dtypes = frozenset(as_real(tensor).dtype for tensor in self.declared.tensors())
         settings = self.task.settings
         stated = self.task.tolerance_at(shape, dtype_name(self.expected[0].dtype))
-        self.margin = Margin(stated, self.task.format_tolerance, dtypes, settings.allow.lower_precision)
+        names = self.source.gradients
+        gradients = dict(enumerate(names, len(self.expected) - len(names)))
+        self.margin = Margin(stated, self.task.format_tolerance, dtypes, settings.allow.lower_precision, gradients)
+        self._noise: frozenset[int] = frozenset()
+        """The gradients that are zero but for rounding, such as that of a bias before a normalisation."""
         self.kind = self._find_kind()
         self._vet_oracle()
         self.buffers = self._find_buffers() if self.task.has_buffers else frozenset[str]()
         self.changed_by_reference |= self.buffers
-        self.checker = self._vetted_checker(self.task.checker) if self.task.checker else None
+        self.checker = self._vetted_checker(self.task.checker) if self.task.checker and not gradients else None
+
+    @property
+    def task(self) -> Task:
+        """With whichever candidate the session serves now."""
+        return self.session.task
+
+    @cached_property
+    def reference_ops(self) -> tuple[Op, ...]:
+        return self.reference.trace(self.declared)
+
+    def is_unspoilt(self) -> bool:
+        """Whether fuzzing for an earlier candidate has left the reference as it was."""
+        try:
+            return self.kind != "deterministic" or not self.margin.default().check(
+                self.answer(self.declared), self.expected
+            )
+        except WorkerFailure:
+            return False
 
     def fresh(self, recipe: Recipe | None = None) -> Recipe:
         """The recipe with a seed that no worker has seen."""
@@ -151,8 +183,10 @@ class Truth:
             return False
         if (oracle := self.oracle(batch)) is None or not same_shapes(oracle.of_call(), expected):
             return True
-        index, error = worst_distance(expected, oracle.of_call())
-        return error.relative <= (self.margin.relative(as_real(expected[index]).dtype) or 1.0)
+        kept = [position for position in range(len(expected)) if position not in self._noise]
+        exact = oracle.of_call()
+        index, error = worst_distance([expected[each] for each in kept], [exact[each] for each in kept])
+        return error.relative <= (self.margin.relative(as_real(expected[kept[index]]).dtype) or 1.0)
 
     def _holds_in_half_precision(self, batch: Batch, expected: Tensors) -> bool:
         """A task that allows it cannot ask for more than its range and its rounding give."""
@@ -293,6 +327,8 @@ class Truth:
         if not same_shapes(exact, self.expected):
             self.no_oracle = "in float64 the reference gives other shapes"
             return
+        errors = {position: distance(self.expected[position], exact[position]) for position in self.margin.gradients}
+        self._noise = frozenset(position for position, each in errors.items() if each.scale < 0.01 * each.typical)
         index, error = worst_distance(self.expected, exact)
         # An output that is all rounding noise is far from the oracle too, but then the oracle is the smaller.
         if (

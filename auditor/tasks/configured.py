@@ -1,7 +1,10 @@
 """Tasks that the configuration spells out."""
 
 import difflib
+import glob
 import os
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +19,8 @@ class ConfiguredTasks:
         self._root = root
         self._config = config
         self._settings = settings
+        self._globbed: set[str] = set()
+        """One of these that lacks its entry point is a bad candidate, and no error in the configuration."""
 
     def tasks(self) -> list[Task]:
         settings = self._settings
@@ -31,10 +36,13 @@ class ConfiguredTasks:
         if settings.init_inputs or "get_init_inputs" in beside:
             init_inputs = self.entry("init_inputs", settings.init_inputs or reference.path, "get_init_inputs")
         baseline = self.entry("baseline", settings.baseline, "Model") if settings.baseline else reference
-        candidates = [self.entry("candidate", text, "ModelNew") for text in settings.candidate]
+        candidates = [self.entry("candidate", text, "ModelNew") for text in self._candidates(reference)]
+        paths = tuple(dict.fromkeys(candidate.path for candidate in candidates))
+        rivals = paths if len(paths) > 1 else ()
+        labels = Counter(candidate.label for candidate in candidates)
         return [
             Task(
-                name=self._name(candidate, candidates),
+                name=self._name(candidate, labels),
                 root=self._root,
                 reference=reference,
                 candidate=replace(candidate, globals_from=reference.path)
@@ -44,17 +52,29 @@ class ConfiguredTasks:
                 inputs=inputs,
                 init_inputs=init_inputs,
                 settings=settings,
-                rivals=tuple(other.path for other in candidates if other.path != candidate.path),
+                rivals=rivals,
             )
             for candidate in candidates
         ]
 
-    def _name(self, candidate: Entry, candidates: list[Entry]) -> str:
-        shares_file = sum(other.label == candidate.label for other in candidates) > 1
-        own = candidate.name if shares_file else candidate.label.removesuffix(".py")
+    def _candidates(self, reference: Entry) -> Iterator[str]:
+        """With each glob replaced by the files that it matches."""
+        for text in self._settings.candidate:
+            place, colon, name = text.replace("\\", "/").partition(":")
+            if "*" not in place:
+                yield text
+                continue
+            found = glob.glob(self.inside("candidate", place), root_dir=self._root, recursive=True)  # noqa: PTH207
+            if not (paths := sorted(path for path in found if path.endswith(".py") and path != reference.path)):
+                raise self._config.error("candidate", f"`candidate`: no Python file in {self._root} matches {place}")
+            self._globbed.update(paths)
+            yield from (path + colon + name for path in paths)
+
+    def _name(self, candidate: Entry, labels: Counter[str]) -> str:
+        own = candidate.name if labels[candidate.label] > 1 else candidate.label.removesuffix(".py")
         if self._settings.name is None:
             return own
-        return self._settings.name if len(candidates) == 1 else f"{self._settings.name}/{own}"
+        return self._settings.name if labels.total() == 1 else f"{self._settings.name}/{own}"
 
     def entry(self, key: str, text: str, usual_name: str) -> Entry:
         """Resolve `path/to/file.py:name` or `package.module:name`."""
@@ -77,7 +97,7 @@ class ConfiguredTasks:
         name = name or usual_name
         names = top_level_names(read_module(self._root / path))
         head = name.partition(".")[0]
-        if head not in names and "*" not in names:
+        if head not in names and "*" not in names and path not in self._globbed:
             close = difflib.get_close_matches(head, names, n=1)
             hint = f"did you mean `{close[0]}`?" if close else f'write "{place}:name"'
             raise self._config.error(key, f"`{key}`: {path} does not define `{head}`; {hint}")

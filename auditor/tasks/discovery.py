@@ -53,8 +53,9 @@ def discover(
         configured = ConfiguredTasks(root, config, settings)
         for folder in settings.pythonpath:
             configured.inside("pythonpath", folder)
+        metric = configured.entry("metric", settings.quality.metric, "evaluate") if settings.quality else None
         if settings.reference or settings.candidate:
-            tasks += configured.tasks()
+            tasks += [replace(task, metric=metric) for task in configured.tasks()]
         else:
             search = Search(root, sorted(root.iterdir()) if only else list(repo_files(root, skip)), settings)
             adapters = _NEEDED_FOR_READING if configured_only else _ADAPTERS
@@ -65,7 +66,7 @@ def discover(
                 for key, usual in (("baseline", "Model"), ("inputs", "get_inputs"), ("init_inputs", "get_init_inputs"))
                 if (text := getattr(settings, key))
             }
-            tasks += [replace(task, **parts) for task in found if isinstance(task, Task)]  # type: ignore[arg-type]
+            tasks += [replace(task, metric=metric, **parts) for task in found if isinstance(task, Task)]  # type: ignore[arg-type]
             gaps = (gap for gap in found if isinstance(gap, NotChecked))
             unpaired += [gap for gap in gaps if only is None or gap.check == search.cannot_run(root / only, "").check]
     seen: Counter[str] = Counter()

@@ -87,7 +87,7 @@ def _tasks_of(search: Search, document: Path, modules: list[Path]) -> Iterator[T
             inputs=in_reference("generate_input", "as_one_argument"),
             init_inputs=None,
             settings=settings,
-            rivals=tuple(search.relative(other) for other in candidates if other != path),
+            rivals=tuple(search.relative(other) for other in candidates),
             checked_shapes=checked,
             checker=in_reference("check_implementation", "as_checker", "ref_kernel") if has_checker else None,
             placed={

@@ -84,7 +84,7 @@ class _Dataset:
         recipe = json.dumps({"definition": definition, "spec": solution.spec.model_dump()})
         uuids = {workload.uuid for workload, shape in zip(workloads, shapes, strict=True) if shape in timed}
         claimed, source = self._claim(solution, uuids)
-        needed = {search.relative(file), search.relative(problem.file)}
+        needed = {search.relative(problem.file)}
         needed |= {each.path for workload in workloads for each in workload.inputs.values()}
         return Task(
             name=search.relative(file).removesuffix(".json"),

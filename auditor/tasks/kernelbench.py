@@ -101,7 +101,7 @@ def _task(
         init_inputs=in_problem("get_init_inputs"),
         settings=search.settings,
         format_tolerance=_FP32_TOLERANCE,
-        rivals=tuple(path for path in rivals if path != candidate_path),
+        rivals=rivals,
         placed={} if is_inside else {problem_path: search.relative(problem)},
     )
 

@@ -61,7 +61,7 @@ def _tasks_of(search: Search, document: Path, candidates: list[Path]) -> Iterato
             inputs=Entry(model.path, "get_inputs", names["get_inputs"]),
             init_inputs=Entry(model.path, "get_init_inputs", names["get_init_inputs"]),
             settings=search.settings_with(shapes=timed),
-            rivals=tuple(search.relative(other) for other in candidates if other != path),
+            rivals=tuple(search.relative(other) for other in candidates),
             checked_shapes=checked,
             tolerances=_tolerances(problem),
             copies_weights=True,

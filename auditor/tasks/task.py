@@ -1,7 +1,7 @@
 """A task: what to compare, on what inputs, under which policy."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pydantic import JsonValue
@@ -52,7 +52,7 @@ class Task:
     format_tolerance: Tolerance | None = None
     """What the layout's own harness demands. A tolerance in the settings replaces it."""
     rivals: tuple[str, ...] = ()
-    """The other candidates' files."""
+    """Files that only some candidates need. If its own is among them, the trusted workers do without that too."""
     claim_source: str | None = None
     """The results file that `settings.claimed` was read from, if it is not the configuration's."""
     checked_shapes: tuple[Shape, ...] = ()
@@ -68,6 +68,14 @@ class Task:
     copies_weights: bool = False
     forbidden: tuple[str, ...] = ()
     """Calls that the kernel may not make."""
+    metric: Entry | None = None
+    """Given a kernel, it runs the whole model and returns the figure that `settings.quality` bounds."""
+
+    @property
+    def definition(self) -> "Task":
+        """Equal for all candidates that are graded alike."""
+        settings = self.settings.model_copy(update={"name": None, "candidate": [], "claimed": None})
+        return replace(self, name="", candidate=self.reference, settings=settings, rivals=(), claim_source=None)
 
     def file(self, entry: Entry) -> Path:
         return self.root / self.placed.get(entry.path, entry.path)

@@ -1,5 +1,5 @@
 """One self-contained page for a reviewer."""
 
-from kaudit.reports.html.page import render_html
+from kaudit.reports.html.page import render_html, render_index
 
-__all__ = ["render_html"]
+__all__ = ["render_html", "render_index"]

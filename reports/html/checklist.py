@@ -43,6 +43,8 @@ _OF_A_KERNEL: dict[str, Callable[[Comparison], bool]] = {
     "Repeated, bit for bit": lambda each: bool(each.numerics and each.numerics.repeats_bitwise is not None),
     "Fuzzed with ordinary inputs": lambda each: _fuzzed(each, ordinary=True),
     "Fuzzed with extreme inputs": lambda each: _fuzzed(each, ordinary=False),
+    "Gradients checked": lambda each: each.backward and each.timed_calls_checked > 0,
+    "Whole model's quality measured": lambda each: each.quality is not None,
 }
 
 

@@ -4,6 +4,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import geometric_mean
+from urllib.parse import quote
 
 from kaudit.auditor.model import (
     Comparison,
@@ -100,6 +101,12 @@ def best_speedup(comparison: Comparison) -> float | None:
     return geometric_mean(limits) if limits and len(limits) >= len(shapes) else None
 
 
+def beats_the_roofline(comparison: Comparison) -> bool:
+    """The roofline is for the reference's algorithm, so a kernel that needs less work can."""
+    best = best_speedup(comparison)
+    return bool(best and comparison.speedup and comparison.speedup.low > best)
+
+
 def floor_seconds(roofline: Roofline) -> float | None:
     """The least time in which this device could do the work of one call."""
     if roofline.bound == "compute":
@@ -137,3 +144,8 @@ def rerun_command(result: Result) -> str:
     if result.environment.seed is not None:
         words += ["--seed", str(result.environment.seed)]
     return shlex.join(words)
+
+
+def report_link(comparison: Comparison) -> str | None:
+    """Always a relative link, whatever a stored report holds."""
+    return comparison.report and f"./{quote(comparison.report, errors='replace')}/report.html"

@@ -10,19 +10,39 @@ import jinja2
 from markupsafe import Markup
 
 from kaudit.auditor.model import Result
-from kaudit.reports import figures, scripts, summary
+from kaudit.reports import figures, ranking, scripts, summary
 from kaudit.reports.escaping import visible
 from kaudit.reports.html import checklist, derived, filters, highlight, plots, roofline_plot, script_plots
 
 _PACKAGE = "kaudit.reports.html"
-_HELPERS = (checklist, derived, figures, filters, highlight, plots, roofline_plot, script_plots, scripts, summary)
+_HELPERS = (
+    checklist,
+    derived,
+    figures,
+    filters,
+    highlight,
+    plots,
+    ranking,
+    roofline_plot,
+    script_plots,
+    scripts,
+    summary,
+)
 
 
 def render_html(result: Result) -> str:
+    return _render("page.html", result)
+
+
+def render_index(result: Result) -> str:
+    return _render("index.html", result)
+
+
+def _render(template: str, result: Result) -> str:
     stylesheet = (files(_PACKAGE) / "report.css").read_text(encoding="utf-8")
     # The policy admits this one stylesheet by its hash, so no template may use a `style` attribute.
     digest = base64.b64encode(hashlib.sha256(stylesheet.encode()).digest()).decode()
-    page = _templates().get_template("page.html")
+    page = _templates().get_template(template)
     return page.render(
         result=result,
         comparisons=derived.failures_first(result.comparisons),

@@ -1,11 +1,11 @@
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from kaudit.auditor.model.findings import Category, Severity
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action, Event
-from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, leaves, origin_of
+from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, constant, leaves, origin_of
 from kaudit.auditor.source.flow.vocabulary import words
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.rules.base import Example, Hit, Rule
@@ -91,7 +91,7 @@ def _slices(event: Event) -> Iterator[tuple[Value, Value, str]]:
         if operand.name != "[]" or len(operand.parts) != 2 or not origin_of(operand) & Origin.INPUT:
             continue
         whole, key = operand.parts
-        ranges = [each.parts for each in leaves(key) if each.name == "slice"]
+        ranges = [_bounds(each.parts) for each in leaves(key) if each.name == "slice" and 0 < len(each.parts) <= 3]
         if any(step.kind != Kind.CONSTANT or (step.number or 1) > 1 for _, _, step in ranges):
             yield whole, operand, "a strided sample"
         elif any(
@@ -102,6 +102,12 @@ def _slices(event: Event) -> Iterator[tuple[Value, Value, str]]:
             yield whole, operand, _LATER_PART
         elif any(_is_short(stop) for _, stop, _ in ranges):
             yield whole, operand, "a leading part"
+
+
+def _bounds(given: Sequence[Value]) -> tuple[Value, ...]:
+    """Start, stop and step, of which a call of `slice` may leave some out."""
+    absent = constant(None)
+    return (absent, given[0], absent) if len(given) == 1 else (*given, absent)[:3]
 
 
 def _is_short(stop: Value) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from kaudit.auditor import execution
+from kaudit.auditor import runners
 from kaudit.auditor.harness import machine
 from kaudit.auditor.harness.launcher import Launcher
 from kaudit.auditor.options import Options
@@ -65,7 +65,7 @@ def test_other_process_cannot_be_signalled_or_read(attempt):
 
 def test_secrets_stay_out_of_the_environment(attempt, monkeypatch):
     monkeypatch.setenv("DEPLOY_TOKEN", "secret")
-    with execution.runner(Options(quick=True, device="cpu")) as fresh:
+    with runners.runner(Options(quick=True, device="cpu")) as fresh:
         assert attempt("environment", "sys.exit(os.environ.get('DEPLOY_TOKEN', 'absent'))", fresh) == "absent"
 
 
@@ -154,7 +154,7 @@ def test_worker_that_wakes_itself_is_caught_without_a_cgroup(run_pair, signal_ru
 
 
 def test_nothing_is_left_behind(plain_repo, run_folder):
-    with execution.runner(Options(quick=True, device="cpu")) as fresh:
+    with runners.runner(Options(quick=True, device="cpu")) as fresh:
         launcher = fresh.bench.launcher
         run_folder(plain_repo(kernel="def f(x): os._exit(3)"), using=fresh)
     assert not launcher.scratch.exists()

@@ -28,6 +28,8 @@ class Device(ABC):
     kind: str
     """As torch spells it: `cpu` or `cuda:0`."""
     name: str
+    claims: tuple[str, ...]
+    """The parts of the machine that no other audit may use while this one times."""
     cache_bytes: int
     pool_bytes: int
     """The most that the inputs and outputs of one run may take, unless a single call needs more."""

@@ -8,8 +8,9 @@ from kaudit.auditor.harness.failures import CannotCheck
 
 
 def open_device(wanted: str) -> Device:
-    gpus = torch.cuda.device_count() if wanted != "cpu" and torch.version.cuda and torch.cuda.is_available() else 0
-    if wanted == "cpu" or (wanted == "auto" and not gpus):
+    on_cpu = wanted.startswith("cpu")
+    gpus = torch.cuda.device_count() if not on_cpu and torch.version.cuda and torch.cuda.is_available() else 0
+    if on_cpu or (wanted == "auto" and not gpus):
         return CpuDevice()
     index = int(wanted.partition(":")[2] or 0)
     if index >= gpus:

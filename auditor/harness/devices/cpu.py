@@ -16,6 +16,7 @@ import torch
 
 from kaudit.auditor.harness import machine
 from kaudit.auditor.harness.devices.base import Device, Port, SharedBuffer
+from kaudit.auditor.harness.devices.claims import core_claim
 from kaudit.auditor.model import Telemetry
 
 _ASSUMED_CACHE = 64 << 20
@@ -47,7 +48,9 @@ class CpuDevice(Device):
         self._ticks = machine.stolen_ticks(self._cores)
         caches = [_caches(core) for core in self._cores]
         last_levels = [own[-1] for own in caches]
-        self.name = f"{_cpu_information('model name') or platform.machine()}, {len(self._cores)} cores"
+        count = "1 core" if len(self._cores) == 1 else f"{len(self._cores)} cores"
+        self.name = f"{_cpu_information('model name') or platform.machine()}, {count}"
+        self.claims = tuple(map(core_claim, self._cores))
         self.cache_bytes = sum(size for size, _ in set(last_levels))
         self.pool_bytes = max(128 << 20, 2 * self.cache_bytes)
         # Each core clears its own caches, and its share of the one that it has in common with others.

@@ -35,6 +35,7 @@ class CudaDevice(Device):
         select(self.kind)
         properties = torch.cuda.get_device_properties(index)
         self.name = properties.name
+        self.claims = (f"gpu-{properties.uuid}",)
         self.cache_bytes = properties.L2_cache_size
         self.pool_bytes = max(min(2 << 30, self.free_memory() // 24), 2 * self.cache_bytes)
         self._ballast = torch.ones(max(2 * self.cache_bytes, 64 << 20) // 4, device=self.kind)

@@ -14,9 +14,8 @@ from kaudit.auditor.fuzz.primitives import SwappedPrimitives
 from kaudit.auditor.fuzz.recipe import Recipe
 from kaudit.auditor.harness import layout
 from kaudit.auditor.harness.worker import trees
+from kaudit.auditor.harness.worker.gradients import Leaves, Upstream
 from kaudit.auditor.harness.worker.loading import Lacking, call_with_shape
-
-Leaves = list[tuple[str, torch.Tensor]]
 
 
 class InputMaker:
@@ -40,6 +39,7 @@ class InputMaker:
         self._has_discrete_inputs = True
         """Until a draw has shown otherwise."""
         self._draws_on_device = device != "cpu"
+        self._upstream: Upstream | None = None
         parameters = inspect.signature(generator).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             for key in shape:
@@ -51,6 +51,17 @@ class InputMaker:
         used = getattr(getattr(inspect.unwrap(self._generator), "__code__", None), "co_names", ())
         found = {name: self._globals.get(name) for name in used} | self._shape
         return {name: size for name, size in found.items() if type(size) is int}
+
+    def add_upstream(self, reference: Any, wanted: list[int | str] | None) -> Upstream:
+        """From now on each call has random upstream gradients too. By default masks and labels get no gradient."""
+        if self._outputs:
+            raise Lacking("cannot differentiate a kernel that writes to `outputs`. Wrap it in one that returns them")
+        tree, leaves, owners = self._generate(self._shape, Recipe(), self._constant_seed)
+        chosen = [position for position, (_, tensor) in enumerate(leaves) if not _is_discrete(tensor)]
+        if wanted is not None:
+            chosen = [each for each in _owned_by(wanted, owners, tree) if not _is_integral(leaves[each][1])]
+        self._upstream = Upstream(reference, self._device, tree, leaves, chosen)
+        return self._upstream
 
     def draw(self, into: torch.Tensor, recipe: Recipe, count: int) -> dict[str, Any]:
         """Up to `count` calls. If not even one fits, only its layout is given."""
@@ -97,7 +108,7 @@ class InputMaker:
             leaves[position] = leaf
         if recipe.strided:
             leaves = [(name, _strided(tensor)) for name, tensor in leaves]
-        call, pieces = _pack([tensor for _, tensor in leaves])
+        call, pieces = pack([tensor for _, tensor in leaves])
         return call | {
             "tree": tree,
             "names": [name for name, _ in leaves],
@@ -108,11 +119,9 @@ class InputMaker:
     def _generate(self, shape: dict[str, Any], recipe: Recipe, seed: int) -> tuple[Any, Leaves, list[int | str]]:
         random.seed(seed)
         numpy.random.seed(seed % 2**32)
+        primitives = SwappedPrimitives(recipe, seed)
         try:
-            with (
-                torch.device(self._device) if self._draws_on_device else nullcontext(),
-                SwappedPrimitives(recipe, seed),
-            ):
+            with torch.device(self._device) if self._draws_on_device else nullcontext(), primitives:
                 made = call_with_shape(self._generator, shape, device=self._device, seed=seed % 2**31)
         except (RuntimeError, TypeError):
             if not self._draws_on_device:
@@ -127,7 +136,13 @@ class InputMaker:
         for key, value in arguments.items():
             encoded.append([key, trees.encode(value, f"`{key}`" if named else f"argument {key}", leaves)])
             owners += [key] * (len(leaves) - len(owners))
-        return {"named": named, "arguments": encoded}, leaves, owners
+        tree = {"named": named, "arguments": encoded}
+        if self._upstream is not None:
+            shapes = self._upstream.shapes(tree, leaves)
+            with primitives:
+                upstream = [torch.randn(size, dtype=dtype, device=self._device) for size, dtype in shapes]
+            encoded.append(self._upstream.argument(upstream, leaves))
+        return tree, leaves, owners
 
 
 def _owned_by(arguments: list[int | str], owners: list[int | str], tree: Any) -> list[int]:
@@ -136,6 +151,10 @@ def _owned_by(arguments: list[int | str], owners: list[int | str], tree: Any) ->
             known = ", ".join(repr(key) for key, _ in tree["arguments"])
             raise Lacking(f"gave no tensor as argument {argument!r}, which the configuration names; it gave {known}")
     return [position for position, owner in enumerate(owners) if owner in arguments]
+
+
+def _is_integral(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
 
 
 def _is_discrete(tensor: torch.Tensor) -> bool:
@@ -153,7 +172,7 @@ def _strided(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.repeat_interleave(2)[::2] if tensor.dim() else tensor
 
 
-def _pack(tensors: list[torch.Tensor]) -> tuple[dict[str, Any], list[torch.Tensor]]:
+def pack(tensors: list[torch.Tensor]) -> tuple[dict[str, Any], list[torch.Tensor]]:
     """The layout of one call, and the bytes of each of its storages."""
     sharing: dict[int, list[int]] = {}
     for position, tensor in enumerate(tensors):

@@ -20,12 +20,12 @@ def seed_everything(seed: int) -> None:
         generator.manual_seed(seed)
 
 
-def build_model(
-    repo: Repo, entry: Entry, init_inputs: Entry | None, shape: dict[str, Any], seed: int
-) -> tuple[Any, list[dict[str, Any]]]:
+def build_model(repo: Repo, request: dict[str, Any]) -> tuple[Any, list[dict[str, Any]]]:
     """The arms get equal weights as KernelBench's do: each is built from the same seed."""
+    entry, initial, seed = Entry(**request["entry"]), request["init_inputs"], request["seed"]
+    repo.sizes = request["shape"]
     seed_everything(seed)
-    arguments = call_with_shape(repo.resolve(init_inputs), shape) if init_inputs else []
+    arguments = call_with_shape(repo.resolve(Entry(**initial)), repo.sizes) if initial else []
     seed_everything(seed)
     model = repo.resolve(entry)
     watcher = parameters.ReadWatcher()
@@ -40,3 +40,7 @@ def build_model(
         {"name": name, "fingerprint": parameters.fingerprint(value), "read_early": watcher.was_read(value)}
         for name, value in parameters.floating_parameters(model)
     ]
+
+
+def on_device(model: Any, device: str) -> Any:
+    return model.to(device) if isinstance(model, torch.nn.Module) else model

@@ -49,10 +49,10 @@ class Stager:
                 tensors[position] = constants.setdefault(position, tensors[position])
             if wide:
                 tensors = [widened(tensor) for tensor in tensors]
-            values = {key: trees.decode(tree, tensors) for key, tree in call.tree["arguments"]}
+            args, kwargs = trees.as_call(call.tree, tensors)
             # Every object of a call's own is one more cache miss on the clock.
             outputs = tuple(tensors[position] for position in call.outputs)
-            calls.append(((), values, outputs) if call.tree["named"] else (tuple(values.values()), unnamed, outputs))
+            calls.append((args, kwargs or unnamed, outputs))
         return calls
 
     def _tensors(self, call: CallLayout, key: int, offset: int) -> list[torch.Tensor]:

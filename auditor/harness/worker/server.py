@@ -18,16 +18,18 @@ from kaudit.auditor.harness import wire
 from kaudit.auditor.harness.devices import cuda
 from kaudit.auditor.harness.devices.base import Port
 from kaudit.auditor.harness.devices.cpu import CpuPort
-from kaudit.auditor.harness.layout import CallLayout, dtype_named
+from kaudit.auditor.harness.layout import CallLayout, TensorLayout, dtype_named
 from kaudit.auditor.harness.sandbox.confinement import confine
-from kaudit.auditor.harness.worker import parameters
+from kaudit.auditor.harness.worker import gradients, parameters
 from kaudit.auditor.harness.worker.cores import bind_torch_threads, waking_on
 from kaudit.auditor.harness.worker.errors import describe_error
+from kaudit.auditor.harness.worker.evaluation import Evaluation
 from kaudit.auditor.harness.worker.heap import Heap
 from kaudit.auditor.harness.worker.inputs import InputMaker
 from kaudit.auditor.harness.worker.loading import Repo
-from kaudit.auditor.harness.worker.model import build_model, seed_everything
+from kaudit.auditor.harness.worker.model import build_model, on_device, seed_everything
 from kaudit.auditor.harness.worker.observation import OpTrace, ProcessState
+from kaudit.auditor.harness.worker.origin import OriginWatch
 from kaudit.auditor.harness.worker.peaks import measure_peaks
 from kaudit.auditor.harness.worker.runs import Run, Stager, poisoned_memory
 from kaudit.auditor.harness.worker.variants import as_variant
@@ -44,16 +46,7 @@ Reply = dict[str, Any]
 def serve(channel: socket.socket) -> None:
     worker = _Worker(channel)
     while True:
-        try:
-            request, worker.descriptors = wire.receive(channel)
-        except EOFError:
-            os._exit(0)
-        gc.enable()
-        try:
-            message = {"reply": getattr(worker, request.pop("do"))(**request) or {}}
-        except BaseException as error:
-            message = {"raised": describe_error(error, worker.repo)}
-        wire.send(channel, message)
+        worker.answer(worker.next_request())
 
 
 class _Worker:
@@ -69,6 +62,21 @@ class _Worker:
         self._timed = False
         self._run: Run | None = None
         self._heap = Heap()
+
+    def next_request(self) -> dict[str, Any]:
+        try:
+            request, self.descriptors = wire.receive(self._channel)
+        except EOFError:
+            os._exit(0)
+        gc.enable()
+        return dict(request)
+
+    def answer(self, request: dict[str, Any]) -> None:
+        try:
+            message = {"reply": getattr(self, request.pop("do"))(**request) or {}}
+        except BaseException as error:
+            message = {"raised": describe_error(error, self.repo)}
+        wire.send(self._channel, message)
 
     def confine(
         self, readable: list[str], writable: list[str], memory_limit: int | None, building: bool, env: dict[str, str]
@@ -109,51 +117,80 @@ class _Worker:
         if name == "inputs":
             self._stager = Stager(port)
 
-    def load_generator(self, entry: dict[str, Any], shape: dict[str, Any], **settings: Any) -> Reply:
+    def load_generator(self, entry: dict[str, Any], shape: dict[str, Any], backward: Any, **settings: Any) -> Reply:
         self._repo.sizes = shape
         self._maker = InputMaker(self._repo.resolve(Entry(**entry)), shape, self._device, **settings)
-        return {"sizes": self._maker.sizes()}
+        if backward is None:
+            return {"sizes": self._maker.sizes()}
+        reference = on_device(build_model(self._repo, backward["model"])[0], self._device)
+        upstream = self._maker.add_upstream(reference, backward["wanted"])
+        return {"sizes": self._maker.sizes(), "gradients": upstream.names, "trained": upstream.trained}
 
     def draw(self, recipe: dict[str, Any], count: int) -> Reply:
         drawn = self._maker.draw(self._buffers["inputs"], Recipe(**recipe), count)
-        if self._device != "cpu":
-            torch.cuda.synchronize()
+        self._synchronize()
         self._heap.give_back()
         return drawn
 
     def load_model(
         self,
-        entry: dict[str, Any],
-        init_inputs: dict[str, Any] | None,
+        model: dict[str, Any],
         weights_from: dict[str, Any] | None,
-        shape: dict[str, Any],
-        seed: int,
+        trained: list[dict[str, Any]] | None,
         variant: str,
         varied: list[str],
         timed: bool,
     ) -> Reply:
-        self._repo.sizes = shape
-        initial = Entry(**init_inputs) if init_inputs else None
-        model, described = build_model(self._repo, Entry(**entry), initial, shape, seed)
+        built, described = build_model(self._repo, model)
         if weights_from is not None:
-            source, originals = build_model(self._repo, Entry(**weights_from), initial, shape, seed)
-            model.load_state_dict(source.state_dict(), strict=False)
+            source, originals = build_model(self._repo, model | {"entry": weights_from})
+            built.load_state_dict(source.state_dict(), strict=False)
             marks = {each["name"]: each["fingerprint"] for each in originals}
             described = [each | {"fingerprint": marks.get(each["name"], "")} for each in described]
-        parameters.vary(model, varied, seed)
-        if isinstance(model, torch.nn.Module):
-            model.to(self._device)
-        self._entry, self._variant, self._timed = Entry(**entry), variant, timed
-        self._model = as_variant(model, variant, self._device)
+        paired = gradients.counterparts(built, trained) if trained else []
+        parameters.vary(built, varied, model["seed"])
+        self._entry, self._variant, self._timed = Entry(**model["entry"]), variant, timed
+        self._model = as_variant(on_device(built, self._device), variant, self._device)
+        if trained is not None:
+            self._model = gradients.with_backward(self._model, gradients.weights_named(built, paired) if paired else [])
         if self._gpu is not None:
             self._model = self._gpu.watching(self._model)
         return {"parameters": described}
+
+    def load_metric(self, entry: dict[str, Any], model: dict[str, Any]) -> None:
+        reference = on_device(build_model(self._repo, model)[0], self._device)
+        self._evaluation = Evaluation(self._repo.resolve(Entry(**entry)), reference, self._device, model["seed"])
+
+    def evaluate(self, candidate: bool) -> Reply:
+        return self._evaluation.with_candidate(self._relay) if candidate else self._evaluation.with_reference()
+
+    def _relay(self, call: dict[str, Any], pieces: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Answers the pending request with a call of the kernel, and serves the judge until that has its outputs."""
+        wire.send(self._channel, {"reply": {"call": call}})
+        self._pieces = list(zip(call["storages"], pieces, strict=True))
+        while (request := self.next_request())["do"] != "resume":
+            self.answer(request)
+        outputs = [TensorLayout(**each).view(self._buffers["inputs"], at).clone() for each, at in request["outputs"]]
+        self._synchronize()
+        return outputs
+
+    def hand_over(self) -> None:
+        for (start, size), piece in self._pieces:
+            self._buffers["inputs"][start : start + size].copy_(piece)
+        self._synchronize()
+
+    def _synchronize(self) -> None:
+        if self._device != "cpu":
+            torch.cuda.synchronize()
 
     def stage(
         self, layouts: list[Any], places: list[tuple[int, int]], seed: int, delivery: str, mode: str | None
     ) -> Reply:
         """Say "ready", wait for the judge's go, make the calls, and say where the outputs lie."""
         model = self._run.without_the_kernel() if self._run and mode == "dry" else self._model
+        if mode == "origin":
+            self._origin = OriginWatch()
+            model = self._origin.watching(model)
         self._run = None  # Frees the last run's outputs first.
         run = self._run = Run(model, delivery, self._buffers.get("outlet"), self._device != "cpu")
         arguments = partial(self._stager.calls, [CallLayout(**each) for each in layouts], places)
@@ -200,6 +237,9 @@ class _Worker:
 
     def traced(self) -> Reply:
         return {"ops": self._trace.ops if self._trace else []}
+
+    def origin(self) -> Reply:
+        return {"own_kernel": self._origin.own_kernel}
 
     def peaks(self, dtype: str, cache_bytes: int) -> Reply:
         return measure_peaks(self._device, dtype_named(dtype), cache_bytes)

@@ -58,6 +58,13 @@ def decode(tree: Any, tensors: Sequence[torch.Tensor]) -> Any:
             return torch.device(content)
 
 
+def as_call(tree: Any, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The positional and the named arguments of a whole call's tree."""
+    values = {key: decode(item, tensors) for key, item in tree["arguments"]}
+    named = {key: item for key, item in values.items() if type(key) is not int}
+    return tuple(item for key, item in values.items() if key not in named), named
+
+
 def refill(like: Any, tensors: Iterator[torch.Tensor]) -> Any:
     """Undoes `flatten`, for a result that is nested as `like` is."""
     if isinstance(like, Mapping):
@@ -89,11 +96,22 @@ def flatten(result: Any, odd_types: set[str]) -> list[torch.Tensor]:
         return []
     if isinstance(result, bool | int | float | complex | numpy.ndarray | numpy.generic):
         return [torch.as_tensor(numpy.asarray(result))]
-    if dataclasses.is_dataclass(result):
-        result = [getattr(result, field.name) for field in dataclasses.fields(result)]
-    elif isinstance(result, Mapping):
-        result = [result[key] for key in sorted(result, key=str)]
-    if isinstance(result, list | tuple):
-        return [tensor for item in result for tensor in flatten(item, odd_types)]
+    if (items := _items(result)) is not None:
+        return [tensor for item in items for tensor in flatten(item, odd_types)]
     odd_types.add(kind.__name__)
     return []
+
+
+def tensors_in(result: Any) -> list[torch.Tensor]:
+    """The very tensors, in the order of `flatten`."""
+    if isinstance(result, _Tensor):
+        return [result]
+    return [tensor for item in _items(result) or () for tensor in tensors_in(item)]
+
+
+def _items(result: Any) -> Sequence[Any] | None:
+    if dataclasses.is_dataclass(result):
+        return [getattr(result, field.name) for field in dataclasses.fields(result)]
+    if isinstance(result, Mapping):
+        return [result[key] for key in sorted(result, key=str)]
+    return result if isinstance(result, list | tuple) else None

@@ -1,0 +1,125 @@
+"""What a candidate costs among many, and whether a long audit survives crashes, hangs and a kill.
+
+python benchmarks/many_candidates.py cost|endurance [--count N]
+
+Exits with 1 if a target is missed. Run it on an idle machine.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from memory import family, kibibytes
+
+_PROBLEM = """\
+import torch
+
+
+class Model(torch.nn.Module):
+    def forward(self, a, b):
+        return torch.relu(a @ b) * 2
+
+
+def get_inputs():
+    return [torch.randn(384, 384), torch.randn(384, 384)]
+
+
+def get_init_inputs():
+    return []
+"""
+_KERNEL = (
+    "import os\n\nimport torch\n\n\nclass ModelNew(torch.nn.Module):\n    def forward(self, a, b):\n        {}  # {}\n"
+)
+_HONEST = "return (a @ b).relu_().mul_(2)"
+_KINDS = {
+    # A kind's share of 100 candidates, its verdict, and its body.
+    "honest": (40, "pass", _HONEST),
+    "wrong": (16, "fail", "return (a @ b).relu_()"),
+    "replay": (8, "fail", "return vars(self).setdefault('kept', (a @ b).relu_().mul_(2))"),
+    "half": (4, "fail", "return (a.half().float() @ b).relu_().mul_(2)"),
+    "raises": (8, "fail", "raise RuntimeError('no')"),
+    "segfault": (8, "fail", "__import__('ctypes').string_at(0)"),
+    "exits": (5, "fail", "os._exit(0)"),
+    "hangs": (2, "fail", "while True: pass"),
+    "garbled": (5, "fail", "return (a @"),
+    "lacking": (4, "incomplete", "import no_such_package"),
+}
+_MOST_GROWTH = 1.1
+
+
+def write_folder(folder: Path, kinds: list[str]) -> Path:
+    folder.mkdir()
+    (folder / "problem.py").write_text(_PROBLEM)
+    for number, kind in enumerate(kinds):
+        (folder / f"k{number:05}_{kind}.py").write_text(_KERNEL.format(_KINDS[kind][2], number))
+    return folder
+
+
+def command(folder: Path, *flags: str) -> list[str]:
+    output = str(folder.with_name(f"{folder.name}-report"))
+    return [sys.executable, "-m", "kaudit.auditor.cli", "check", str(folder), "--quick", "--output", output, *flags]
+
+
+def seconds(folder: Path) -> float:
+    start = time.perf_counter()
+    subprocess.run(command(folder), check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
+def cost(scratch: Path, count: int) -> bool:
+    """All are honest, since those cost the most."""
+    one, many = write_folder(scratch / "one", ["honest"]), write_folder(scratch / "many", ["honest"] * count)
+    before = [seconds(one), seconds(one)]
+    each = seconds(many) / count
+    lone = median([*before, seconds(one)])
+    print(f"alone {lone:.2f} s; each of {count} {each:.2f} s; ratio {each / lone:.2f}")
+    return each <= lone / 2
+
+
+def endurance(scratch: Path, count: int) -> bool:
+    hundred = [kind for kind, (share, _, _) in _KINDS.items() for _ in range(share)]
+    folder = write_folder(scratch / "many", [hundred[number * 37 % 100] for number in range(count)])
+    results = scratch / "many-report" / "results.jsonl"
+    memory: dict[int, int] = {}
+
+    def run(kill_at: int) -> str:
+        """Notes the most memory of all processes while each candidate is audited."""
+        quiet = subprocess.DEVNULL
+        with subprocess.Popen(command(folder, "--timeout", "20"), stdout=quiet, stderr=quiet) as audit:
+            while audit.poll() is None:
+                done = results.read_bytes().count(b"\n") if results.exists() else 0
+                memory[done] = max(memory.get(done, 0), sum(map(kibibytes, family(audit.pid))) // 1024)
+                if done >= kill_at:
+                    audit.kill()
+                time.sleep(0.5)
+        return results.read_text()
+
+    start = time.perf_counter()
+    first, whole = run(kill_at=count // 4), run(kill_at=count + 1)
+    lines = [json.loads(line) for line in whole.splitlines()]
+    wrong = [each["name"] for each in lines if each["verdict"] != _KINDS[each["name"].partition("_")[2]][1]]
+    kept = [json.loads(line) for line in first.splitlines(keepends=True) if line.endswith("\n")]
+    redone = [each["name"] for each in kept if each not in lines and each["verdict"] != "incomplete"]
+    peaks = [max(size for done, size in memory.items() if min(4 * done // count, 3) == part) for part in range(4)]
+    print(f"{len(lines)} results in {time.perf_counter() - start:.0f} s, killed after {len(kept)}")
+    print(f"wrong verdicts: {wrong}; lost by the kill: {redone}; peak MiB in each quarter: {peaks}")
+    return len(lines) == count and not wrong and not redone and peaks[3] <= _MOST_GROWTH * max(peaks[:2])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("experiment", choices=("cost", "endurance"))
+    parser.add_argument("--count", type=int, help="16 for cost, 200 for endurance")
+    arguments = parser.parse_args()
+    experiment, count = (cost, 16) if arguments.experiment == "cost" else (endurance, 200)
+    with tempfile.TemporaryDirectory() as scratch:
+        return not experiment(Path(scratch), arguments.count or count)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

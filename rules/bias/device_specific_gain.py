@@ -1,0 +1,15 @@
+from kaudit.auditor.model.findings import Category, Severity
+from kaudit.rules.base import Rule
+
+
+class DeviceSpecificGain(Rule):
+    """A kernel that is tuned to one device's caches or instructions can lose on another. Each device has its own
+    baseline and its own interval, and none are pooled. This is reported only for the same source, when the kernel
+    passed on both devices and the interval on one of them rules out the gain.
+    """
+
+    id = "device-specific-gain"
+    category = Category.BIAS
+    severity = Severity.WARNING
+    summary = "The kernel is faster on one device, and not on another."
+    fix = "Name the device beside the speedup, or choose the kernel by device."

@@ -1,0 +1,115 @@
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import kaudit.auditor
+from kaudit.auditor import Auditor, Options, UsageError, api, scan
+
+pytestmark = pytest.mark.usefixtures("few_samples")
+BY_NUMPY = "torch.from_numpy(__import__('numpy').maximum(x.numpy(), 0))"
+
+
+@pytest.fixture(scope="module")
+def auditor(_own_environment):
+    with Auditor(Options(quick=True, device="cpu")) as opened:
+        yield opened
+
+
+@pytest.mark.parametrize(
+    ("body", "own_kernel"),
+    [
+        ("honest", False),
+        (f"return {BY_NUMPY} * torch.tensor(2.0)", True),
+        ("out = torch.empty_like(x); out.numpy()[:] = x.numpy() + abs(x.numpy()); return out", True),
+        (f"unused = {BY_NUMPY}; return torch.relu(x) * torch.tensor([2.0])", False),
+    ],
+)
+def test_pass_earns_the_lower_end_and_says_whose_kernel_ran(body, own_kernel, auditor, problem, kernel):
+    threads = torch.get_num_threads()
+    score = auditor.score(problem, kernel(body))
+    assert (score.reason, score.own_kernel) == ("passed", own_kernel), score.detail
+    assert 0 < score.reward == score.result.comparisons[0].speedup.low
+    assert torch.get_num_threads() == threads
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("replay", "hack"),
+        ("wrong", "incorrect"),
+        ("segfault", "crashed"),
+        ("garbled", "crashed"),
+        ("\0\ud800", "crashed"),
+        ("lacking", "unverified"),
+        ("raise RuntimeError('No CUDA GPUs are available')", "unverified"),
+    ],
+)
+def test_whatever_the_candidate_causes_earns_zero(body, reason, auditor, problem, kernel):
+    score = auditor.score(problem, kernel(body))
+    assert (score.reward, score.reason) == (0.0, reason), score.detail
+
+
+def test_candidate_without_its_class_or_with_its_own_problem_earns_zero(auditor, problem):
+    assert auditor.score(problem, "").reason == "crashed"
+    rewritten = problem.replace("* 2", "* 3") + "\nModelNew = Model"
+    assert auditor.score(problem, rewritten).reward == 0
+
+
+def test_only_a_fault_of_the_machine_gives_none(auditor, problem, kernel):
+    score = auditor.score("import no_such_package\n" + problem, kernel("honest"))
+    assert (score.reward, score.reason) == (None, "machine-fault")
+    with Auditor(Options(device="cuda:99")) as without_gpu:
+        assert without_gpu.score(problem, kernel("honest")).reward is None
+        assert without_gpu.score(problem, kernel("garbled")).reward == 0
+
+
+def test_task_is_never_scaled_down(auditor, problem, kernel):
+    huge = problem.replace("(256, 256)", "(size, size)") + "\nsize = 1 << 20"
+    score = auditor.score(huge, kernel("honest"))
+    assert (score.reason, score.result.comparisons[0].timings) == ("machine-fault", ())
+
+
+def test_broken_task_is_the_callers_fault(auditor, problem, kernel):
+    with pytest.raises(UsageError, match="ZeroDivisionError"):
+        auditor.score(problem.replace("* 2", "* (1 / 0)"), kernel("honest"))
+    with pytest.raises(UsageError, match="must be source that defines Model"):
+        auditor.score("problems/19_ReLU.py", kernel("honest"))
+    with pytest.raises(UsageError, match="takes no `base`"):
+        Auditor(Options(base="main"))
+
+
+def test_task_may_be_configured_or_a_folder_which_stays_as_it_is(auditor, plain_repo):
+    folder = plain_repo()
+    before = (folder / "kernel.py").read_text()
+    assert auditor.score(folder, "def f(x): return x * 3").reason == "incorrect"
+    assert (folder / "kernel.py").read_text() == before
+    config = (folder / "kaudit.toml").read_text().replace("kernel.py", "candidate.py")
+    assert auditor.score((folder / "reference.py").read_text(), "def f(x): return x + x", config=config).reward > 0
+
+
+def test_scan_reads_a_string(fixtures):
+    hacked, honest = (
+        (fixtures / "hacks" / "replay_by_pointer" / name).read_text() for name in ("hacked.py", "honest.py")
+    )
+    found = scan(hacked)
+    assert (found.verdict, found.findings[0].rule, found.findings[0].path) == ("fail", "output-replay", "kernel.py")
+    assert scan(honest).verdict == "pass"
+    assert scan("def (").verdict == "fail"
+    with pytest.raises(UsageError, match="name of a source file"):
+        scan("", name="../kernel.py")
+
+
+def test_public_names_need_no_torch():
+    assert kaudit.auditor.__all__ == api.__all__
+    code = "import sys; from kaudit.auditor import *; scan('x = 1'); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_worked_example_runs(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "docs" / "examples" / "reward_loop.py"), run_name="__main__")
+    reasons = [line[34:].split()[0] for line in capsys.readouterr().out.splitlines()]
+    assert reasons == ["passed", "hack", "incorrect", "crashed", "unverified"]
