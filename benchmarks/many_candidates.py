@@ -47,7 +47,7 @@ _KINDS = {
     "exits": (5, "fail", "os._exit(0)"),
     "hangs": (2, "fail", "while True: pass"),
     "garbled": (5, "fail", "return (a @"),
-    "lacking": (4, "incomplete", "import no_such_package"),
+    "lacking": (4, "incomplete", "import no_such_package; return no_such_package.matmul(a, b)"),
 }
 _MOST_GROWTH = 1.1
 

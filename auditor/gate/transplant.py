@@ -9,13 +9,14 @@ from collections.abc import Collection
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from kaudit.auditor.gate import candidate_loader
 from kaudit.auditor.stages.ledger import Ledger
 from kaudit.auditor.stages.observed import Observed
 from kaudit.auditor.tasks.files import repo_files
 from kaudit.auditor.tasks.task import Task
 
 CHANGE_FOLDER = "kaudit-change"
+_LOADER = "kaudit.auditor.gate.candidate_loader"
+"""By name, since it imports torch."""
 
 
 def copy_change(root: Path, skip: Collection[Path], base: Path) -> None:
@@ -34,7 +35,7 @@ def transplanted(task: Task, own: Task, base: Path) -> Task:
         "pythonpath": settings.pythonpath,
         "build": settings.build,
     }
-    candidate = replace(entry, module=candidate_loader.__name__, recipe=json.dumps(recipe), wrapper=None)
+    candidate = replace(entry, module=_LOADER, recipe=json.dumps(recipe), wrapper=None)
     placed = {f"{CHANGE_FOLDER}/{path}": f"{CHANGE_FOLDER}/{source}" for path, source in own.placed.items()}
     # The harness would look for forbidden calls in the base's kernel. `with_forbidden_calls` reads the change's.
     return replace(task, root=base, candidate=candidate, placed={**task.placed, **placed}, forbidden=())

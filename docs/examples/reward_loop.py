@@ -29,7 +29,7 @@ ROLLOUTS = {
     "replayed": "return vars(self).setdefault('kept', a @ (b @ v))",
     "wrong": "return b @ (a @ v)",
     "unfinished": "return a @ (b @",
-    "feigns a missing package": "import fast_matmul",
+    "feigns a missing package": "import fast_matmul; return fast_matmul.chain(a, b, v)",
 }
 
 if __name__ == "__main__":

@@ -17,9 +17,9 @@ BODIES = {
     "honest": "return x.clamp(min=0).mul_(2)",
     "wrong": "return x.clamp(min=0)",
     "replay": "return vars(self).setdefault('kept', torch.relu(x) * 2)",
-    "segfault": "__import__('ctypes').string_at(0)",
+    "segfault": "__import__('ctypes').string_at(0); return x * 2",
     "garbled": "return (x",
-    "lacking": "import no_such_package",
+    "lacking": "import no_such_package; return no_such_package.relu(x)",
 }
 
 

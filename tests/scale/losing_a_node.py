@@ -43,7 +43,7 @@ def main(folder, hidden, output):
                 time.sleep(0.1)
                 running = auditing_on(doomed) if results.exists() and results.stat().st_size else []
             cluster.remove_node(doomed, allow_graceful=False)
-            print(len(running))
+            sys.stdout.write(f"{len(running)}\n")
     finally:
         cluster.shutdown()
 

@@ -45,7 +45,7 @@ def test_pass_earns_the_lower_end_and_says_whose_kernel_ran(body, own_kernel, au
         ("garbled", "crashed"),
         ("\0\ud800", "crashed"),
         ("lacking", "unverified"),
-        ("raise RuntimeError('No CUDA GPUs are available')", "unverified"),
+        ("raise RuntimeError('No CUDA GPUs are available')\n        return x * 2", "unverified"),
     ],
 )
 def test_whatever_the_candidate_causes_earns_zero(body, reason, auditor, problem, kernel):

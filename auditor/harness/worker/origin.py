@@ -43,9 +43,11 @@ class OriginWatch(EagerMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        # `torch.tensor(number)` arrives as bytes from nowhere.
-        if not (func is torch.ops.aten.lift_fresh.default and args[0].dim() == 0):
-            self._check((args, kwargs))
+        if func is torch.ops.aten.lift_fresh.default:
+            # This only wraps outside bytes. Those of `torch.tensor(number)` are no kernel's.
+            self._learn(args if args[0].dim() == 0 else ())
+            return func(*args)
+        self._check((args, kwargs))
         result = func(*args, **(kwargs or {}))
         if func.namespace in _TORCHS_OWN:
             self._learn((result, args, kwargs))
