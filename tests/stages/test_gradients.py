@@ -93,9 +93,7 @@ def test_wrong_forward_pass_is_not_laid_on_the_gradient(run_pair, backward):
 
 
 def test_frozen_weight_is_a_missing_gradient_and_a_packed_one_is_not_checked(run_pair, backward):
-    model = (
-        "class f(nn.Module):\n  def __init__(self):\n    super().__init__()\n    {}\n  def forward(self, x): return {}"
-    )
+    model = "\nclass f(nn.Module):\n  def __init__(self):\n    super().__init__()\n    {}\n  def forward(self, x): return {}"
     reference = model.format("self.w = nn.Parameter(torch.randn(64, 8))", "x @ self.w")
     frozen = model.format("self.register_buffer('v', torch.randn(64, 8))", "x @ self.v")
     assert run_pair(reference, frozen, using=backward).errors == {"missing-gradient"}

@@ -40,7 +40,8 @@ def test_small_loss_passes_with_both_figures(run_model):
     quality = audited.comparison.quality
     assert audited.verdict == "pass", (audited.findings, audited.reasons)
     assert (quality.reference, quality.kernel_calls) == (1.0, 12)
-    assert 0 < quality.loss == pytest.approx(quality.candidate - 1) < 0.001
+    assert quality.loss == pytest.approx(quality.candidate - 1)
+    assert 0 < quality.loss < 0.001
     assert quality.speedup.low <= quality.speedup.estimate <= quality.speedup.high
     assert 0 < quality.kernel_share < 1
 
