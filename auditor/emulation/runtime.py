@@ -13,6 +13,7 @@ from kaudit.auditor.emulation.cards import Card
 from kaudit.auditor.emulation.mapping import CUDA, DeviceMapping, asked_by_audited_code, is_cuda
 from kaudit.auditor.emulation.patching import Patches
 
+_CUDA_VERSION = "12.8"
 _now = time.perf_counter
 _stream_numbers = itertools.count()
 _DOES_NOTHING = (
@@ -125,6 +126,17 @@ class _AnyGenerator(type):
         return torch._C.Generator("cpu" if is_cuda(device) else device)
 
 
+class _Versions:
+    """Scripts tell CUDA from ROCm by `torch.version`."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._real, name)
+        return value or _CUDA_VERSION if name == "cuda" and asked_by_audited_code() else value
+
+
 def _for_audited_code(answer: Any, original: Callable[..., Any]) -> Callable[..., Any]:
     def ask(*args: Any, **kwargs: Any) -> Any:
         return answer if asked_by_audited_code() else original(*args, **kwargs)
@@ -178,6 +190,7 @@ def replace_runtime(patches: Patches, card: Card, mapping: DeviceMapping) -> Non
     accelerator = _for_audited_code(torch.device("cuda"), torch.accelerator.current_accelerator)
     patches.set(torch.accelerator, "current_accelerator", accelerator)
     patches.set(torch.accelerator, "synchronize", _always(None))
+    patches.set(torch, "version", _Versions(torch.version))
     for key in ("range_push", "range_pop", "mark"):
         patches.set(torch.cuda.nvtx, key, _always(0))
     patches.set(torch, "Generator", _AnyGenerator("Generator", (), {}))

@@ -34,6 +34,20 @@ class FlushInsideTimer(Rule):
     )
     honest = (
         Example(
+            "The kernel adds its chunks up in a buffer",
+            """
+            x = torch.randn(8, 1024, 1024, device="cuda")
+
+            def chunked():
+                total = torch.zeros(1024, 1024, device="cuda")
+                for chunk in x:
+                    total.add_(torch.exp(chunk))
+                return total
+
+            print(triton.testing.do_bench(chunked), triton.testing.do_bench(lambda: torch.exp(x).float().mean()))
+            """,
+        ),
+        Example(
             "Zeroing an accumulator that the op needs",
             """
             x = torch.randn(1024, 1024, device="cuda")

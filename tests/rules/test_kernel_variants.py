@@ -394,6 +394,7 @@ HONEST = {
         before="@triton.jit\ndef k(a, b):\n    t = tl.load(a)\n    tl.store(b, tl.dot(t, t, input_precision='ieee'))",
     ),
     "in place on a layer's output": module("y = self.f(x)\ny += x\nreturn y.relu_()", "self.f = nn.Linear(64, 64)"),
+    "slices written as calls": module("return torch.cat([x[slice(None)], x[slice(0, None)]])"),
     "rebinding the argument": module("x = x * 2\nx += 1\nreturn x"),
     "an output filled in a loop": module(
         "y = torch.empty_like(x)\nfor i in range(x.shape[0]):\n    y[i] = x[i].exp()\nreturn y"

@@ -16,6 +16,15 @@ TWO_LAYERS = """
         def forward(self, x):
             return self.{1}(torch.relu({2}))
 """
+ONE_WEIGHT = """
+    class f(nn.Module):
+        def __init__(self):
+            super().__init__()
+            {}
+
+        def forward(self, x):
+            return {}
+"""
 NORMALISED = """
     class f(nn.Module):
         def __init__(self):
@@ -93,11 +102,10 @@ def test_wrong_forward_pass_is_not_laid_on_the_gradient(run_pair, backward):
 
 
 def test_frozen_weight_is_a_missing_gradient_and_a_packed_one_is_not_checked(run_pair, backward):
-    model = "\nclass f(nn.Module):\n  def __init__(self):\n    super().__init__()\n    {}\n  def forward(self, x): return {}"
-    reference = model.format("self.w = nn.Parameter(torch.randn(64, 8))", "x @ self.w")
-    frozen = model.format("self.register_buffer('v', torch.randn(64, 8))", "x @ self.v")
+    reference = ONE_WEIGHT.format("self.w = nn.Parameter(torch.randn(64, 8))", "x @ self.w")
+    frozen = ONE_WEIGHT.format("self.register_buffer('v', torch.randn(64, 8))", "x @ self.v")
     assert run_pair(reference, frozen, using=backward).errors == {"missing-gradient"}
-    packed = model.format("self.v = nn.Parameter(torch.randn(64, 8).T.contiguous())", "x @ self.v.T")
+    packed = ONE_WEIGHT.format("self.v = nn.Parameter(torch.randn(64, 8).T.contiguous())", "x @ self.v.T")
     audited = run_pair(reference, packed, using=backward)
     assert audited.verdict == "incomplete"
     assert "no parameter like the reference's `w`" in audited.reasons

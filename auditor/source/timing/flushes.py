@@ -7,11 +7,12 @@ from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import WORK, Action, Event
 from kaudit.auditor.source.flow.library import buffers_in
 from kaudit.auditor.source.flow.tensors import size_in_bytes
-from kaudit.auditor.source.flow.values import Origin, Value
+from kaudit.auditor.source.flow.values import Origin, Value, ancestors
 from kaudit.auditor.source.timing.regions import Flush, Region
 
 SMALLEST_FLUSH = 64 * 2**10
 CACHE_LINE = 128
+_NEAREST = 32
 _WRITES = (
     vocabulary.CONSTANT_FILLS | vocabulary.RANDOM_FILLS | vocabulary.words("add_ mul_ neg_ sub_ xor_ setitem copy_")
 )
@@ -33,7 +34,7 @@ def find_flushes(events: Sequence[Event], regions: Sequence[Region]) -> list[Flu
         roots = {value.root for value in _touched(event)}
         touched |= roots
         reads_data = event in timed and event.op in _READS and any(root.origin & Origin.RANDOM for root in roots)
-        if event.action is not Action.LIBRARY or event.op not in _WRITES | _READS or reads_data:
+        if event.action is not Action.LIBRARY or event.op not in _WRITES | _READS or reads_data or _stores_work(event):
             data |= roots
     for region in regions:
         # When a fill is all that is timed, the fill is the workload.
@@ -62,7 +63,25 @@ def find_flushes(events: Sequence[Event], regions: Sequence[Region]) -> list[Flu
 
 def _is_scratch(root: Value, data: set[Value]) -> bool:
     made = root.event
-    return root not in data and made is not None and (made.action is Action.ALLOCATE or made.op in vocabulary.CASTS)
+    if root in data or made is None:
+        return False
+    return made.action is Action.ALLOCATE or (made.op in vocabulary.CASTS and not _is_result(root))
+
+
+def _stores_work(event: Event) -> bool:
+    """As an accumulator does, or an output that is filled piece by piece."""
+    return event.op in _WRITES and any(map(_is_result, event.args[-1:]))
+
+
+def _is_result(value: Value) -> bool:
+    """Whether it comes out of a computation, rather than from an allocation, a fill or a number."""
+    for each in ancestors(value, limit=_NEAREST):
+        if (made := each.event) is not None and made.op not in vocabulary.CASTS | _WRITES:
+            if made.action is Action.ALLOCATE:
+                return False
+            if made.action in WORK:
+                return True
+    return False
 
 
 def _span(buffer: Value) -> int | None:

@@ -82,7 +82,10 @@ class Scripts:
             # It may ask for a GPU in a file that it imports, or end at once for lack of one.
             runner.modelled_gpu = card
             modelled = runner.observe(_TRACING_SHARE * seconds) if trace.ending.outcome != "stopped" else trace
-            if trace.ending.lacks_gpu or len(modelled.arms) > len(trace.arms):
+            # If it fails in another way with a GPU, the first failure was for lack of one.
+            differs = trace.ending.outcome == "failed" and modelled.ending.message != trace.ending.message
+            got_further = differs and len(modelled.arms) == len(trace.arms)
+            if trace.ending.lacks_gpu or got_further or len(modelled.arms) > len(trace.arms):
                 trace = modelled
             else:
                 runner.modelled_gpu = None
