@@ -39,10 +39,13 @@ def needs_longer_runs(baseline_seconds: float, candidate_seconds: float) -> bool
     return baseline_seconds > (1.5 if candidate_seconds < 2e-3 else 3) * candidate_seconds
 
 
-def run_length(baseline_seconds: float, candidate_seconds: float, most: int, *, longer: bool = False) -> int:
+def run_length(
+    baseline_seconds: float, candidate_seconds: float, most: int, *, longer: bool = False, quick: bool = False
+) -> int:
     """Calls in a run. A quick candidate makes runs longer; a stalling one has to be very slow to make them shorter."""
-    for_baseline = math.ceil(RUN_SECONDS / baseline_seconds)
-    wanted = RUN_SECONDS * (2 if longer else 1)
+    usual = RUN_SECONDS / (2 if quick else 1)
+    for_baseline = math.ceil(usual / baseline_seconds)
+    wanted = usual * (2 if longer else 1)
     for_candidate = min(math.ceil(wanted / candidate_seconds), int(_LONGEST_RUN_SECONDS / baseline_seconds))
     bearable = int(_UNBEARABLE_RUN_SECONDS / candidate_seconds)
     return max(min(max(for_baseline, for_candidate), bearable, most, MOST_CALLS), 1)

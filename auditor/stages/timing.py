@@ -23,7 +23,7 @@ from kaudit.auditor.stages.sampler import Arms, Sampler
 from kaudit.auditor.stages.timed_calls import SHORT_RUN, check_batching, check_timed_accuracy
 from kaudit.auditor.stages.truth import Truth
 
-_PILOT_RUNS = 6
+_PILOT_RUNS, _QUICK_PILOT_RUNS = 6, 4
 _POOLS_IN_MEMORY = 24
 _RETAKES = 2
 _SIDE_PAIRS = 3
@@ -116,13 +116,14 @@ def _pilot(sampler: Sampler, allowed_seconds: float) -> tuple[Plan, dict[CacheSt
         calls = sampler.sample(arms, 1, "cold", True, warm_up=True).calls
         baseline = candidate = cost = math.inf
         # A first estimate is mostly the cost of waking the worker. Noise only adds time, so the least counts.
-        for step in range(_PILOT_RUNS):
+        for step in range(_QUICK_PILOT_RUNS if quick else _PILOT_RUNS):
             sample = sampler.sample(arms, calls, "cold", step % 2 == 0)
             baseline = min(baseline, sample.baseline_seconds / calls)
             candidate = min(candidate, sample.candidate_seconds / calls)
             cost = min(cost, sampler.trusted_seconds / calls)
-            longer = needs_longer_runs(baseline, candidate) and not quick
-            calls = run_length(baseline, candidate, (wide_pool if longer else pool) // call_bytes, longer=longer)
+            longer = needs_longer_runs(baseline, candidate)
+            most = (wide_pool if longer and not quick else pool) // call_bytes
+            calls = run_length(baseline, candidate, most, longer=longer, quick=quick)
             if calls == 1 and step > 0 and cost > COSTLY_SAMPLE_SECONDS:
                 break
         plan = make_plan(calls, device.cache_bytes // 2 // call_bytes, cost * calls, allowed_seconds, quick=quick)
