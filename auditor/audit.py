@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from kaudit.auditor.combining import combine
 from kaudit.auditor.conclusion import conclude
@@ -18,7 +19,7 @@ from kaudit.auditor.gate.fingerprints import Fingerprints
 from kaudit.auditor.gate.proposal import open_proposal
 from kaudit.auditor.gate.review import Review
 from kaudit.auditor.gate.waivers import Waivers, check_suppressions
-from kaudit.auditor.journal import Journal
+from kaudit.auditor.journal import Journal, Unfinished
 from kaudit.auditor.model import NotChecked, Result
 from kaudit.auditor.options import Options
 from kaudit.auditor.report_folder import subfolder, write_report
@@ -29,30 +30,43 @@ from kaudit.auditor.tasks.discovery import discover
 from kaudit.auditor.tasks.task import Task
 
 
+class _Output(NamedTuple):
+    folder: Path
+    unfinished: Unfinished
+
+
 def audit(target: Path, options: Options, progress: Progress) -> Result:
     """With `options.output`, also writes the report."""
-    if len(options.devices) == 1 or options.static_only:
-        return _on_one_device(target, options, options.output, progress)
+    output = _Output(options.output, Unfinished(options.output)) if options.output else None
+    several = len(options.devices) > 1 and not options.static_only
+    result = (_on_each_device if several else _on_one_device)(target, options, output, progress)
+    if output:
+        output.unfinished.end()
+    return result
+
+
+def _on_each_device(target: Path, options: Options, output: _Output | None, progress: Progress) -> Result:
+    _check_target(target, options)
     options = replace(options, seed=fresh_seed(options))
     parts = []
     for device in options.devices:
-        folder = device.replace(":", "-")
-        own = options.output and subfolder(options.output, folder)
+        name = device.replace(":", "-")
+        own = output._replace(folder=subfolder(output.folder, name)) if output else None
         result = _on_one_device(target, replace(options, device=device), own, partial(_step, progress, device))
-        parts.append((result, folder if own else None))
+        parts.append((result, name if output else None))
     result = combine(parts, command=options.command(target))
-    return write_report(result, options.output) if options.output else result
+    return write_report(result, output.folder) if output else result
 
 
 def _step(progress: Progress, device: str, step: str) -> None:
     progress(f"{device}: {step}")
 
 
-def _on_one_device(target: Path, options: Options, folder: Path | None, progress: Progress) -> Result:
+def _on_one_device(target: Path, options: Options, output: _Output | None, progress: Progress) -> Result:
     started = time.time()
-    with _examine(target, options, folder, progress) as seen:
+    with _examine(target, options, output, progress) as seen:
         result = conclude(seen, target, options, started)
-        return write_report(result, folder, options.config) if folder else result
+    return write_report(result, output.folder, options.config) if output else result
 
 
 @contextmanager
@@ -89,7 +103,7 @@ def _check_target(target: Path, options: Options) -> Path:
 
 
 @contextmanager
-def _examine(target: Path, options: Options, folder: Path | None, progress: Progress) -> Iterator[Examination]:
+def _examine(target: Path, options: Options, output: _Output | None, progress: Progress) -> Iterator[Examination]:
     if options.base is not None:
         _check_target(target, options)
         progress(f"reading {options.base} and the change")
@@ -114,9 +128,10 @@ def _examine(target: Path, options: Options, folder: Path | None, progress: Prog
     chosen = chosen_tasks(tasks, options)
     if options.static_only:
         yield read
-    elif folder is None or len(chosen) < 2:
+    elif output is None or len(chosen) < 2:
         yield replace(read, done=execute(target, config, tasks, scan, options, progress))
     else:
-        with Journal(folder, target, options, read, [reading.as_suspect(task, scan) for task in chosen]) as journal:
+        suspects = [reading.as_suspect(task, scan) for task in chosen]
+        with Journal(output.folder, target, options, read, suspects, output.unfinished.token) as journal:
             done = execute(target, config, tasks, scan, options, progress, journal)
             yield replace(read, done=done, condensed=journal.condenses)

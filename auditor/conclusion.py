@@ -2,6 +2,7 @@
 
 import glob
 import platform
+import re
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,9 +17,10 @@ from kaudit.auditor.gate.conditions import conditions
 from kaudit.auditor.gate.examination import Examination
 from kaudit.auditor.gate.fingerprints import Fingerprints, is_proof
 from kaudit.auditor.harness.contents import source_key
-from kaudit.auditor.model import Environment, Finding, NotChecked, Result
+from kaudit.auditor.model import Comparison, Environment, Finding, NotChecked, Result
 from kaudit.auditor.options import Options
 from kaudit.auditor.stages.excerpts import with_context
+from kaudit.auditor.stages.observed import Observed
 from kaudit.auditor.tasks.discovery import NOTHING_TO_AUDIT
 
 _NOTHING_TO_READ = NotChecked(
@@ -34,9 +36,7 @@ def conclude(seen: Examination, target: Path, options: Options, started: float) 
     marked = (with_waiver(each).model_copy(update={"new": seen.is_new(each)}) for each in merged)
     findings = with_context(seen.root, sorted(marked, key=lambda finding: not finding.stands))
     comparisons = tuple(
-        verdict.judge_comparison(run, own, with_waiver).model_copy(
-            update={"source_digest": source_key(seen.root, {*run.reach, run.comparison.reference})}
-        )
+        _judged(seen, run, own, with_waiver)
         for run, own in zip(runs, verdict.concerning(seen.static, runs), strict=True)
     )
     not_checked = (*_gaps(seen, options), *(gap for run in runs for gap in run.not_checked))
@@ -75,11 +75,30 @@ def conclude_alone(read: Examination, alone: Executed, target: Path, options: Op
     (run,) = alone.runs
     own = next(verdict.concerning(read.static, [run]))
     policy = [each for each in read.static if each.rule == "loosened-policy"]
-    unread = [gap for gap in read.unread if any(path in gap.check for path in run.reach)]
+    unread = _unread_of(read, run)
     files = len(run.reach | {run.comparison.reference})
     seen = replace(read, static=[*own, *policy], unpaired=[], unread=unread, files_scanned=files, done=alone)
     only = (glob.escape(run.comparison.name),)
     return conclude(seen, target, replace(options, only=only, scripts=False, ray=None, ray_cores=None), started)
+
+
+def _judged(
+    seen: Examination, run: Observed, static: list[Finding], with_waiver: Callable[[Finding], Finding]
+) -> Comparison:
+    whole = replace(run, not_checked=(*run.not_checked, *_unread_of(seen, run)))
+    digest = source_key(seen.root, {*run.reach, run.comparison.reference})
+    return verdict.judge_comparison(whole, static, with_waiver).model_copy(update={"source_digest": digest})
+
+
+def _unread_of(seen: Examination, run: Observed) -> list[NotChecked]:
+    """A kernel that could not be read earns no speedup, however its run went."""
+    return [
+        gap
+        for gap in seen.unread
+        if any(
+            path in gap.check and re.search(rf"(?<!\S){re.escape(path)}(?![\w./-])", gap.check) for path in run.reach
+        )
+    ]
 
 
 @cache

@@ -138,6 +138,8 @@ class _Execution:
             done.not_checked.append(NotChecked(check="running the kernel", reason=reason, required=True))
         elif left_out := len(self._all_tasks) - len(self._tasks):
             done.not_checked.append(NotChecked(check=f"{left_out:,} other tasks", reason="--only leaves them out."))
+        if options.backward:
+            self._leave_out_forward_claims()
         if not (self._tasks or self._commands):
             return done
         runs = self._recalled()
@@ -158,6 +160,15 @@ class _Execution:
             done.not_checked.append(_NO_PAIR)
         self._settle_claims(done, self._audits, self._from_file if len(done.runs) == 1 else None)
         return done
+
+    def _leave_out_forward_claims(self) -> None:
+        """Scripts and stored claims are taken to be of the forward pass. Only --claimed is not."""
+        if self._commands:
+            reason = "--backward runs none. Audit them without it."
+            self._done.not_checked.append(NotChecked(check="the benchmark scripts", reason=reason))
+        self._commands, self._from_file = [], None
+        for name, task in self._tasks.items():
+            self._tasks[name] = replace(task, settings=task.settings.model_copy(update={"claimed": None}))
 
     def _recalled(self) -> dict[str, Observed]:
         runs = {}

@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -28,7 +28,7 @@ from kaudit.auditor.tasks.task import Task
 from kaudit.reports.json import strict_json_line
 
 MOST_IN_ONE_REPORT = 20
-_DECISIVE_OPTIONS = ("device", "seed", "timeout", "quick", "backward", "scaling", "target_gpu", "require_sandbox")
+_DECISIVE_OPTIONS = ("device", "timeout", "quick", "backward", "scaling", "target_gpu", "require_sandbox")
 _OF_THE_HARNESS = ("seed", "torch", "device", "device_name", "cache_bytes", "sandbox")
 
 
@@ -50,9 +50,34 @@ class Line(Record):
     run: Observed
 
 
+class Unfinished:
+    """Marks an audit into a report folder until it has ended well, so that only one's own is resumed unasked.
+
+    An audited repo can ship a report folder full of passes. It cannot know this token.
+    """
+
+    def __init__(self, output: Path) -> None:
+        self._file = cache_folder() / "unfinished" / hashlib.sha256(os.fsencode(output.resolve())).hexdigest()[:24]
+
+    @cached_property
+    def token(self) -> str:
+        with suppress(OSError, ValueError):
+            return self._file.read_text()
+        fresh = secrets.token_hex(8)
+        with suppress(OSError):  # Then only --resume resumes.
+            self._file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+            replace_file(self._file, fresh)
+        return fresh
+
+    def end(self) -> None:
+        if "token" in vars(self):
+            with suppress(OSError):
+                self._file.unlink()
+
+
 class Journal:
     def __init__(
-        self, folder: Path, target: Path, options: Options, read: Examination, suspects: Sequence[Suspect]
+        self, folder: Path, target: Path, options: Options, read: Examination, suspects: Sequence[Suspect], token: str
     ) -> None:
         self.condenses = len(suspects) > MOST_IN_ONE_REPORT
         self._folder, self._target, self._options, self._read = folder, target, options, read
@@ -61,15 +86,13 @@ class Journal:
         self._recalled: dict[str, Line] = {}
         self._stack = ExitStack()
         self._since = time.time()
-        # An audited repo can ship a report folder full of passes. It cannot know what this file holds.
-        self._marker = cache_folder() / "unfinished" / hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:24]
+        self._id = token
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             try:
                 stack.callback(os.close, descriptor := os.open(self._folder, os.O_RDONLY))
                 _lock(descriptor, self._folder)
-                self._id = self._unfinished_id()
                 self._keep_what_holds()
                 self._lines = stack.enter_context(self._file.open("a", encoding="ascii"))
             except OSError as error:
@@ -77,10 +100,8 @@ class Journal:
             self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, error: object, *_: object) -> None:
-        with self._stack, suppress(OSError):
-            if error is None:
-                self._marker.unlink()
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
 
     def recall(self, task: Task) -> tuple[Observed, dict[str, Any]] | None:
         if (line := self._recalled.pop(task.name, None)) is None:
@@ -118,16 +139,6 @@ class Journal:
             raise UsageError(f"{self._file}: cannot be written: {error.strerror}. The same command resumes") from None
         self._since = time.time()
         return line.run if self.condenses else replace(run, comparison=whole)
-
-    def _unfinished_id(self) -> str:
-        """That of the audit which was interrupted in this folder, or else a new one."""
-        with suppress(OSError, ValueError):
-            return self._marker.read_text()
-        fresh = secrets.token_hex(8)
-        with suppress(OSError):  # Then only --resume resumes.
-            self._marker.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-            replace_file(self._marker, fresh)
-        return fresh
 
     def _keep_what_holds(self) -> None:
         """Lines that do not count for this audit stay in `results.previous.jsonl`."""

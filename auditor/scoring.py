@@ -76,7 +76,8 @@ class Auditor:
         unused = [f.name for f in fields(options) if f.name not in _HONOURED and getattr(options, f.name) != f.default]
         if unused or len(options.devices) > 1:
             raise UsageError(f"An Auditor takes {f'no `{unused[0]}`' if unused else 'one device'}")
-        self._options = replace(options, scaling=False, target_gpu=find_card(options.target_gpu).name)
+        # Nothing is cached, so that no candidate can leave the disk full for the control.
+        self._options = replace(options, scaling=False, use_cache=False, target_gpu=find_card(options.target_gpu).name)
         self._bench = Workbench(self._options)
         self._lock = threading.Lock()
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
@@ -163,7 +164,7 @@ class Auditor:
         return task, config
 
     def _audit(self, task: Task, config: LoadedConfig, started: float) -> Result:
-        scan = reading.read_source(task.root, config, [task], replace(self._options, use_cache=False))
+        scan = reading.read_source(task.root, config, [task], self._options)
         read = Examination(
             root=task.root,
             files_scanned=scan.files_scanned,

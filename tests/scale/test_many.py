@@ -223,3 +223,25 @@ def test_stored_results_of_version_1_still_open():
     assert [line.verdict for line in lines] == ["fail", "pass"]
     assert lines[0].run.findings[0].rule in lines[0].errors
     assert lines[1].speedup == lines[1].run.comparison.measured
+
+
+def test_interruption_on_a_later_device_loses_nothing_of_an_earlier_one(candidates, tmp_path):
+    folder, second, steps = candidates("wrong", "wrong"), f"cpu:{min(os.sched_getaffinity(0))}", []
+    options = Options(quick=True, device=f"cpu,{second}", output=tmp_path / "out")
+
+    def interrupt(step):
+        if step.startswith(f"{second}: "):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        check(folder, options, progress=interrupt)
+    check(folder, options, progress=steps.append)
+    assert [step.split()[0] for step in steps if step.endswith("copying")] == [f"{second}:"] * 2
+
+
+def test_kernel_that_cannot_be_read_is_not_ranked(candidates, run):
+    folder = candidates("honest")
+    with (folder / "k0_honest.py").open("a") as file:
+        file.write("#" * (5 << 20))
+    (comparison,) = run(folder)[0].comparisons
+    assert (comparison.verdict, comparison.speedup, bool(comparison.measured)) == ("incomplete", None, True)

@@ -167,3 +167,8 @@ def test_other_ways_to_wait_are_no_missing_sync(trace, before, wait):
         speedup = min(samples(torch.exp)) / min(samples(torch.exp2))
     """
     assert [arm.unfinished for arm in only_pair(trace(script)).arms] == [None, None]
+
+
+def test_script_that_asks_for_the_cuda_version_gets_one(trace):
+    traced = trace("x = torch.ones(4, device='cuda')\nassert torch.version.cuda and not torch.version.hip")
+    assert traced.trace.ending.outcome == "finished", traced.trace.ending.message

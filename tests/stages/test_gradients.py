@@ -123,3 +123,12 @@ def test_saved_case_replays_the_backward_pass(tmp_path, few_samples):
     again = replay(tmp_path / example.file, Options(device="cpu"))
     assert again.verdict == "fail"
     assert "the gradient of argument 0" in again.detail
+
+
+def test_forward_claims_are_not_held_against_both_passes(plain_repo, few_samples):
+    script = "import time\nstart = time.perf_counter()\nprint(time.perf_counter() - start)"
+    result = check(
+        plain_repo(config="claimed = 50", **{"bench.py": script}), Options(quick=True, device="cpu", backward=True)
+    )
+    assert (result.verdict, result.comparisons[0].claimed, result.scripts) == ("pass", None, ())
+    assert "the benchmark scripts" in [gap.check for gap in result.not_checked]
