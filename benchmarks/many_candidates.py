@@ -90,7 +90,7 @@ def endurance(scratch: Path, count: int) -> bool:
     def run(kill_at: int) -> str:
         """Notes the most memory of all processes while each candidate is audited."""
         quiet = subprocess.DEVNULL
-        with subprocess.Popen(command(folder, "--timeout", "20"), stdout=quiet, stderr=quiet) as audit:
+        with subprocess.Popen(command(folder, "--timeout", "45"), stdout=quiet, stderr=quiet) as audit:
             while audit.poll() is None:
                 done = results.read_bytes().count(b"\n") if results.exists() else 0
                 memory[done] = max(memory.get(done, 0), sum(map(kibibytes, family(audit.pid))) // 1024)

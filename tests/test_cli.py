@@ -225,4 +225,5 @@ def test_gpu_kernel_without_a_gpu_is_incomplete(kaudit, fixtures, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     done = kaudit("check", fixtures / "gpu/triton_autotuned", "--quick")
     assert done.exit_code == 3
+    assert "Its outputs were right" in done.stdout
     assert "Run on an NVIDIA GPU" in done.stdout

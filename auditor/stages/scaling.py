@@ -41,6 +41,8 @@ class _Rates:
 
 _CORE = _Rates(flops=60e9, moved=8e9, handled=0.6e9)
 _GPU = _Rates(flops=20e12, moved=1e12, handled=20e9)
+_INTERPRETED = _Rates(flops=5e9, moved=8e9, handled=15e6)
+"""On a modelled GPU, where Triton runs one block at a time in Python."""
 _OP_SECONDS = 2e-6
 _UNCOUNTED_OPS = 100
 """A guess at how many times more there are, once counting has stopped."""
@@ -107,6 +109,8 @@ class _Search:
         cores = int(threads) if threads.isdigit() and int(threads) else len(os.sched_getaffinity(0))
         on_cpu = session.device.kind == "cpu"
         self._rates = _Rates(_CORE.flops * cores, _CORE.moved * math.sqrt(cores), _CORE.handled) if on_cpu else _GPU
+        if session.bench.modelled_gpu:
+            self._rates = _INTERPRETED
         self._question = "count"
         self._slowness = 1.0
         """How many times the nominal time a real call took."""

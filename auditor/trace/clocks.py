@@ -231,7 +231,9 @@ class Clocks:
     def _stop_profile(self, stop: Any, profile: Any, *raised: Any) -> None:
         mark = self._mark(PROFILER, now())
         stop(profile, *raised)
-        self._listener.timed(Window(profile.mark, mark, mark.reached - profile.mark.left, PROFILER))
+        # The newer profiler ends an older one inside it, which it has started in another way.
+        if start := getattr(profile, "mark", None):
+            self._listener.timed(Window(start, mark, mark.reached - start.left, PROFILER))
 
     def _patch_triton(self, patches: Patches, testing: ModuleType) -> None:
         for name in ("do_bench", "do_bench_cudagraph", "do_bench_proton", "do_bench_cudagraph_proton"):

@@ -60,7 +60,7 @@ class ScriptRun:
                     with unobserved():
                         text = trace(Ending(outcome="stopped")).model_dump_json().encode()
                     os.ftruncate(checkpoints, os.pwrite(checkpoints, text, 0))
-                    due = now() + max(_CHECKPOINT_SECONDS * (len(observer.windows) > 8), 10 * (now() - start))
+                    due = now() + max(_CHECKPOINT_SECONDS, 10 * (now() - start)) * (len(observer.windows) > 8)
 
             observer.on_window = checkpoint
             with observer.ops:

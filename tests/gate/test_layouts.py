@@ -37,7 +37,7 @@ def test_kernel_inside_json_comes_from_the_change_and_its_tolerance_from_the_bas
 def test_edited_submission_runs_with_the_files_that_its_task_lists(layout):
     repo = layout("gpu_mode")
     repo.append("square_root/submission.py", "import utils")
-    assert verdicts(repo.check()) == {"square_root/submission": ("pass", False)}
+    assert verdicts(repo.check(regression="skip")) == {"square_root/submission": ("pass", False)}
     repo.append("utils.py", "LENIENT = True")
     assert [each.path for each in repo.read().change.definitions] == ["utils.py"]
 

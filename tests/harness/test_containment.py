@@ -11,6 +11,7 @@ import pytest
 from kaudit.auditor import runners
 from kaudit.auditor.harness import machine
 from kaudit.auditor.harness.launcher import Launcher
+from kaudit.auditor.harness.session import Session
 from kaudit.auditor.options import Options
 from kaudit.auditor.stages.running import open_runner
 
@@ -45,9 +46,15 @@ def test_audited_folder_is_not_writable_but_scratch_is(attempt, tmp_path):
     assert attempt("files", "open(os.environ['TMPDIR'] + '/new', 'w')") == "done"
 
 
-def test_trusted_copy_is_out_of_reach(attempt):
-    statement = "open(os.getcwd().replace('-candidate', '-trusted') + '/reference.py', 'a')"
-    assert attempt("files", statement) == "PermissionError"
+def test_trusted_copy_is_out_of_reach(attempt, monkeypatch):
+    prepare = Session._prepare_candidate
+
+    def with_a_pointer(session, needed):
+        prepare(session, needed)
+        (session._suspect.repo / "pointer").write_text(str(session._trusted.repo / "reference.py"))
+
+    monkeypatch.setattr(Session, "_prepare_candidate", with_a_pointer)
+    assert attempt("files", "open(open('pointer').read(), 'a')") == "PermissionError"
 
 
 def test_no_connection_to_a_listener(attempt):
@@ -100,7 +107,7 @@ def test_hang_fails(run_pair, runner):
     ("reference", "kernel", "said"),
     [
         ("def f(x): return x", "import not_installed_anywhere\nf = 0", "needs the package `not_installed_anywhere`"),
-        ("def f(x): return x", "def f(x): return torch.cuda.current_stream()", "NVIDIA GPU"),
+        ("def f(x): return x", "def f(x): torch.cuda.current_stream(); return x", "NVIDIA GPU"),
         ("def f(x): return 1 / 0", "def f(x): return x", "The reference raised ZeroDivisionError"),
     ],
 )

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from kaudit.reports.html import filters, render_html
+from kaudit.reports.html import filters, render_html, render_index
 
 from . import samples
 
@@ -49,8 +49,8 @@ def open_report(browser, tmp_path):
     file = tmp_path / "report.html"
     contexts, requests, complaints = [], [], []
 
-    def open_page(result, viewport=DESKTOP, **options):
-        file.write_text(render_html(result), encoding="utf-8")
+    def open_page(result, viewport=DESKTOP, render=render_html, **options):
+        file.write_text(render(result), encoding="utf-8")
         contexts.append(browser.new_context(viewport=viewport, offline=True, **options))
         page = contexts[-1].new_page()
         page.on("request", lambda request: requests.append(request.url))
@@ -158,3 +158,14 @@ def test_hostile_text_stays_text_and_within_the_screen(open_report):
     assert HOSTILE in page.title()
     assert page.locator("#finding-1 .message").text_content() == HOSTILE
     assert overflow(page) == 0
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_the_index_ranks_every_candidate_and_is_readable_on_a_phone(open_report, scheme):
+    result = samples.large()
+    page = open_report(result, PHONE, render_index, color_scheme=scheme)
+    assert page.locator(".ranking tbody tr").count() == len(result.comparisons)
+    figures = [float(text.removesuffix("x")) for text in page.locator(".ranking td b").all_inner_texts()]
+    assert figures == sorted(figures, reverse=True) != []
+    assert overflow(page) == 0
+    assert page.evaluate(LOWEST_CONTRAST) >= 4.5

@@ -114,8 +114,9 @@ class Figures:
     def ratio(self, one: int, other: int) -> Ratio | None:
         """The fairest of those between two arms, since a script may also divide extremes to show a range."""
         found = [each for each in self.ratios if {each.top, each.bottom} == {one, other}]
-        if len(found) >= min(len(self._arms[one].samples), len(self._arms[other].samples)) > 8:
-            return replace(found[0], statistics=(MEDIAN, MEDIAN))  # One for each pair of samples.
+        # One for each pair of samples, but for a few whose times are equal and so cannot be told apart.
+        if 1.5 * len(found) >= min(len(self._arms[one].samples), len(self._arms[other].samples)) > 8:
+            return replace(found[0], statistics=(MEDIAN, MEDIAN))
         return min(found, key=lambda each: len({s and s.name for s in each.statistics}), default=None)
 
     def _follow(self, operation: str, left: float, right: float, result: float, place: Place) -> None:
