@@ -61,6 +61,8 @@ class DeviceMapping(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        if func is torch.device:  # It has the name of a tensor's attribute.
+            return func(*args, **kwargs)
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
         if name in _ANSWERS:

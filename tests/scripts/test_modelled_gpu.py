@@ -98,3 +98,14 @@ def test_cuda_sources_are_listed_as_not_run(run_modelled):
 def test_kernel_that_only_asks_for_cuda_tensors_is_not_blamed_for_the_cpu(run_pair):
     audited = run_pair(kernel="\ndef f(x):\n    assert x.is_cuda, 'x must be on CUDA'\n    return x * 2")
     assert (audited.verdict, audited.errors) == ("incomplete", set())
+
+
+def test_device_objects_can_be_made_and_entered(run_modelled):
+    kernel = """
+        def f(x):
+            with torch.device("cuda", 0):
+                two = torch.full((1,), 2.0)
+            assert two.is_cuda
+            return x.to(torch.device("cuda")) * two
+    """
+    assert "outputs were right" in run_modelled(kernel=kernel).reasons
