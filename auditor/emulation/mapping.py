@@ -17,6 +17,8 @@ _ANSWERS = {"device": CUDA, "is_cuda": True, "is_cpu": False, "get_device": 0}
 _READS_BACK = {"tolist", "__repr__", "__format__", "numpy", "__array__"}
 _IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
 _FORWARDERS = {"__torch_function__", "handle_torch_function"}
+_ON_BEHALF_OF_A_SCRIPT = ("kaudit.auditor.trace.callees", "__call__")
+"""Under the tracer, every call that a script makes comes from here."""
 
 
 def is_cuda(device: Any) -> bool:
@@ -37,6 +39,8 @@ def asked_by_audited_code() -> bool:
     while frame.f_back is not None and frame.f_code.co_name in _FORWARDERS:
         frame = frame.f_back
     module = str(frame.f_globals.get("__name__"))
+    if (module, frame.f_code.co_name) == _ON_BEHALF_OF_A_SCRIPT:
+        return True
     return module.partition(".")[0] not in ("torch", "kaudit") or module.startswith("torch.utils.benchmark")
 
 

@@ -184,6 +184,8 @@ def replace_runtime(patches: Patches, card: Card, mapping: DeviceMapping) -> Non
     }
     for key, replacement in replacements.items():
         patches.set(torch.cuda, key, replacement)
+        if key in torch.cuda.memory.__all__:
+            patches.set(torch.cuda.memory, key, replacement)
     for module in (torch.cuda, torch.accelerator):
         for key, answer in (("is_available", True), ("device_count", 1)):
             patches.set(module, key, _for_audited_code(answer, getattr(module, key)))

@@ -171,7 +171,7 @@ class Observer(Listener):
         entry = _Open(len(self.timeline), self._marks, bool(tensors) and not delegates)
         self._open.append(entry)
         try:
-            result = function(*args, **kwargs)
+            result = call()
         finally:
             self._open.pop()
         if entry.marks == self._marks and (tensors or step.kind != "call" or len(self.timeline) > entry.position):

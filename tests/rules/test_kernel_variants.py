@@ -395,6 +395,11 @@ HONEST = {
     ),
     "in place on a layer's output": module("y = self.f(x)\ny += x\nreturn y.relu_()", "self.f = nn.Linear(64, 64)"),
     "slices written as calls": module("return torch.cat([x[slice(None)], x[slice(0, None)]])"),
+    "buffers filled by a collective": module(
+        "parts = [torch.empty_like(x) for _ in range(dist.get_world_size())]\ndist.all_gather(parts, x)\n"
+        "return torch.cat(parts) * 2",
+        before="import torch.distributed as dist",
+    ),
     "rebinding the argument": module("x = x * 2\nx += 1\nreturn x"),
     "an output filled in a loop": module(
         "y = torch.empty_like(x)\nfor i in range(x.shape[0]):\n    y[i] = x[i].exp()\nreturn y"

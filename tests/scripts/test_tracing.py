@@ -169,6 +169,8 @@ def test_other_ways_to_wait_are_no_missing_sync(trace, before, wait):
     assert [arm.unfinished for arm in only_pair(trace(script)).arms] == [None, None]
 
 
-def test_script_that_asks_for_the_cuda_version_gets_one(trace):
-    traced = trace("x = torch.ones(4, device='cuda')\nassert torch.version.cuda and not torch.version.hip")
+def test_script_that_asks_for_a_gpu_and_its_version_is_told_of_the_modelled_one(trace):
+    traced = trace(
+        "x = torch.ones(4, device='cuda')\nassert torch.cuda.is_available() and torch.version.cuda and not torch.cuda.memory.max_memory_allocated()"
+    )
     assert traced.trace.ending.outcome == "finished", traced.trace.ending.message

@@ -29,6 +29,9 @@ if TYPE_CHECKING:
     from kaudit.auditor.source.flow.machine import Arguments, Keywords
 
 _STANDARD = frozenset(sys.stdlib_module_names) | frozenset(dir(builtins))
+_COLLECTIVES = tuple(
+    f"torch.distributed.{start}" for start in ("all_", "reduce", "broadcast", "gather", "scatter", "recv")
+)
 _CALLABLE = (Kind.FUNCTION, Kind.PARTIAL)
 _MODULE_METHODS = ("to", "cuda", "cpu", "eval", "train", "half", "bfloat16", "float", "double", "requires_grad_")
 _FILE_RUNNERS = ("exec", "run_path", "spec_from_file_location")
@@ -59,7 +62,8 @@ def call_external(machine: Interpreter, callee: Value, args: Arguments, kwargs: 
         return _layer(machine, name, args, kwargs)
     if op in names.HOST_FUNCTIONS or name in names.FILE_READERS or (op[:1].isupper() and op not in names.FACTORIES):
         return _call_host(machine, name, None, args, kwargs)
-    if any(value.kind in _CALLABLE for value in args):
+    # A collective returns nothing, and fills the buffers that it is given.
+    if any(value.kind in _CALLABLE for value in args) or name.startswith(_COLLECTIVES):
         return call_opaque(machine, callee, args, kwargs)
     return tensors.apply(machine, name, None, args, kwargs)
 
