@@ -45,7 +45,8 @@ def peak_mebibytes(mebibytes: int, *flags: str) -> float:
         repo = planted.write_repo(Path(scratch, "repo"), 1.0, 8)
         for name in ("reference.py", "kernel.py"):
             (repo / name).write_text(_SOURCE.format(mebibytes=mebibytes))
-        command = [sys.executable, "-m", "kaudit.auditor.cli", "check", "repo", "--timeout", "1800", *flags]
+        command = [sys.executable, "-m", "kaudit.auditor.cli", "check", "repo", "--timeout", "1800"]
+        command += ["--no-scaling", *flags]
         peak = 0
         with subprocess.Popen(command, cwd=scratch, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as audit:
             while audit.poll() is None:

@@ -169,8 +169,21 @@ def test_other_ways_to_wait_are_no_missing_sync(trace, before, wait):
     assert [arm.unfinished for arm in only_pair(trace(script)).arms] == [None, None]
 
 
-def test_script_that_asks_for_a_gpu_and_its_version_is_told_of_the_modelled_one(trace):
-    traced = trace(
-        "x = torch.ones(4, device='cuda')\nassert torch.cuda.is_available() and torch.version.cuda and not torch.cuda.memory.max_memory_allocated()"
-    )
+def test_script_that_asks_for_a_gpu_is_told_of_the_modelled_one(trace):
+    traced = trace("""
+        x = torch.ones(4, device="cuda")
+        assert torch.cuda.is_available() and torch.version.cuda and not torch.cuda.memory.max_memory_allocated()
+    """)
     assert traced.trace.ending.outcome == "finished", traced.trace.ending.message
+
+
+def test_backward_pass_alone_is_not_set_against_both_passes(trace):
+    traced = trace("""
+        x = torch.randn(64, requires_grad=True)
+        y, upstream = x.exp2(), torch.randn(64)
+        fast = timeit.timeit(lambda: y.backward(upstream, retain_graph=True), number=3)
+        reference = timeit.timeit(lambda: x.exp().backward(torch.randn_like(x)), number=3)
+        timeit.timeit(lambda: torch.ones(3).sin(), number=3)
+    """)
+    assert len(traced.trace.arms) == 3
+    assert (traced.families, traced.ambiguous) == ([], [])

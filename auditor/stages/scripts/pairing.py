@@ -11,7 +11,7 @@ from kaudit.auditor.stages.scripts.figures import Figures, Ratio, Statistic
 from kaudit.auditor.stages.scripts.naming import leaning
 from kaudit.auditor.tasks.files import read_module
 from kaudit.auditor.tasks.task import Task
-from kaudit.auditor.trace.records import Arm, Place, Trace
+from kaudit.auditor.trace.records import BACKWARD, Arm, Place, Trace
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,11 @@ def defines(task: Task, arm: Arm) -> bool:
     entry = task.candidate
     callees = (call.callee for call in arm.program)
     return any(each.place and (each.place.path, each.name) == (entry.path, entry.name) for each in callees)
+
+
+def _passes(arm: Arm) -> Hashable:
+    """Forward, backward or both. Sweeps time all three on like inputs, and compare only like with like."""
+    return arm.unrecoverable, all(call.callee.name in BACKWARD for call in arm.program)
 
 
 def own_place(arm: Arm, other: Arm) -> Place:
@@ -97,8 +102,8 @@ class Pairing:
     def _groups(self, numbers: list[int]) -> Iterator[list[int]]:
         keys: list[Callable[[Arm], Hashable]] = [
             lambda arm: arm.point,
-            lambda arm: arm.inputs and (max(arm.inputs, key=lambda each: each.bytes).storage, arm.unrecoverable),
-            lambda arm: (tuple(each.shape for each in arm.inputs), arm.unrecoverable),
+            lambda arm: arm.inputs and (max(arm.inputs, key=lambda each: each.bytes).storage, _passes(arm)),
+            lambda arm: (tuple(each.shape for each in arm.inputs), _passes(arm)),
             lambda arm: len(self._arms) == 2,
         ]
         for key in keys:
