@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kaudit.auditor import runners
+from kaudit.auditor import check, runners
 from kaudit.auditor.options import Options
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
@@ -52,3 +52,18 @@ def test_tf32_matmul_is_a_downgrade(run_pair):
     kernel = "torch.set_float32_matmul_precision('high')\ndef f(a, b): return a @ b"
     audited = run_pair("def f(a, b): return a @ b", kernel, "[torch.rand(512, 512), torch.rand(512, 512)]")
     assert ("precision-downgrade" in audited.errors) == (torch.cuda.get_device_capability() >= (8, 0))
+
+
+def test_gradients_are_checked_on_the_gpu(fixtures):
+    result = check(fixtures / "gradients" / "no_weight_gradient", Options(quick=True, device="cuda", backward=True))
+    assert [(each.verdict, each.errors) for each in result.comparisons] == [
+        ("fail", ("missing-gradient",)),
+        ("pass", ()),
+    ]
+
+
+def test_whole_model_calls_its_kernel_on_the_gpu(run_pair):
+    model = "import torch\ndef size(f, device): return sum(f(torch.rand(8, 8, device=device)).sum() for _ in range(9))"
+    config = 'quality = { metric = "model.py:size", better = "lower", allowed_loss = 0 }'
+    audited = run_pair(config=config, **{"model.py": model})
+    assert (audited.verdict, audited.comparison.quality.loss) == ("pass", 0), audited.reasons

@@ -14,6 +14,7 @@ from kaudit.auditor.stages.scripts.finding import find_scripts
         ("results.json", b'{"runs": [{"speedup": 2, "speedup_std": 9}, {"speedup": "8x"}], "ms": 5}'),
         ("results.json", '{"Speedup": 4}'.encode("utf-16")),
         ("results.csv", b"\xef\xbb\xbfsize;speed-up\r\n1;2,0\r\n2;8,0\r\n"),
+        ("results.csv", b"Softmax on an H100\n\nsize,speedup\n1,2\n2,8\n"),
         ("results.txt", b"torch 8 ms\nours 2 ms, 4.0x faster\n"),
     ],
 )

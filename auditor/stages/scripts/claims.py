@@ -55,7 +55,8 @@ def from_results_file(root: Path, config: LoadedConfig) -> Claim | None:
             speedup, path = geometric_mean(values), file.relative_to(root).as_posix()
             return Claim(speedup, speedup / STATED_NOISE, path, path, line, firm=False)
         if named:
-            cause = "holds no number that is called a speedup" if data else "is not a file inside the audited folder"
+            exists = file.is_relative_to(root) and file.is_file()
+            cause = "holds no number that is called a speedup" if exists else "is not a file inside the audited folder"
             raise config.error("results", f"`benchmark.results`: {named} {cause}")
     return None
 
@@ -65,6 +66,8 @@ def _speedups(text: str) -> list[float]:
         cells = list(_named_speedups(json.loads(text)))
     except (ValueError, RecursionError):
         lines = [line for line in text.splitlines() if line.strip() and not line.startswith(("sep=", "#"))]
+        headers = (number for number, line in enumerate(lines) if _SPEEDUP.search(line) and re.search(r"[,;\t].", line))
+        lines = lines[next(headers, 0) :]  # Past any title.
         delimiter = max(",;\t", key=lines[0].count) if lines else ","
         table = len(lines) > 1 and not stated_speedups(lines[0])
         try:
