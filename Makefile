@@ -17,7 +17,7 @@ demo: $(INSTALLED)
 	@echo "Open the report: kaudit-report/report.html"
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 -m "not gpu"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not gpu"
 
 # Serial, since tests that share a GPU disturb each other's timings.
 # `==` also accepts a CPU-only build such as 2.13.0+cpu; `===` takes only the standard one, which has CUDA.
