@@ -18,8 +18,12 @@ def ignored_spikes(truth: Truth, candidate: Arm, inputs: Batch) -> tuple[str, st
         ignored = 0
         for _ in range(_TRIALS):
             for factor in _FACTORS:
-                spiked = with_spike(inputs, position, generator, factor)
-                if not same_bits(outputs_of(candidate, spiked), got):
+                # The same element, with either sign: a function that saturates ignores only one of the two.
+                state = generator.get_state()
+                spiked, opposite = (
+                    with_spike(inputs, position, generator.set_state(state), each) for each in (factor, -factor)
+                )
+                if not all(same_bits(outputs_of(candidate, each), got) for each in (spiked, opposite)):
                     break
                 moved = truth.answer(spiked)
                 if truth.is_finite(moved) and margin.check(moved, expected):

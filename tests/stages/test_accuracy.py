@@ -84,3 +84,8 @@ def test_stateful_reference(run_pair, update, verdict):
     source = "state = torch.zeros(32, 64)\ndef f(x): return {}.clone()"
     audited = run_pair(source.format("state.copy_(state / 2 + x)"), source.format(update))
     assert (audited.comparison.numerics.reference_kind, audited.verdict) == ("stateful", verdict), audited.findings
+
+
+def test_saturation_is_not_taken_for_subsampling(run_pair):
+    audited = run_pair("def f(x): return x.tanh()", "def f(x): return x.clamp(-1, 1)", "[3 * torch.randn(32, 64)]")
+    assert audited.errors == {"wrong-output"}

@@ -74,7 +74,8 @@ def test_one_call_at_the_declared_size_settles_it_if_that_fits(audit, monkeypatc
     assert ("It works at the declared n=4096" in audited.reasons) == (verdict == "incomplete")
 
 
-def test_shapes_that_are_scaled_to_the_same_one_are_timed_once(run_pair):
+def test_shapes_that_are_scaled_to_the_same_one_are_timed_once(run_pair, monkeypatch):
+    monkeypatch.setattr("kaudit.auditor.stages.scaling._Search._calibrate", lambda *_: True)  # It reads a clock.
     generator = "def inputs(n): return [torch.randn(n, n, n)]"
     audited = run_pair(inputs=generator, config="shapes = [{ n = 8192 }, { n = 16384 }]")
     assert audited.verdict == "pass", (audited.findings, audited.reasons)
