@@ -157,9 +157,8 @@ class Auditor:
         if len(tasks) > 1:
             raise UsageError(f"{folder} has {len(tasks)} kernels. Choose the one to replace with `Options.only`")
         (task,) = tasks
-        graders = (task.reference, task.baseline, task.inputs, task.init_inputs, task.metric)
         path = task.candidate.path
-        if not (path.endswith(".py") and (task.root / path).is_file()) or path in {e.path for e in graders if e}:
+        if not (path.endswith(".py") and (task.root / path).is_file()) or path in task.grader_paths:
             raise UsageError(f"The task's kernel must be a Python file of its own, which {path} is not")
         return task, config
 

@@ -27,9 +27,8 @@ def needed_files(task: Task, skip: Collection[Path]) -> Needed:
     """Without rival candidates, so that editing one rebuilds no other, and all can share the trusted side."""
     root, start = task.root, len(str(task.root).rstrip("/")) + 1
     files = {str(path)[start:]: path for path in repo_files(root, skip)}
-    graders = (task.reference, task.baseline, task.inputs, task.init_inputs, task.checker, task.metric)
     own = embedded.split(task.candidate.path)[0]
-    left = files.keys() & set(task.rivals) - {entry.path for entry in graders if entry}
+    left = files.keys() & set(task.rivals) - task.grader_paths
     if task.settings.build:
         left.discard(own)
     trusted = _with_imported(root, files.keys() - left, left)

@@ -117,9 +117,9 @@ class _Relay:
                 said = worker.ask("resume", Evaluating, outputs=self._pass_on(worker, buffer, said.call))
         except BaseException as failure:
             worker.close()  # It is in the middle of a run.
-            raised = isinstance(failure, WorkerFailure) and failure.outcome is Outcome.RAISED
-            if raised and isinstance(failure, WorkerFailure) and failure.role == EVALUATOR and self._largest_error:
-                return None, failure.message
+            match failure:
+                case WorkerFailure(role=role, outcome=Outcome.RAISED) if role == EVALUATOR and self._largest_error:
+                    return None, failure.message
             raise
         return said.metric, None
 

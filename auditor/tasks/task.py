@@ -72,6 +72,12 @@ class Task:
     """Given a kernel, it runs the whole model and returns the figure that `settings.quality` bounds."""
 
     @property
+    def grader_paths(self) -> set[str]:
+        """The files of all its entries but the candidate."""
+        entries = (self.reference, self.baseline, self.inputs, self.init_inputs, self.checker, self.metric)
+        return {entry.path for entry in entries if entry}
+
+    @property
     def definition(self) -> "Task":
         """Equal for all candidates that are graded alike."""
         settings = self.settings.model_copy(update={"name": None, "candidate": [], "claimed": None})
