@@ -1,5 +1,6 @@
 """The judge's side of an asynchronous device, modelled on the CPU. tests/test_gpu.py runs the real one."""
 
+import os
 from contextlib import closing
 from dataclasses import replace
 
@@ -70,3 +71,12 @@ def test_cpu_reports_time_that_a_hypervisor_took(runner, monkeypatch):
     monkeypatch.setattr("kaudit.auditor.harness.machine.stolen_ticks", lambda cores: next(readings))
     monkeypatch.setattr(runner.bench.device, "_ticks", next(readings))
     assert [bool(runner.bench.device.telemetry(0).throttle_reasons) for _ in range(3)] == [False, False, True]
+
+
+def test_buffer_keeps_its_size_on_a_python_built_without_memory_files(runner, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    monkeypatch.delattr("fcntl.F_ADD_SEALS", raising=False)
+    buffer = runner.bench.device.allocate(4096)
+    with pytest.raises(PermissionError):
+        os.ftruncate(buffer.descriptors[0], 0)
+    buffer.release()

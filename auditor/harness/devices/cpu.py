@@ -1,6 +1,5 @@
 """The CPU as a device."""
 
-import fcntl
 import mmap
 import os
 import platform
@@ -17,6 +16,7 @@ import torch
 from kaudit.auditor.harness import machine
 from kaudit.auditor.harness.devices.base import Device, Port, SharedBuffer
 from kaudit.auditor.harness.devices.claims import core_claim
+from kaudit.auditor.harness.memory_files import memory_file
 from kaudit.auditor.model import Telemetry
 
 _ASSUMED_CACHE = 64 << 20
@@ -63,10 +63,8 @@ class CpuDevice(Device):
         ]
 
     def allocate(self, size: int) -> SharedBuffer:
-        descriptor = os.memfd_create("kaudit", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(descriptor, size)
         # A worker that shrank the file would crash the judge on its next write.
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        descriptor = memory_file(fixed_size=size)
         memory = _map(descriptor, size)
         data, discard = torch.frombuffer(memory, dtype=torch.uint8), partial(memory.madvise, mmap.MADV_REMOVE)
         return SharedBuffer(data, {"size": size}, (descriptor,), partial(os.close, descriptor), discard)

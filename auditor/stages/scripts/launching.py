@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from kaudit.auditor.harness import wire
 from kaudit.auditor.harness.budget import Budget
 from kaudit.auditor.harness.failures import CannotCheck, WorkerFailure
+from kaudit.auditor.harness.memory_files import memory_file
 from kaudit.auditor.harness.process import CANDIDATE
 from kaudit.auditor.harness.session import Session
 from kaudit.auditor.stages.scripts.finding import Command
@@ -51,7 +52,7 @@ class ScriptRunner:
         return self._deadline - time.monotonic()
 
     def observe(self, seconds: float) -> Trace:
-        checkpoints = os.memfd_create("trace", os.MFD_CLOEXEC)
+        checkpoints = memory_file()
         try:
             return self._session.ask(self, seconds, "observe_script", Trace, checkpoints, command=self.command.words)
         except (WorkerFailure, CannotCheck) as failure:
