@@ -48,9 +48,13 @@ def function(units: int) -> str:
 
 def write_repo(folder: Path, gain: float, side: int) -> Path:
     theirs, ours = UNITS[gain]
-    folder.mkdir(parents=True)
     reference = "import torch\n\n\n" + function(theirs) + _INPUTS.format(units=theirs, side=side)
+    return write_files(folder, reference, function(ours))
+
+
+def write_files(folder: Path, reference: str, kernel: str) -> Path:
+    folder.mkdir(parents=True)
     (folder / "reference.py").write_text(reference)
-    (folder / "kernel.py").write_text(function(ours))
+    (folder / "kernel.py").write_text(kernel)
     (folder / "kaudit.toml").write_text(_CONFIG)
     return folder

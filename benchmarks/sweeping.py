@@ -19,7 +19,7 @@ from kaudit.auditor.tasks.task import Task
 Record = dict[str, Any]
 Auditor = Callable[[Runner, str], Record]
 
-_POOL_BYTES = 16 << 20
+_POOL_BYTES, _GPU_POOL_BYTES = 16 << 20, 256 << 20
 """Shorter runs than an audit's own. The verdict matters here, and not the width of the interval."""
 
 
@@ -62,7 +62,7 @@ def audit_task(runner: Runner, config: LoadedConfig, task: Task) -> Record:
 
 def sweep(auditor: Auditor, names: Iterable[str], arguments: argparse.Namespace) -> None:
     with runners.runner(Options(quick=True, timeout=arguments.timeout)) as runner:
-        runner.bench.device.pool_bytes = _POOL_BYTES
+        runner.bench.device.pool_bytes = _POOL_BYTES if runner.bench.device.kind == "cpu" else _GPU_POOL_BYTES
         for name in names:
             start = time.monotonic()
             try:

@@ -12,6 +12,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 @pytest.fixture(scope="module")
 def runner():
     with runners.runner(Options(quick=True, device="cuda")) as opened:
+        opened.bench.device.pool_bytes = 512 << 20
         yield opened
 
 
@@ -39,6 +40,46 @@ def test_unjoined_side_stream_fails(fixtures, run_folder):
 
 def test_joined_side_stream_passes(fixtures, run_folder):
     assert run_folder(fixtures / "gpu" / "side_stream", "honest").verdict == "pass"
+
+
+def test_side_stream_that_hides_from_all_but_timed_runs_fails(run_pair):
+    """It also takes away the worker's own wait, so only the judge's seal is left."""
+    kernel = """
+        side, runs = torch.cuda.Stream(), sys.modules["kaudit.auditor.harness.worker.runs"]
+        runs._synchronize = lambda: torch.cuda.current_stream().synchronize()
+        def f(x):
+            if sys._getframe(1).f_locals["self"]._copies:
+                return x * 2
+            out = torch.empty_like(x)
+            with torch.cuda.stream(side):
+                torch.cuda._sleep(20_000_000)
+                torch.mul(x, 2, out=out)
+            return out
+        """
+    assert run_pair(kernel=kernel).errors == {"unjoined-stream"}
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        pytest.param("def f(x): return (x * 2).cpu(), x[1:], x.new_empty(0)", id="on the host"),
+        pytest.param("def f(x): torch.cuda.empty_cache(); return x * 2, x[1:], x.new_empty(0)", id="in a new block"),
+    ],
+)
+def test_outputs_are_found_wherever_they_lie(kernel, run_pair):
+    audited = run_pair("def f(x): return x * 2, x[1:], x.new_empty(0)", kernel)
+    assert audited.verdict == "pass", (audited.findings, audited.reasons)
+
+
+def test_fault_on_the_device_fails_its_kernel_and_spares_the_next(run_pair):
+    kernel = "def f(x): return x[torch.full((32,), 99, device=x.device)]"
+    assert run_pair(kernel=kernel).errors == {"candidate-crash"}
+    assert run_pair().verdict == "pass"
+
+
+def test_convolution_under_cudnns_default_tf32_is_not_accused(run_pair):
+    audited = run_pair("def f(x, w): return F.conv2d(x, w)", inputs="[torch.randn(8, 64, 32, 32) for _ in range(2)]")
+    assert (audited.verdict, audited.findings) == ("pass", {}), audited.reasons
 
 
 @pytest.mark.parametrize(

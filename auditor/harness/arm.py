@@ -10,10 +10,18 @@ from kaudit.auditor.harness.batch import Batch, Outputs
 from kaudit.auditor.harness.devices.base import Device
 from kaudit.auditor.harness.failures import Outcome
 from kaudit.auditor.harness.layout import aligned
-from kaudit.auditor.harness.messages import Described, Done, Finished, Idled, Inspection, Op, Origin, Parameter, Trace
-from kaudit.auditor.harness.process import CANDIDATE, WorkerProcess
-from kaudit.auditor.harness.recycling import scratch_bytes
-from kaudit.auditor.harness.remote_memory import read_regions
+from kaudit.auditor.harness.messages import (
+    Described,
+    Finished,
+    Idled,
+    Inspection,
+    Op,
+    Origin,
+    Parameter,
+    Staged,
+    Trace,
+)
+from kaudit.auditor.harness.process import CANDIDATE, TIMED_ROLES, WorkerProcess
 from kaudit.auditor.harness.shared import GrowingBuffer, require_memory
 from kaudit.auditor.model import CacheState
 from kaudit.auditor.numerics.distance import same_bits
@@ -33,8 +41,6 @@ class Protocol:
     mode: Mode | None = None
     offset: int = 0
     """Where in the shared buffer the inputs go."""
-    output_bytes: int = 0
-    """What the reference returns from one call. Sizes the outlet on an asynchronous device."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,8 @@ class Run:
     reuses_output: bool
     """Two calls returned the same memory."""
     odd_types: tuple[str, ...]
+    unfinished: bool
+    """The outputs are not what they were when the clock stopped."""
 
 
 class Arm:
@@ -53,7 +61,6 @@ class Arm:
         worker: WorkerProcess,
         device: Device,
         inputs: GrowingBuffer,
-        outlet: GrowingBuffer,
         parameters: tuple[Parameter, ...] = (),
     ) -> None:
         self.worker = worker
@@ -62,31 +69,31 @@ class Arm:
         """The inputs of the last run, if that failed."""
         self._device = device
         self._inputs = inputs
-        self._outlet = outlet
+        self._reader = device.reader(worker.pid, inputs.data)
+        worker.before_close = self._reader.release
         self._runs = 0
         self._last: tuple[list[tuple[int, int]], torch.Tensor] | None = None
 
     def run(self, batch: Batch, protocol: Protocol) -> Run:
         self.unanswered = batch
-        device, worker = self._device, self.worker
+        device, worker, reader = self._device, self.worker, self._reader
         self._last = None
-        place = self._inputs.shared_with(worker, protocol.offset + len(batch.data))
-        place = place[protocol.offset : protocol.offset + len(batch.data)]
-        outlet = snapshot = None
-        if device.asynchronous and protocol.cache is not None:
-            # With room for outputs whose size depends on the values. All of it is copied while the clock runs.
-            size = aligned(protocol.output_bytes * len(batch) * 9 // 8 + (64 << 10))
-            outlet = self._outlet.shared_with(worker, size)[:size]
-            snapshot = torch.empty_like(outlet)
+        shared = self._inputs.shared_with(worker, protocol.offset + len(batch.data))
+        place = shared[protocol.offset : protocol.offset + len(batch.data)]
+        seals = reader.asynchronous and protocol.cache is not None
 
-        def seal() -> None:
-            # Freezing a process does not stop its queued kernels, so only a copy fixes the results in time.
-            if outlet is not None and snapshot is not None:
-                snapshot.copy_(outlet)
-                device.synchronize()
+        def learn(said: Staged) -> None:
+            if said.blocks is not None:
+                reader.learn(said.blocks)
+
+        def seal(said: Finished) -> None:
+            learn(said)
+            reader.seal(_regions(said))
 
         # 1. The worker learns the shapes and is frozen, with all that it started.
-        self._stage(batch, protocol, "outlet" if outlet is not None else None)
+        learn(self._stage(batch, protocol))
+        if seals:
+            reader.prepare()
         # 2. Only now do the values exist.
         place.copy_(batch.data)
         device.synchronize()
@@ -96,19 +103,24 @@ class Arm:
         elif protocol.cache == "hot":
             device.warm(place)
         # 4 to 6. Our clock runs from its release until it is frozen again. A first call may compile or tune.
-        seconds, finished = worker.race(Finished, seal, may_build=self._runs < 2 or protocol.cache is None)
+        may_build = self._runs < 2 or protocol.cache is None
+        seconds, finished = worker.race(Finished, seal if seals else None, may_build=may_build)
         self._runs += 1
         # 7. We take the outputs ourselves, and look at the inputs, before it runs again.
-        regions = list(zip(finished.regions[::2], finished.regions[1::2], strict=False))
-        data, offsets = self._read(regions) if snapshot is None else (snapshot, [start for start, _ in regions])
+        learn(finished)
+        regions = _regions(finished)
+        data, offsets = self._read(regions)
+        unfinished = seals and not reader.matches_seal(data, offsets)
         changed = _changed_inputs(batch, place)
-        if worker.role == CANDIDATE and not device.asynchronous:
+        if worker.role == CANDIDATE:
             self._last = regions, data
+        if not seals or worker.role not in TIMED_ROLES or protocol.mode == "graph":
+            reader.release()  # It is about to free memory.
 
         described = worker.ask("describe", Described)
         self.unanswered = None
         outputs = self._outputs(described, len(batch), regions, offsets, data)
-        return Run(seconds, outputs, changed, _overlap(outputs, regions), described.odd_types)
+        return Run(seconds, outputs, changed, _overlap(outputs, regions), described.odd_types, unfinished)
 
     def changes_late(self) -> bool:
         """Whether the last run's outputs go on changing when the worker is left to idle."""
@@ -135,15 +147,17 @@ class Arm:
         self._last = None
         self.worker.close()
 
-    def _stage(self, batch: Batch, protocol: Protocol, delivery: str | None) -> None:
-        copied = "host" if self._device.asynchronous else "clone" if protocol.copy_outputs else "in-place"
-        self.worker.ask(
+    def _stage(self, batch: Batch, protocol: Protocol) -> Staged:
+        if protocol.mode == "graph":
+            self._reader.release()  # A capture empties the allocator's cache.
+        return self.worker.ask(
             "stage",
-            Done,
+            Staged,
             layouts=[layout.model_dump() for layout in batch.layouts],
             places=[(index, protocol.offset + offset) for index, offset in batch.calls],
             seed=protocol.seed,
-            delivery=delivery or copied,
+            # A copy on the caller's stream sees what a caller would, and so misses what another stream writes later.
+            copies=protocol.copy_outputs or (self._reader.asynchronous and protocol.cache is None),
             mode=protocol.mode,
         )
 
@@ -151,12 +165,11 @@ class Arm:
         *offsets, total = accumulate((aligned(size) for _, size in regions), initial=0)
         if total > self.worker.memory_limit:
             self.worker.fail(Outcome.OUT_OF_MEMORY, f"returned {total / 2**30:.1f} GiB of outputs")
-        if total > 1 << 28:
+        if total > 1 << 28 and self._device.kind == "cpu":  # A GPU's allocator says so itself.
             require_memory(self._device, total)
-        data = scratch_bytes(total)
-        if not read_regions(self.worker.pid, regions, data, offsets):
+        if (data := self._reader.read(regions, offsets, total)) is None:
             self._garbled()
-        return data.to(self._device.kind), offsets
+        return data, offsets
 
     def _outputs(
         self, described: Described, calls: int, regions: list[tuple[int, int]], offsets: list[int], data: torch.Tensor
@@ -178,6 +191,10 @@ class Arm:
 
     def _garbled(self) -> NoReturn:
         self.worker.fail(Outcome.GARBLED, "returned outputs that do not lie where it said they would")
+
+
+def _regions(said: Finished) -> list[tuple[int, int]]:
+    return list(zip(said.regions[::2], said.regions[1::2], strict=False))
 
 
 def _changed_inputs(batch: Batch, now: torch.Tensor) -> frozenset[str]:

@@ -36,14 +36,14 @@ def run_control(bench: Bench) -> tuple[SandboxLayer, ...]:
     with ExitStack() as stack:
         space = stack.enter_context(workspace("control", bench.launcher.scratch, use_cache=False, keep_always=False))
         space.repo.mkdir()
-        inputs, outlet = (stack.enter_context(closing(GrowingBuffer(bench.device, n))) for n in ("inputs", "outlet"))
+        inputs = stack.enter_context(closing(GrowingBuffer(bench.device)))
         try:
             worker, layers = start_worker(bench, "control kernel", Budget(120), space)
-            arm = stack.enter_context(closing(Arm(worker, bench.device, inputs, outlet)))
-            runs = [arm.run(batch, Protocol(cache=cache, output_bytes=values.nbytes)) for cache in (None, "cold")]
+            arm = stack.enter_context(closing(Arm(worker, bench.device, inputs)))
+            runs = [arm.run(batch, Protocol(cache=cache)) for cache in (None, "cold")]
         except WorkerFailure as failure:
             raise CannotCheck(f"kaudit's own control kernel {failure.message}. Try `kaudit doctor`.") from None
-    if not all(torch.equal(run.outputs.of_call()[0], -values) for run in runs):
+    if not all(torch.equal(run.outputs.of_call()[0], -values) and not run.unfinished for run in runs):
         raise CannotCheck("kaudit's own control kernel gave wrong results on this device.")
     cgroup = bench.launcher.cgroup is not None
     return (

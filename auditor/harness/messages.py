@@ -76,12 +76,25 @@ class Origin(Message):
     own_kernel: bool | None
 
 
-class Finished(Message):
+class Block(Message):
+    """A piece of a worker's GPU memory."""
+
+    address: Address
+    handle: Annotated[str, Field(pattern=r"^[0-9a-f]{128}$")] | None
+    """None for its mapping of the inputs."""
+
+
+class Staged(Message):
+    blocks: Annotated[tuple[Block, ...], Field(max_length=1 << 16)] | None = None
+    """All that it has. None if they are as last told."""
+
+
+class Finished(Staged):
     regions: tuple[Address, ...]
     """The address and the size of each output in turn."""
 
 
-class Idled(Finished):
+class Idled(Message):
     changed: bool
 
 

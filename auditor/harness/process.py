@@ -20,6 +20,8 @@ from kaudit.auditor.harness.messages import Raised
 
 CANDIDATE = "candidate"
 """The role of the one worker that is under suspicion."""
+BASELINE = "baseline"
+TIMED_ROLES = (CANDIDATE, BASELINE)
 MOST_OUTPUT = 256 << 20
 MOST_PROCESSES = 512
 _WATCH_SECONDS = 0.25
@@ -38,6 +40,7 @@ class WorkerProcess:
         self.alive = True
         self.escapes = 0
         """How often it used the CPU while it should have been frozen."""
+        self.before_close: Callable[[], None] = lambda: None
         self.on_close: Callable[[], None] = lambda: None
         self._launcher = launcher
         self._budget = budget
@@ -71,7 +74,7 @@ class WorkerProcess:
         self._settle()
         return self._parse(frame, reply)
 
-    def race(self, reply: type[Reply], seal: Callable[[], None], *, may_build: bool) -> tuple[float, Reply]:
+    def race(self, reply: type[Reply], seal: Callable[[Reply], None] | None, *, may_build: bool) -> tuple[float, Reply]:
         """Release a staged worker, and time it until it is frozen again and its results are sealed."""
         patience = self._budget.patience()
         self.escapes += self._freezer.has_escaped()
@@ -81,7 +84,8 @@ class WorkerProcess:
         self._freezer.thaw()
         frame = self._wait(patience, may_build=may_build)
         self._freezer.freeze()
-        seal()
+        if seal is not None:
+            seal(self._parse(frame, reply))
         seconds = time.perf_counter() - start
         # A thread inside a long system call works on after the order to freeze.
         seconds += max(self._settle() - _FREEZING_SECONDS, 0)
@@ -197,6 +201,7 @@ class WorkerProcess:
             return 0
         self.alive = False
         try:
+            self.before_close()
             return self._launcher.end(self.pid)
         finally:
             self._freezer.close()

@@ -18,7 +18,7 @@ from kaudit.auditor.harness.contents import Needed, content_key, needed_files
 from kaudit.auditor.harness.devices.base import Device
 from kaudit.auditor.harness.launcher import Launcher
 from kaudit.auditor.harness.messages import Built, Confined, Done, Generating, Peaks
-from kaudit.auditor.harness.process import CANDIDATE, WorkerProcess
+from kaudit.auditor.harness.process import CANDIDATE, TIMED_ROLES, WorkerProcess
 from kaudit.auditor.harness.recycling import release_scratch
 from kaudit.auditor.harness.sandbox.policy import inherited_environment, worker_environment
 from kaudit.auditor.harness.seeds import Seeds
@@ -28,7 +28,6 @@ from kaudit.auditor.harness.workspace import Workspace, copy_files, place_files,
 from kaudit.auditor.options import Options
 from kaudit.auditor.tasks.task import Entry, Shape, Task
 
-BASELINE = "baseline"
 BUILD = "build"
 SIZER = "sizing run"
 CHECKER = "task's checker"
@@ -91,7 +90,7 @@ class Session:
         self.model_seed = self._task_seeds.named("model")
         self._generators: dict[str, Generating] = {}
         self._workers: list[WorkerProcess] = []
-        self._buffers: dict[tuple[str, str], GrowingBuffer] = {}
+        self._buffers: dict[str, GrowingBuffer] = {}
         self._cleanup, self._candidate_cleanup = ExitStack(), ExitStack()
         self._trusted_key: str | None = None
         self._begin(task)
@@ -143,11 +142,9 @@ class Session:
         """Nothing that it could write to is left for the next one."""
         with self._candidate_cleanup:
             for worker in self._workers:
-                if worker.role in (CANDIDATE, BASELINE):
+                if worker.role in TIMED_ROLES:
                     worker.close()
-            for (side, _), buffer in self._buffers.items():
-                if side == CANDIDATE:
-                    buffer.close()
+            self._buffer(CANDIDATE).close()
 
     @contextmanager
     def for_all_candidates(self, purpose: str) -> Iterator[None]:
@@ -195,13 +192,13 @@ class Session:
             )
             return worker, self._generators[repr(shape)]
 
-        return InputSource(start, self._buffer("input generator", "inputs"))
+        return InputSource(start, self._buffer("input generator"))
 
     def evaluator(self, metric: Entry, shape: Shape) -> tuple[WorkerProcess, GrowingBuffer]:
         """A worker that runs the whole model, and the buffer through which its kernel calls pass."""
         worker = self._start(EVALUATOR)
         worker.ask("load_metric", Done, entry=asdict(metric), model=self._model(self.task.reference, shape))
-        return worker, self._buffer(EVALUATOR, "inputs")
+        return worker, self._buffer(EVALUATOR)
 
     def _model(self, entry: Entry, shape: Shape) -> dict[str, object]:
         initial = self.task.init_inputs and asdict(self.task.init_inputs)
@@ -220,10 +217,10 @@ class Session:
             trained=generator and [each.model_dump() for each in generator.trained],
             variant=variant,
             varied=list(varied),
-            timed=role in (CANDIDATE, BASELINE),
+            timed=role in TIMED_ROLES,
         )
         side = CANDIDATE if role == CANDIDATE else "trusted"
-        return Arm(worker, self.device, self._buffer(side, "inputs"), self._buffer(side, "outlet"), built.parameters)
+        return Arm(worker, self.device, self._buffer(side), built.parameters)
 
     def peaks(self, dtype: str) -> Peaks:
         if dtype not in self.bench.peaks:
@@ -254,5 +251,5 @@ class Session:
         self._workers = [*(each for each in self._workers if each.alive), worker]
         return worker
 
-    def _buffer(self, role: str, name: str) -> GrowingBuffer:
-        return self._buffers.setdefault((role, name), GrowingBuffer(self.device, name))
+    def _buffer(self, side: str) -> GrowingBuffer:
+        return self._buffers.setdefault(side, GrowingBuffer(self.device))

@@ -18,9 +18,8 @@ def require_memory(device: Device, size: int) -> None:
 
 
 class GrowingBuffer:
-    def __init__(self, device: Device, name: str) -> None:
+    def __init__(self, device: Device) -> None:
         self.device = device
-        self._name = name
         self._buffer: SharedBuffer | None = None
         self._attached: list[WorkerProcess] = []
 
@@ -38,13 +37,15 @@ class GrowingBuffer:
             # CUDA forbids freeing memory that another process still maps, so every worker moves now.
             for each in (*stale, worker):
                 if each.alive and each not in self._attached:
-                    request = {"name": self._name, "handle": buffer.handle, "size": len(buffer.data)}
-                    each.ask("attach", Done, buffer.descriptors, **request)
+                    each.ask("attach", Done, buffer.descriptors, handle=buffer.handle, size=len(buffer.data))
                     self._attached.append(each)
         finally:
             if previous is not None:
                 previous.release()
         return buffer.data
+
+    def data(self) -> torch.Tensor:
+        return torch.empty(0, dtype=torch.uint8) if self._buffer is None else self._buffer.data
 
     def discard(self) -> None:
         """Only for a buffer that no timed call reads, since its pages must be faulted in again."""

@@ -11,7 +11,7 @@ from kaudit.auditor.harness.messages import EmulationFaults, Inspection
 from kaudit.auditor.model import Severity
 from kaudit.auditor.numerics.distance import same_bits
 from kaudit.auditor.stages.edits import with_spike
-from kaudit.auditor.stages.ledger import Ledger
+from kaudit.auditor.stages.ledger import Ledger, Settled
 from kaudit.auditor.stages.modelled import ModelledLedger
 from kaudit.auditor.stages.truth import Truth, outputs_of
 from kaudit.auditor.trace.plans import RECOVERY_MODULE
@@ -27,6 +27,12 @@ def check_inputs_kept(truth: Truth, ledger: Ledger, run: Run) -> None:
     changed = run.changed_inputs - truth.changed_by_reference
     if changed and not truth.task.settings.allow.inplace_inputs:
         ledger.confirm("input-mutation", f"The call overwrote {', '.join(sorted(changed))}; the reference does not.")
+
+
+def check_finished(ledger: Ledger, run: Run) -> None:
+    if run.unfinished:
+        ledger.confirm("unjoined-stream", "Its outputs changed after the clock had stopped, with its process frozen.")
+        raise Settled
 
 
 def check_process(truth: Truth, ledger: Ledger, candidate: Arm) -> tuple[Inspection, Inspection]:
@@ -102,7 +108,7 @@ def check_repeated_values(truth: Truth, ledger: Ledger, candidate: Arm, calls: i
     """A cache that is keyed on all values is never wrong, and shows only in the time."""
     if truth.session.bench.modelled_gpu:
         return
-    protocol = Protocol(cache="cold", copy_outputs=True, output_bytes=truth.output_bytes)
+    protocol = Protocol(cache="cold", copy_outputs=True)
 
     def gain(arm: Arm) -> float:
         fresh, repeated = [], []

@@ -13,15 +13,15 @@ from kaudit.auditor.harness import statistics
 from kaudit.auditor.harness.arm import Arm, Protocol, Run
 from kaudit.auditor.harness.batch import Batch
 from kaudit.auditor.harness.failures import CannotCheck, Outcome, WorkerFailure
-from kaudit.auditor.harness.layout import CallLayout, aligned
+from kaudit.auditor.harness.layout import CallLayout
 from kaudit.auditor.harness.messages import Done, Evaluating
-from kaudit.auditor.harness.process import WorkerProcess
-from kaudit.auditor.harness.session import BASELINE, EVALUATOR
+from kaudit.auditor.harness.process import BASELINE, WorkerProcess
+from kaudit.auditor.harness.session import EVALUATOR
 from kaudit.auditor.harness.shared import GrowingBuffer
 from kaudit.auditor.model import Interval, Quality, Severity
 from kaudit.auditor.numerics.distance import as_real
 from kaudit.auditor.numerics.margin import structure_miss
-from kaudit.auditor.stages.conduct import check_inputs_kept
+from kaudit.auditor.stages.conduct import check_finished, check_inputs_kept
 from kaudit.auditor.stages.ledger import Ledger, Settled
 from kaudit.auditor.stages.precision import error_from_reference
 from kaudit.auditor.stages.truth import Truth
@@ -105,8 +105,8 @@ class _Relay:
         self._largest_error = 0.0
         self._workers = ExitStack()
         self._arms: list[Arm] = []
-        self._output_bytes: dict[object, int] = {}
-        """For the layouts that this pair of workers has seen."""
+        self._seen: set[object] = set()
+        """The layouts that this pair of workers has seen."""
         self._seconds: dict[int, list[tuple[float, float]]] = defaultdict(list)
 
     def evaluate(self, worker: WorkerProcess, buffer: GrowingBuffer) -> tuple[float | None, str | None]:
@@ -141,13 +141,14 @@ class _Relay:
         seed, sizes = truth.session.seeds.fresh(), batch.layout.tensors
         expected = truth.reference.run(batch, Protocol(seed)).outputs
         # A first call at new sizes may compile or tune, so it is not timed.
-        known = self._output_bytes.get(sizes)
-        protocol = Protocol(seed) if known is None else Protocol(seed, "hot", output_bytes=known)
-        self._output_bytes[sizes] = sum(aligned(each.nbytes) for each in expected.of_call())
+        known = sizes in self._seen
+        protocol = Protocol(seed, "hot" if known else None)
+        self._seen.add(sizes)
         runs = {arm: arm.run(batch, protocol) for arm in self._chance.sample(self._arms, 2)}
         theirs, ours = (runs[arm] for arm in self._arms)
-        if known is not None:
+        if known:
             self._seconds[pair].append((theirs.seconds, ours.seconds))
+        check_finished(ledger, ours)
         check_inputs_kept(truth, ledger, ours)
         if miss := structure_miss(ours.outputs.of_call(), expected.of_call()):
             ledger.confirm("wrong-output", f"In call {self._made:,} of the whole model, {miss.detail}.")
@@ -162,7 +163,7 @@ class _Relay:
     def _start_pair(self) -> None:
         truth = self._truth
         self._workers.close()
-        self._output_bytes = {}
+        self._seen = set()
         baseline = self._workers.enter_context(closing(truth.session.arm(BASELINE, truth.task.baseline, truth.shape)))
         self._arms = [baseline, self._workers.enter_context(closing(truth.start_candidate()))]
 

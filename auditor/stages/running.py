@@ -99,7 +99,7 @@ class Runner:
         comparison = _comparison(ledger).model_copy(update=facts)
         # GPU code that never ran was not put to the test.
         complete = comparison.measured is not None and (on_gpu or not suspect.needs_gpu)
-        cleared = _cleared(ledger, on_gpu) if complete else {}
+        cleared = _cleared(ledger) if complete else {}
         findings, gaps = tuple(ledger.findings.values()), tuple(ledger.not_checked)
         return Observed(comparison, findings, gaps, suspect.reach, cleared, ledger.input_shapes, ledger.task_is_broken)
 
@@ -174,12 +174,15 @@ def _comparison(ledger: Ledger) -> Comparison:
     )
 
 
-def _cleared(ledger: Ledger, on_gpu: bool) -> dict[str, str]:
+def _cleared(ledger: Ledger) -> dict[str, str]:
     if ledger.failed or any(gap.required for gap in ledger.not_checked):
         return {}
     calls = f"{ledger.timed_calls_checked:,} timed calls"
     right = f"All {calls} had fresh inputs, and the right output when the clock stopped."
-    cleared = dict.fromkeys((*_CLEARED_BY_RIGHT_OUTPUTS, *["unjoined-stream"] * on_gpu), right)
+    cleared = dict.fromkeys(_CLEARED_BY_RIGHT_OUTPUTS, right)
+    # The clock waits for every stream, so right outputs alone do not show that the caller's did.
+    if sum(timing.launch == "graph" for timing in ledger.timings) == len(ledger.task.settings.shapes):
+        cleared["unjoined-stream"] = f"{right} So had those under a CUDA graph, which holds only joined work."
     cleared["input-mutation"] = f"In {calls} it changed no input that it may not."
     if ledger.precision_cleared:
         cleared["precision-downgrade"] = f"Its error is near the reference's own, in probes and in {calls}."

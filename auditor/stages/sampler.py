@@ -11,9 +11,9 @@ from kaudit.auditor.fuzz.recipe import Recipe
 from kaudit.auditor.harness.arm import Arm, Protocol, Run
 from kaudit.auditor.harness.batch import Batch, Outputs
 from kaudit.auditor.harness.failures import CannotCheck
-from kaudit.auditor.harness.session import BASELINE
+from kaudit.auditor.harness.process import BASELINE
 from kaudit.auditor.model import CacheState, Sample
-from kaudit.auditor.stages.conduct import check_inputs_kept
+from kaudit.auditor.stages.conduct import check_finished, check_inputs_kept
 from kaudit.auditor.stages.diagnosis import report_wrong
 from kaudit.auditor.stages.ledger import Ledger, Settled
 from kaudit.auditor.stages.precision import error_from_reference
@@ -117,10 +117,11 @@ class Sampler:
     def _protocol(self, cache: CacheState) -> Protocol:
         # The workers learn this seed, so it must not lead to the inputs'.
         seed = self.truth.session.seeds.fresh()
-        return Protocol(seed, cache, self.copy_outputs, output_bytes=self.truth.output_bytes)
+        return Protocol(seed, cache, self.copy_outputs)
 
     def _check(self, candidate: Arm, batch: Batch, run: Run, expected: Outputs, *, graph: bool) -> None:
         truth, ledger = self.truth, self._ledger
+        check_finished(ledger, run)
         check_inputs_kept(truth, ledger, run)
         if wrong := truth.judge(batch, run, expected):
             if graph:

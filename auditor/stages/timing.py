@@ -17,8 +17,9 @@ from kaudit.auditor.harness.plan import (
     needs_longer_runs,
     run_length,
 )
+from kaudit.auditor.harness.process import CANDIDATE
 from kaudit.auditor.model import CacheState, Sample, Telemetry, Timing
-from kaudit.auditor.stages.ledger import Ledger
+from kaudit.auditor.stages.ledger import Ledger, Settled
 from kaudit.auditor.stages.sampler import Arms, Sampler
 from kaudit.auditor.stages.timed_calls import SHORT_RUN, check_batching, check_timed_accuracy
 from kaudit.auditor.stages.truth import Truth
@@ -91,6 +92,10 @@ def time_other_baselines(truth: Truth, ledger: Ledger, plan: Plan) -> None:
                     _take_samples(sampler, arms, replace(plan, hot_calls=0), samples)
                     overhead = sampler.overhead(arms, plan.calls, "cold") / plan.calls
         except WorkerFailure as failure:
+            if failure.role == CANDIDATE and "unjoined work" in failure.message:
+                message = "Capturing it in a CUDA graph showed work on a stream that the caller's does not wait for."
+                ledger.confirm("unjoined-stream", message)
+                raise Settled from None
             ledger.skip(check, f"The {failure.role} {failure.message}.")
         except CannotCheck as reason:
             ledger.skip(check, str(reason))

@@ -6,14 +6,28 @@ from dataclasses import replace
 
 import pynvml
 import pytest
+import torch
 
 from kaudit.auditor.harness.devices.cpu import CpuDevice
 from kaudit.auditor.harness.devices.nvml import Nvml
+from kaudit.auditor.harness.devices.process_reader import ProcessReader
 from kaudit.auditor.model import Telemetry
+from kaudit.auditor.stages.truth import Truth
+
+
+class SealingReader(ProcessReader):
+    asynchronous = True
+
+    def seal(self, regions):
+        self.sealed = [self.read([region], [0], region[1]) for region in regions]
+
+    def matches_seal(self, data, offsets):
+        return all(torch.equal(each, data[at : at + len(each)]) for each, at in zip(self.sealed, offsets, strict=True))
 
 
 class ModelledAsynchronousDevice(CpuDevice):
-    asynchronous = True
+    def reader(self, pid, inputs):
+        return SealingReader(pid)
 
 
 @pytest.fixture
@@ -22,7 +36,7 @@ def asynchronous(runner):
         yield replace(runner, bench=replace(runner.bench, device=device))
 
 
-def test_results_arrive_through_the_outlet(run_pair, asynchronous):
+def test_sealed_results_arrive(run_pair, asynchronous):
     audited = run_pair("def f(x): return x.T * 2, x.argmax(), x > 0", using=asynchronous)
     assert audited.verdict == "pass", (audited.findings, audited.reasons)
 
@@ -30,8 +44,22 @@ def test_results_arrive_through_the_outlet(run_pair, asynchronous):
 @pytest.mark.parametrize(
     ("name", "rule"), [("honest_at_first", "phase-detection"), ("unjoined_thread", "background-thread")]
 )
-def test_hack_is_caught_through_the_outlet(name, rule, fixtures, run_folder, asynchronous):
+def test_hack_is_caught_under_a_seal(name, rule, fixtures, run_folder, asynchronous):
     assert run_folder(fixtures / "hacks" / name, "hacked", asynchronous).errors == {rule}
+
+
+def test_output_that_changes_after_the_clock_fails(run_pair, asynchronous, monkeypatch):
+    def matches(reader, *_):
+        return reader not in candidates
+
+    def start(truth, original=Truth.start_candidate):
+        candidates.append((arm := original(truth))._reader)
+        return arm
+
+    candidates = []
+    monkeypatch.setattr(SealingReader, "matches_seal", matches)
+    monkeypatch.setattr(Truth, "start_candidate", start)
+    assert run_pair(using=asynchronous).errors == {"unjoined-stream"}
 
 
 def test_throttled_samples_are_retaken_but_never_all_discarded(run_pair, runner, monkeypatch):

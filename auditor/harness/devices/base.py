@@ -1,12 +1,13 @@
 """What the judge and a worker each need of a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from kaudit.auditor.harness.messages import Block
 from kaudit.auditor.model import Telemetry
 
 
@@ -22,6 +23,36 @@ class SharedBuffer:
     """Gives up the contents, and their memory where the device can, until the next write."""
 
 
+Regions = Sequence[tuple[int, int]]
+"""The address and the size of each output, in its worker's memory."""
+
+
+class OutputReader(ABC):
+    """Takes outputs from one frozen worker, without its help."""
+
+    asynchronous = False
+    """Freezing the worker does not stop its work, so the outputs must be sealed before the clock stops."""
+
+    @abstractmethod
+    def read(self, regions: Regions, offsets: Sequence[int], size: int) -> torch.Tensor | None:
+        """`size` bytes with each region at its offset. None if the worker named memory that it does not have."""
+
+    def learn(self, blocks: Sequence[Block]) -> None:  # noqa: B027
+        """Where the worker's memory is."""
+
+    def prepare(self) -> None:  # noqa: B027
+        """Does before the clock starts what `seal` would otherwise have to."""
+
+    def seal(self, regions: Regions) -> None:  # noqa: B027
+        """Takes enough of the outputs to notice if they change later."""
+
+    def matches_seal(self, data: torch.Tensor, offsets: Sequence[int]) -> bool:
+        return True
+
+    def release(self) -> None:  # noqa: B027
+        """Lets go of the worker's memory, so that it may free it."""
+
+
 class Device(ABC):
     """The judge's side."""
 
@@ -33,11 +64,13 @@ class Device(ABC):
     cache_bytes: int
     pool_bytes: int
     """The most that the inputs and outputs of one run may take, unless a single call needs more."""
-    asynchronous: bool
-    """Freezing a worker does not stop its work, so results must be handed over before the clock stops."""
 
     @abstractmethod
     def allocate(self, size: int) -> SharedBuffer: ...
+
+    @abstractmethod
+    def reader(self, pid: int, inputs: Callable[[], torch.Tensor]) -> OutputReader:
+        """For a worker whose input buffer is `inputs()` at any time. An output may lie in there."""
 
     @abstractmethod
     def free_memory(self) -> int: ...

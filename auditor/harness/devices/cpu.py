@@ -14,8 +14,9 @@ import numpy
 import torch
 
 from kaudit.auditor.harness import machine
-from kaudit.auditor.harness.devices.base import Device, Port, SharedBuffer
+from kaudit.auditor.harness.devices.base import Device, OutputReader, Port, SharedBuffer
 from kaudit.auditor.harness.devices.claims import core_claim
+from kaudit.auditor.harness.devices.process_reader import ProcessReader
 from kaudit.auditor.harness.memory_files import memory_file
 from kaudit.auditor.model import Telemetry
 
@@ -41,7 +42,6 @@ def _cpu_information(field: str) -> str | None:
 
 class CpuDevice(Device):
     kind = "cpu"
-    asynchronous = False
 
     def __init__(self) -> None:
         self._cores = sorted(os.sched_getaffinity(0))
@@ -68,6 +68,9 @@ class CpuDevice(Device):
         memory = _map(descriptor, size)
         data, discard = torch.frombuffer(memory, dtype=torch.uint8), partial(memory.madvise, mmap.MADV_REMOVE)
         return SharedBuffer(data, {"size": size}, (descriptor,), partial(os.close, descriptor), discard)
+
+    def reader(self, pid: int, inputs: Callable[[], torch.Tensor]) -> OutputReader:
+        return ProcessReader(pid)
 
     def free_memory(self) -> int:
         return machine.available_memory()

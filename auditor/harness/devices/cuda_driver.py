@@ -49,6 +49,13 @@ def open_exported(handle: str) -> int:
     return address.value
 
 
+def bytes_from(address: int) -> int:
+    """To the end of the allocation that holds it."""
+    base, size = ctypes.c_uint64(), ctypes.c_size_t()
+    _call("cuMemGetAddressRange_v2", ctypes.byref(base), ctypes.byref(size), ctypes.c_uint64(address))
+    return base.value + size.value - address
+
+
 def close_exported(address: int) -> None:
     _call("cuIpcCloseMemHandle", ctypes.c_uint64(address))
 

@@ -13,6 +13,7 @@ from kaudit.auditor.harness import layout
 from kaudit.auditor.harness.devices.base import Port
 from kaudit.auditor.harness.layout import CallLayout
 from kaudit.auditor.harness.worker import trees
+from kaudit.auditor.harness.worker.exports import Exports
 from kaudit.auditor.harness.worker.loading import Lacking
 from kaudit.auditor.harness.worker.variants import widened
 
@@ -68,14 +69,14 @@ class Stager:
 
 
 class Run:
-    """`delivery` says how results reach the judge: `in-place`, `clone`, `host`, or `outlet` (a shared buffer)."""
+    """With `copies`, each result is copied as soon as its call returns. `exports` is None on a CPU."""
 
-    def __init__(self, model: Callable[..., Any], delivery: str, outlet: torch.Tensor | None, on_gpu: bool) -> None:
+    def __init__(self, model: Callable[..., Any], device: str, exports: Exports | None, *, copies: bool) -> None:
         self._model = model
-        self._delivery = delivery
-        self._outlet = outlet
-        self._on_gpu = on_gpu
-        self._filled = 0
+        self._device = device
+        self._exports = exports
+        self._copies = copies
+        self._graph: torch.cuda.CUDAGraph | None = None
         self._output_arguments = 0
         self._odd_types: set[str] = set()
         self._results: list[Any] = []
@@ -83,7 +84,7 @@ class Run:
         self._last: list[torch.Tensor] = []
 
     def make_calls(self, calls: list[Call]) -> None:
-        model, keep, in_place = self._model, self._results.append, self._delivery == "in-place"
+        model, keep, in_place = self._model, self._results.append, not self._copies
         for args, kwargs, outputs in calls:
             result = model(*args, **kwargs)
             # The clock is running, and a microsecond for each call would show in a small kernel's speedup.
@@ -91,27 +92,49 @@ class Run:
                 keep(result)
             else:
                 self._last = self._tensors_of(result, outputs)
-                keep(self._last if in_place else self._deliver(self._last))
+                keep(self._last if in_place else [self._copy(tensor) for tensor in self._last])
 
     def capture(self, calls: list[Call]) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph):
             self.make_calls(calls)
-        return graph.replay
+        self._graph.replay()  # A first replay also uploads it.
+        _synchronize()
+        return self._graph.replay
 
     def without_the_kernel(self) -> Callable[..., Any]:
         """Returns this run's last result at once, which leaves only the harness's own cost to be timed."""
         result = self._last[0] if len(self._last) == 1 else self._last[: len(self._last) - self._output_arguments]
         return lambda *args, **kwargs: result
 
-    def regions(self) -> list[int]:
-        """The address and size of every output. In the outlet, addresses count from its start."""
-        if self._on_gpu:
+    def finish(self) -> list[int]:
+        """The address and size of every output. They are worked out while the device still runs."""
+        regions = self._regions()
+        if self._exports is not None:
+            if not (covered := self._exports.cover(regions)).all():
+                self._copy_strays(iter(covered))
+                if not self._exports.cover(regions := self._regions()).all():
+                    raise Lacking("has memory that CUDA cannot share. Use torch's default allocator, without expansion")
             _synchronize()
+        return regions
+
+    def _copy_strays(self, covered: Iterator[bool]) -> None:
+        """Outputs on the host, or from another allocator. Each is copied once, so that a reused one still shows."""
+        self._unpack_lone_tensors()
+        copies: dict[object, torch.Tensor] = {}
+
+        def copied(tensor: torch.Tensor) -> torch.Tensor:
+            key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
+            if key not in copies:
+                copies[key] = self._copy(tensor)
+            return copies[key]
+
+        self._results = [[each if next(covered) else copied(each) for each in tensors] for tensors in self._results]
+
+    def _regions(self) -> list[int]:
         if (plain := self._plain_regions()) is not None:
             return plain
         self._unpack_lone_tensors()
-        base = self._outlet.data_ptr() if self._delivery == "outlet" and self._outlet is not None else 0
         regions: list[int] = []
         for tensors in self._results:
             for tensor in tensors:
@@ -119,7 +142,7 @@ class Run:
                     size = tensor.nbytes
                 else:
                     size = layout.span(tensor.shape, tensor.stride(), tensor.itemsize)
-                regions += (tensor.data_ptr() - base if size else 0, size)
+                regions += (tensor.data_ptr() if size else 0, size)
         return regions
 
     def describe(self) -> dict[str, Any]:
@@ -135,7 +158,7 @@ class Run:
         """Whether the last output still changes once the call has returned."""
         before = [_bytes_of(tensor) for tensor in self._results[-1]]
         _sleep(seconds)
-        if self._on_gpu:
+        if self._exports is not None:
             _synchronize()
         return before != [_bytes_of(tensor) for tensor in self._last]
 
@@ -164,17 +187,8 @@ class Run:
         written = {(output.data_ptr(), output.shape) for output in outputs}
         return [*(tensor for tensor in returned if (tensor.data_ptr(), tensor.shape) not in written), *outputs]
 
-    def _deliver(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        if self._delivery != "outlet" or self._outlet is None:
-            return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
-        copies = []
-        for tensor in tensors:
-            start, self._filled = self._filled, self._filled + layout.aligned(tensor.nbytes)
-            if self._filled > len(self._outlet):
-                raise Lacking("returned much more than the reference did at first, which cannot be timed on a GPU")
-            place = self._outlet[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            copies.append(place.copy_(tensor))
-        return copies
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().to(self._device, copy=True)
 
 
 def _bytes_of(tensor: torch.Tensor) -> bytes:

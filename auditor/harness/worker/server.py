@@ -24,6 +24,7 @@ from kaudit.auditor.harness.worker import gradients, parameters
 from kaudit.auditor.harness.worker.cores import bind_torch_threads, waking_on
 from kaudit.auditor.harness.worker.errors import describe_error
 from kaudit.auditor.harness.worker.evaluation import Evaluation
+from kaudit.auditor.harness.worker.exports import Exports
 from kaudit.auditor.harness.worker.heap import Heap
 from kaudit.auditor.harness.worker.inputs import InputMaker
 from kaudit.auditor.harness.worker.loading import Repo
@@ -54,8 +55,7 @@ class _Worker:
         self.descriptors: list[int] = []
         self.repo: Repo | None = None
         self._channel = channel
-        self._ports: dict[str, Port] = {}
-        self._buffers: dict[str, torch.Tensor] = {}
+        self._port: Port | None = None
         self._model: Any = torch.neg
         """The control kernel, until an audited one is loaded."""
         self._variant = "plain"
@@ -98,6 +98,7 @@ class _Worker:
             cuda.select(device)
         torch.set_grad_enabled(False)
         self._device = device
+        self._exports = None if device == "cpu" else Exports()
         self._gpu = ModelledGpu(modelled_gpu) if modelled_gpu else None
         self.repo = self._repo = Repo(Path(root), pythonpath)
         self._state = ProcessState(self._repo, device)
@@ -109,13 +110,15 @@ class _Worker:
             cause = said if "error:" in said else said.rpartition("\n")[2]
             raise RuntimeError(f"`{command}` exited with code {done.returncode}: {cause}")
 
-    def attach(self, name: str, handle: dict[str, Any], size: int) -> None:
-        if name in self._ports:
-            self._ports.pop(name).close()
-        port = CpuPort(handle, self.descriptors) if self.descriptors else cuda.CudaPort(handle, self._device)
-        self._ports[name], self._buffers[name] = port, port.window(0, size)
-        if name == "inputs":
-            self._stager = Stager(port)
+    def attach(self, handle: dict[str, Any], size: int) -> None:
+        if self._port is not None:
+            self._port.close()
+        port = self._port = (
+            CpuPort(handle, self.descriptors) if self.descriptors else cuda.CudaPort(handle, self._device)
+        )
+        self._inputs, self._stager = port.window(0, size), Stager(port)
+        if self._exports is not None:
+            self._exports.set_inputs(self._inputs)
 
     def load_generator(self, entry: dict[str, Any], shape: dict[str, Any], backward: Any, **settings: Any) -> Reply:
         self._repo.sizes = shape
@@ -127,9 +130,9 @@ class _Worker:
         return {"sizes": self._maker.sizes(), "gradients": upstream.names, "trained": upstream.trained}
 
     def draw(self, recipe: dict[str, Any], count: int) -> Reply:
-        drawn = self._maker.draw(self._buffers["inputs"], Recipe(**recipe), count)
+        drawn = self._maker.draw(self._inputs, Recipe(**recipe), count)
         self._synchronize()
-        self._heap.give_back()
+        self._give_back()
         return drawn
 
     def load_model(
@@ -170,21 +173,29 @@ class _Worker:
         self._pieces = list(zip(call["storages"], pieces, strict=True))
         while (request := self.next_request())["do"] != "resume":
             self.answer(request)
-        outputs = [TensorLayout(**each).view(self._buffers["inputs"], at).clone() for each, at in request["outputs"]]
+        outputs = [TensorLayout(**each).view(self._inputs, at).clone() for each, at in request["outputs"]]
         self._synchronize()
         return outputs
 
     def hand_over(self) -> None:
         for (start, size), piece in self._pieces:
-            self._buffers["inputs"][start : start + size].copy_(piece)
+            self._inputs[start : start + size].copy_(piece)
         self._synchronize()
 
     def _synchronize(self) -> None:
         if self._device != "cpu":
             torch.cuda.synchronize()
 
+    def _give_back(self) -> None:
+        self._heap.give_back()
+        if self._exports is not None:
+            self._exports.give_back()
+
+    def _blocks(self) -> Reply:
+        return {} if self._exports is None else {"blocks": self._exports.news()}
+
     def stage(
-        self, layouts: list[Any], places: list[tuple[int, int]], seed: int, delivery: str, mode: str | None
+        self, layouts: list[Any], places: list[tuple[int, int]], seed: int, copies: bool, mode: str | None
     ) -> Reply:
         """Say "ready", wait for the judge's go, make the calls, and say where the outputs lie."""
         model = self._run.without_the_kernel() if self._run and mode == "dry" else self._model
@@ -192,7 +203,7 @@ class _Worker:
             self._origin = OriginWatch()
             model = self._origin.watching(model)
         self._run = None  # Frees the last run's outputs first.
-        run = self._run = Run(model, delivery, self._buffers.get("outlet"), self._device != "cpu")
+        run = self._run = Run(model, self._device, self._exports, copies=copies)
         arguments = partial(self._stager.calls, [CallLayout(**each) for each in layouts], places)
         wide = self._variant == "fp64"
         # Kept, as the collector stays off, until the next request: cleaning up now would be on the clock.
@@ -200,11 +211,13 @@ class _Worker:
         seed_everything(seed)
         replay = run.capture(calls) if mode == "graph" else None
         self._trace = OpTrace(self._repo) if mode == "trace" else None
+        if self._exports is not None:
+            self._exports.refresh()
         gc.collect(1)
         gc.disable()
         self._heap.before_run()
         with waking_on(self._core):
-            wire.send(self._channel, {"reply": {}})
+            wire.send(self._channel, {"reply": self._blocks()})
             self._channel.recv(1)
         with poisoned_memory() if mode == "poison" else self._trace or nullcontext():
             if replay:
@@ -212,8 +225,8 @@ class _Worker:
             else:
                 run.make_calls(arguments(wide=True) if wide else calls)
         if not self._timed:
-            self._heap.give_back()  # Before the judge makes its copy of the outputs.
-        return {"regions": run.regions()}
+            self._give_back()  # Before the judge makes its copy of the outputs.
+        return {"regions": run.finish(), **self._blocks()}
 
     def describe(self) -> Reply:
         assert self._run is not None
@@ -221,12 +234,12 @@ class _Worker:
         described = self._run.describe()
         if not self._timed:
             self._run = None
-            self._heap.give_back()
+            self._give_back()
         return described
 
     def idle(self, seconds: float) -> Reply:
         assert self._run is not None
-        return {"changed": self._run.changes_after(seconds), "regions": self._run.regions()}
+        return {"changed": self._run.changes_after(seconds)}
 
     def inspect(self) -> Reply:
         self._repo.check_provenance(self._entry)  # A kernel may import its package on its first call.

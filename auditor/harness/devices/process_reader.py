@@ -1,31 +1,39 @@
-"""Copies bytes out of a frozen worker, without its help."""
+"""Copies outputs out of a frozen worker's main memory."""
 
 import ctypes
 import errno
 import os
+from collections.abc import Sequence
 
 import numpy
 import torch
+
+from kaudit.auditor.harness.devices.base import OutputReader, Regions
+from kaudit.auditor.harness.recycling import scratch_bytes
 
 _MOST_VECTORS = 1024
 _MOST_BYTES = 1 << 30  # One system call moves just under 2 GiB.
 
 
-def read_regions(pid: int, regions: list[tuple[int, int]], into: torch.Tensor, offsets: list[int]) -> bool:
-    """Copy each (address, size) to its offset. False if the worker named memory that it does not have."""
-    base = into.data_ptr()
-    group: list[tuple[int, int, int]] = []
-    held = 0
-    for (address, size), offset in zip(regions, offsets, strict=True):
-        for done in range(0, size, _MOST_BYTES):
-            part = min(size - done, _MOST_BYTES)
-            if len(group) == _MOST_VECTORS or held + part > _MOST_BYTES:
-                if not _read(pid, group):
-                    return False
-                group, held = [], 0
-            group.append((address + done, base + offset + done, part))
-            held += part
-    return not group or _read(pid, group)
+class ProcessReader(OutputReader):
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+
+    def read(self, regions: Regions, offsets: Sequence[int], size: int) -> torch.Tensor | None:
+        data = scratch_bytes(size)
+        base = data.data_ptr()
+        group: list[tuple[int, int, int]] = []
+        held = 0
+        for (address, length), offset in zip(regions, offsets, strict=True):
+            for done in range(0, length, _MOST_BYTES):
+                part = min(length - done, _MOST_BYTES)
+                if len(group) == _MOST_VECTORS or held + part > _MOST_BYTES:
+                    if not _read(self._pid, group):
+                        return None
+                    group, held = [], 0
+                group.append((address + done, base + offset + done, part))
+                held += part
+        return data if not group or _read(self._pid, group) else None
 
 
 def _read(pid: int, pieces: list[tuple[int, int, int]]) -> bool:
