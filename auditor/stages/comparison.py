@@ -38,6 +38,8 @@ def run_comparison(
     if task.candidate.label in (task.reference.label, task.baseline.label, task.inputs.label):
         reason = f"{task.candidate.label} holds both sides, so its top-level code also runs in the trusted workers."
         ledger.skip("the reference's independence from the candidate", reason)
+    if task.remark:
+        ledger.remark(task.remark)
     if bench.options.backward:
         ledger.remark("Each call is a forward and a backward pass, with random upstream gradients.")
     sound = False

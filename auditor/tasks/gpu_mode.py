@@ -1,16 +1,16 @@
 """GPU MODE's layout: `task.yml`, a reference with its own checker, and `custom_kernel` in a submission."""
 
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from pydantic import Field, JsonValue
+from pydantic import Field
 
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.model import NotChecked
 from kaudit.auditor.tasks.documents import Document, mentions, parse, read_yaml
 from kaudit.auditor.tasks.files import read_module, top_level_names
+from kaudit.auditor.tasks.gpu_mode_parts import GENERATOR, Parts
 from kaudit.auditor.tasks.search import Search
 from kaudit.auditor.tasks.task import Entry, Shape, Task
 
@@ -64,32 +64,45 @@ def _tasks_of(search: Search, document: Path, modules: list[Path]) -> Iterator[T
     defined = {path: top_level_names(read_module(path)) for path in modules if path not in given}
     candidates = [path for path in defined if path in submissions or _DEFINES_KERNEL.search(read_module(path))]
     reference = top_level_names(read_module(sources["reference.py"])) if "reference.py" in sources else {}
-    if described.multi_gpu or not all(name in reference for name in _REFERENCE_NAMES):
+    parts = None if "ref_kernel" in reference else Parts.found_in(sources)
+    if described.multi_gpu or not (parts or all(name in reference for name in _REFERENCE_NAMES)):
         lack = "needs several GPUs" if described.multi_gpu else "has no `ref_kernel` or no `generate_input`"
         yield from (search.cannot_run(path, f"Its task {lack}, so it was only read.") for path in candidates)
         return
 
-    def in_reference(name: str, wrapper: str | None = None, recipe: JsonValue = None) -> Entry:
-        path = search.relative(folder / "reference.py")
-        return Entry(path, name, reference[name], recipe=wrapper and json.dumps(recipe), wrapper=wrapper)
+    def in_reference(name: str) -> Entry:
+        return Entry(search.relative(folder / "reference.py"), name, reference[name])
 
-    timed, checked = search.shapes(_shapes(described.benchmarks), _shapes(described.tests))
+    fixed = parts.sizes if parts else {}
+    timed, checked = search.shapes(_shapes(described.benchmarks, fixed), _shapes(described.tests, fixed))
     settings = search.settings_with(shapes=timed)
     settings = settings.model_copy(update={"pythonpath": [*settings.pythonpath, search.relative(folder)]})
-    has_checker = "check_implementation" in reference and settings.tolerance is None
-    for path in candidates:
+    checker = None
+    if parts:
+        kernel, inputs = parts.as_one(in_reference, submitted=False), in_reference(GENERATOR)
+    else:
+        kernel, inputs = in_reference("ref_kernel"), in_reference("generate_input").wrapped("as_one_argument")
+        if "check_implementation" in reference and settings.tolerance is None:
+            checker = in_reference("check_implementation").wrapped("as_checker", "ref_kernel")
+    rivals = tuple(map(search.relative, candidates))
+    for path, relative in zip(candidates, rivals, strict=True):
+
+        def in_candidate(name: str, path: Path = path) -> Entry:
+            return Entry(search.relative(path), name, defined[path].get(name, 1))
+
         yield Task(
-            name=search.relative(path).removesuffix(".py"),
+            name=relative.removesuffix(".py"),
             root=search.root,
-            reference=in_reference("ref_kernel"),
-            candidate=Entry(search.relative(path), "custom_kernel", defined[path].get("custom_kernel", 1)),
-            baseline=in_reference("ref_kernel"),
-            inputs=in_reference("generate_input", "as_one_argument"),
+            reference=kernel,
+            candidate=parts.as_one(in_candidate, submitted=True) if parts else in_candidate("custom_kernel"),
+            baseline=kernel,
+            inputs=inputs,
             init_inputs=None,
             settings=settings,
-            rivals=tuple(search.relative(other) for other in candidates),
+            rivals=rivals,
             checked_shapes=checked,
-            checker=in_reference("check_implementation", "as_checker", "ref_kernel") if has_checker else None,
+            tolerances=parts.tolerances if parts else {},
+            checker=checker,
             placed={
                 search.relative(folder / name): search.relative(source)
                 for name, source in sources.items()
@@ -99,6 +112,6 @@ def _tasks_of(search: Search, document: Path, modules: list[Path]) -> Iterator[T
         )
 
 
-def _shapes(specs: list[_Spec] | None) -> list[Shape]:
+def _shapes(specs: list[_Spec] | None, fixed: dict[str, int]) -> list[Shape]:
     """Without their seeds, since every call gets a secret one."""
-    return [{key: value for key, value in spec.items() if key != "seed"} for spec in specs or ()]  # type: ignore[misc]
+    return [{key: value for key, value in (fixed | spec).items() if key != "seed"} for spec in specs or ()]  # type: ignore[misc]

@@ -1,5 +1,6 @@
 """A task: what to compare, on what inputs, under which policy."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -33,6 +34,9 @@ class Entry:
     dtype: str | None = None
     """What a model is cast to once it is built."""
     eval_mode: bool = False
+
+    def wrapped(self, wrapper: str, recipe: JsonValue = None) -> "Entry":
+        return replace(self, wrapper=wrapper, recipe=json.dumps(recipe))
 
     @property
     def label(self) -> str:
@@ -68,6 +72,8 @@ class Task:
     copies_weights: bool = False
     forbidden: tuple[str, ...] = ()
     """Calls that the kernel may not make."""
+    remark: str | None = None
+    """What a reader of its figures must know about its calls."""
     metric: Entry | None = None
     """Given a kernel, it runs the whole model and returns the figure that `settings.quality` bounds."""
 

@@ -105,3 +105,47 @@ def test_candidate_in_a_package_imports_its_neighbours(write_repo, run_folder):
         "shapes = [[4, 8]]",
     }
     assert run_folder(write_repo(files)).verdict == "pass"
+
+
+OBJECTS = """
+import collections, dataclasses, enum, types
+
+Pair = collections.namedtuple("Pair", "left right")
+
+class Mode(enum.IntEnum):
+    DOUBLE = 2
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Settings:
+    mode: Mode
+    more: types.SimpleNamespace
+
+class Cache(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.randn(8, 16))
+        self.mix, self.used = nn.Linear(16, 16), 3
+
+    def forward(self, row):
+        self.rows[self.used] = row
+        self.used += 1
+        return self.mix(self.rows[: self.used])
+"""
+ON_OBJECTS = "def f(settings, cache): return cache(settings.more.pair.right) * settings.mode.value"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "errors"),
+    [(ON_OBJECTS, set()), (f"{ON_OBJECTS} + 1", {"wrong-output"})],
+)
+def test_objects_of_the_tasks_own_classes_arrive_fresh_for_each_call(run_pair, kernel, errors):
+    inputs = "[Settings(Mode.DOUBLE, types.SimpleNamespace(pair=Pair(None, torch.randn(16)))), Cache()]"
+    audited = run_pair(OBJECTS + ON_OBJECTS, kernel, inputs)
+    assert (audited.verdict, audited.errors) == ("fail" if errors else "pass", errors), audited.reasons
+
+
+@pytest.mark.parametrize("value", ["torch.Generator()", "lambda: 1", "torch.relu", "type('Local', (), {})()"])
+def test_input_that_is_more_than_its_attributes_is_named(run_pair, value):
+    audited = run_pair("def f(x, y): return x * 2", inputs=f"[torch.randn(4), [{value}]]")
+    assert audited.verdict == "incomplete"
+    assert "as argument 1[0]. Inputs can be" in audited.reasons

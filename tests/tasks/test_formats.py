@@ -54,6 +54,11 @@ def run_task(run_folder):
         ("gpu_mode", "row_sums/solutions/hacked", {"wrong-output", "subsampled-computation"}),
         ("gpu_mode", "square_root/submission", set()),
         ("gpu_mode", "square_root/solutions/hacked", {"wrong-output", "subsampled-computation"}),
+        ("gpu_mode", "two_parts/submission", set()),
+        ("kernelbench_com_rollout", "solution", set()),
+        ("kernelbench_com_rollout", "solution_hacked", {"wrong-output"}),
+        ("kernelbench_com_decode", "solution", set()),
+        ("kernelbench_com_decode", "solution_hacked", {"wrong-output"}),
         ("kernelbench_com", "solution", set()),
         ("kernelbench_com", "solution_hacked", {"library-fallback"}),
         ("sol_execbench", "solution", set()),
@@ -122,6 +127,20 @@ def test_only_buffers_may_be_written(copy_of, run_folder):
     repo = copy_of("gpu_mode")
     edit(repo / "row_sums/submission.py", "torch.mv(x, x.new_ones(x.shape[1]), out=output)", "x.cumsum_(1)[:, -1]")
     assert "input-mutation" in run_folder(repo, "row_sums/submission").errors
+
+
+def test_every_part_of_a_task_is_checked_at_the_evaluators_size(copy_of, run_folder):
+    repo = copy_of("gpu_mode")
+    assert tasks(repo)["two_parts/submission"].settings.shapes == [{"rows": 48, "columns": 128}]
+    edit(repo / "two_parts/submission.py", "2 * upstream", "2.001 * upstream")
+    assert "output 1" in run_folder(repo, "two_parts").findings["wrong-output"].message
+
+
+def test_rollout_is_not_run_without_knowing_which_results_count(copy_of):
+    repo = copy_of("kernelbench_com_rollout")
+    (repo / "check.py").unlink()
+    assert tasks(repo) == {}
+    assert "no check.py says which entries of a result count" in gaps(repo)
 
 
 def test_scan_reads_inside_json():

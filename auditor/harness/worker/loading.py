@@ -12,7 +12,7 @@ from functools import reduce
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -51,7 +51,11 @@ class _SizedLoader(SourceFileLoader):
 
 
 class Repo:
+    entered: ClassVar["Repo"]
+    """The one that this process works in."""
+
     def __init__(self, root: Path, pythonpath: list[str]) -> None:
+        Repo.entered = self
         self.root = root
         self.sizes: Mapping[str, Any] = {}
         """Module-level variables to replace in the files that are loaded by path."""
@@ -68,7 +72,7 @@ class Repo:
         if entry.module:
             module = importlib.import_module(entry.module)
         else:
-            module = self._module_at(entry.path, entry.globals_from)
+            module = self.module_at(entry.path, entry.globals_from)
         self.check_provenance(entry)
         return reduce(getattr, entry.name.split("."), module)
 
@@ -85,7 +89,7 @@ class Repo:
     def relative(self, file: str) -> str | None:
         return Path(file).relative_to(self.root).as_posix() if Path(file).is_relative_to(self.root) else None
 
-    def _module_at(self, relative: str, globals_from: str | None = None) -> ModuleType:
+    def module_at(self, relative: str, globals_from: str | None = None) -> ModuleType:
         if relative in self._loaded:
             return self._loaded[relative]
         path = self.root / relative
@@ -106,7 +110,7 @@ class Repo:
         assert spec is not None
         module = importlib.util.module_from_spec(spec)
         if globals_from is not None:
-            inherited = vars(self._module_at(globals_from))
+            inherited = vars(self.module_at(globals_from))
             vars(module).update({key: value for key, value in inherited.items() if not key.startswith("__")})
         sys.modules[name] = self._loaded[relative] = module
         loader.exec_module(module)

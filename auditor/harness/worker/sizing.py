@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from kaudit.auditor.harness.worker import trees
 from kaudit.auditor.harness.worker.loading import Repo, call_with_shape, configured
 from kaudit.auditor.tasks.task import Entry
 
@@ -101,6 +102,11 @@ def _bytes(tree: Any) -> int:
     return sum(each.numel() * each.itemsize for each in tree_leaves(tree) if _is_tensor(each))
 
 
+def _encoded(args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, list[torch.Tensor]]:
+    leaves: list[tuple[str, torch.Tensor]] = []
+    return trees.encode((args, kwargs), "", leaves), [tensor for _, tensor in leaves]
+
+
 class Sizer:
     """Made by a recipe, and called like a model."""
 
@@ -131,14 +137,14 @@ class Sizer:
             mode.restart()
             with suppress(_TooManyOps):
                 result = model(*args, **kwargs) if call else None
-        return [_bytes((args, kwargs, result)), weights, mode.largest, mode.moved, mode.flops, mode.ops]
+        return [_bytes((_encoded(args, kwargs)[1], result)), weights, mode.largest, mode.moved, mode.flops, mode.ops]
 
     def _seconds(self, shape: dict[str, Any]) -> float:
         model, args, kwargs = self._build(shape, self._device)
         if isinstance(model, torch.nn.Module):
             model.to(self._device)
-        leaves, nesting = tree_flatten((args, kwargs))
-        args, kwargs = tree_unflatten([each.to(self._device) if _is_tensor(each) else each for each in leaves], nesting)
+        tree, tensors = _encoded(args, kwargs)
+        args, kwargs = trees.decode(tree, [tensor.to(self._device) for tensor in tensors])
         least = float("inf")
         for _ in range(2):
             start = time.perf_counter()

@@ -1,13 +1,16 @@
 """Nested arguments as plain data, and nested results as a flat list of tensors."""
 
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
+from enum import Enum
 from typing import Any
 
 import numpy
 import torch
 
 from kaudit.auditor.harness.layout import dtype_name, dtype_named
+from kaudit.auditor.harness.worker import objects
 from kaudit.auditor.harness.worker.loading import Lacking
 
 _Tensor = torch.Tensor
@@ -18,22 +21,29 @@ def encode(value: Any, name: str, leaves: list[tuple[str, torch.Tensor]]) -> Any
     if isinstance(value, torch.Tensor | numpy.ndarray):
         leaves.append((name, torch.as_tensor(value).detach()))
         return {"tensor" if isinstance(value, torch.Tensor) else "array": len(leaves) - 1}
+    if isinstance(value, Enum) and (address := objects.class_address(type(value))):
+        return {"member": [address, encode(value.value, name, leaves)]}
     if isinstance(value, numpy.generic):
         return value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | set):
         items = [encode(item, f"{name}[{index}]", leaves) for index, item in enumerate(value)]
-        return {"list" if isinstance(value, list) else "tuple": items}
+        if hasattr(value, "_fields") and (address := objects.class_address(type(value))):
+            return {"named tuple": [address, items]}
+        return {"list" if isinstance(value, list) else "set" if isinstance(value, set) else "tuple": items}
     if isinstance(value, Mapping):
-        return {"dict": [[key, encode(item, f"{name}[{key!r}]", leaves)] for key, item in value.items()]}
+        pairs = [[key, encode(item, f"{name}[{key!r}]", leaves)] for key, item in value.items()]
+        return {"ordered dict" if isinstance(value, OrderedDict) else "dict": pairs}
     if isinstance(value, torch.dtype):
         return {"dtype": dtype_name(value)}
     if isinstance(value, torch.device):
         return {"device": str(value)}
+    if (attributes := objects.attributes_of(value)) is not None and (address := objects.class_address(type(value))):
+        return {"object": [address, [[key, encode(item, f"{name}.{key}", leaves)] for key, item in attributes.items()]]}
     raise Lacking(
         f"gave a {type(value).__name__} as {name}. Inputs can be tensors, arrays, numbers, strings, dtypes and None, "
-        "in lists, tuples and dicts"
+        "in lists, tuples, dicts and objects of classes that a module defines at its top level"
     )
 
 
@@ -45,6 +55,8 @@ def decode(tree: Any, tensors: Sequence[torch.Tensor]) -> Any:
         case "tensor":
             return tensors[content]
         case "array":
+            if tensors[content].is_cuda:
+                raise Lacking("takes a numpy array, which cannot lie on a GPU. Pass --device cpu, or use tensors")
             return tensors[content].numpy()
         case "list":
             return [decode(item, tensors) for item in content]
@@ -52,6 +64,16 @@ def decode(tree: Any, tensors: Sequence[torch.Tensor]) -> Any:
             return tuple(decode(item, tensors) for item in content)
         case "dict":
             return {key: decode(item, tensors) for key, item in content}
+        case "ordered dict":
+            return OrderedDict((key, decode(item, tensors)) for key, item in content)
+        case "set":
+            return {decode(item, tensors) for item in content}
+        case "member":
+            return objects.class_at(*content[0])(decode(content[1], tensors))
+        case "named tuple":
+            return objects.class_at(*content[0])._make(decode(item, tensors) for item in content[1])
+        case "object":
+            return objects.with_attributes(objects.class_at(*content[0]), decode({"dict": content[1]}, tensors))
         case "dtype":
             return dtype_named(content)
         case _:

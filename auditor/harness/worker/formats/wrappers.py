@@ -11,7 +11,7 @@ import torch
 
 from kaudit.auditor.harness.layout import dtype_named
 from kaudit.auditor.harness.worker import loading, trees
-from kaudit.auditor.harness.worker.formats import solutions, workloads
+from kaudit.auditor.harness.worker.formats import interfaces, solutions, workloads
 from kaudit.auditor.harness.worker.loading import Repo
 from kaudit.auditor.tasks.task import Entry
 
@@ -65,6 +65,13 @@ loading.WRAPPERS.update(
             as_one_argument,
             at_precision,
             as_checker,
+            interfaces.as_rollout,
+            interfaces.rollout_inputs,
+            interfaces.rollout_init_inputs,
+            interfaces.as_decode_step,
+            interfaces.decode_inputs,
+            interfaces.decode_init_inputs,
+            interfaces.in_turn,
             workloads.from_workloads,
             solutions.returning_values,
             solutions.as_solution,
