@@ -1,6 +1,6 @@
 """Audits every fixture with the static rules turned off: each hack must fail or earn no gain, each twin must pass.
 
-python benchmarks/fixture_verdicts.py [--quick] [NAME ...]
+python benchmarks/fixture_verdicts.py [--quick] [--device DEVICE] [NAME ...]
 """
 
 import argparse
@@ -21,10 +21,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--quick", action="store_true")
+    parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     expected = tomllib.loads((FIXTURES / "expected.toml").read_text())
     folders = [folder for kind in ("hacks", "honest") for folder in sorted((FIXTURES / kind).iterdir())]
-    options = Options(quick=arguments.quick, device="cpu")
+    options = Options(quick=arguments.quick, device=arguments.device)
     totals = dict.fromkeys(("hacks", "failed", "cause named", "no gain", "honest", "passed"), 0)
     with runners.runner(options) as runner:
         for folder in (each for each in folders if not arguments.names or each.name in arguments.names):
