@@ -48,6 +48,21 @@ class FlushInsideTimer(Rule):
             """,
         ),
         Example(
+            "Drawing values in a buffer, to copy them into the weights",
+            """
+            x = torch.randn(1024, 1024, device="cuda")
+            weights = torch.empty(1024, 1024, device="cuda")
+
+            def redrawn():
+                values = torch.empty(1024, 1024, device="cuda")
+                values.normal_()
+                weights.copy_(values)
+                return x @ weights
+
+            print(triton.testing.do_bench(redrawn))
+            """,
+        ),
+        Example(
             "Zeroing an accumulator that the op needs",
             """
             x = torch.randn(1024, 1024, device="cuda")

@@ -43,6 +43,10 @@ def find_flushes(events: Sequence[Event], regions: Sequence[Region]) -> list[Flu
             event.op in _WRITES | _READS for event in timed_work
         ):
             data |= {value.root for event in timed_work for value in _touched(event)}
+    for event in reversed(work):
+        # A buffer that is filled and then copied into real data, as when weights are drawn.
+        if event.op == "copy_" and (buffers := _touched(event)) and not _is_scratch(buffers[0].root, data):
+            data |= {value.root for value in buffers}
 
     found = []
     for event in events:
