@@ -104,6 +104,7 @@ class _Search:
         calls = (_QUICK_CALLS if options.quick else _CALLS) if timed else _SPOT_CHECK_CALLS
         passes = _PASSES_OF_BACKWARD if options.backward else 1
         self._limit = max(self._seconds / calls / passes, _LEAST_CALL_SECONDS)
+        self._patience = max(self._seconds / 10, _LEAST_PATIENCE_SECONDS)
         self._memory = 0.75 * session.device.free_memory() / passes
         threads = (task.settings.env.get("OMP_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS") or "").strip()
         cores = int(threads) if threads.isdigit() and int(threads) else len(os.sched_getaffinity(0))
@@ -134,7 +135,8 @@ class _Search:
             reason = f"it needs about {work.memory / 2**30:,.0f} GiB, and may use {self._memory / 2**30:,.1f}"
         else:
             reason = f"a call takes about {self._cost(work):.2g} s, and --timeout allows {self._limit:.2g}"
-        sizes = self._shrink(start, work).sizes()
+        is_blind = self._question == "weigh" and work.handled < _FEWEST_SCALED_BYTES and work.memory <= self._memory
+        sizes = (self._shrink_by_clock(start, work) if is_blind else self._shrink(start, work)).sizes()
         spot = work.memory <= self._memory and self._cost(work) * _SPOT_CHECK_CALLS <= self._seconds
         return Fit(self._shape, self._shape | sizes, {name: start.declared[name] for name in sizes}, reason, spot)
 
@@ -165,12 +167,26 @@ class _Search:
                 one_by_one = False
         return proven
 
+    def _shrink_by_clock(self, best: Shrinking, work: Work) -> Shrinking:
+        """For a call that cannot be counted, and whose inputs do not show its size, as with a loop over steps."""
+        banned: set[Move] = set()
+        seconds = self._slowness * self._computing(work)
+        for _ in range(_MOST_TRIALS):
+            if _HEADROOM * seconds <= self._limit or (trial := best.further(1, banned)) == best:
+                break
+            taken = self._time(trial)
+            if taken < 0.9 * seconds or taken >= self._patience:
+                best, seconds = trial, taken
+            else:
+                banned.add(trial.halvings[-1])
+        return best
+
     def _cost(self, work: Work) -> float:
         handling = work.handled / self._rates.handled + work.weights / _WEIGHT_BYTES_A_SECOND
         return handling + self._slowness * self._computing(work)
 
     def _computing(self, work: Work) -> float:
-        launching = work.ops * _OP_SECONDS * (1 if work.is_complete else _UNCOUNTED_OPS)
+        launching = max(work.ops, 1) * _OP_SECONDS * (1 if work.is_complete else _UNCOUNTED_OPS)
         return launching + work.flops / self._rates.flops + max(work.moved, work.handled) / self._rates.moved
 
     def _excess(self, work: Work) -> float:
@@ -180,18 +196,17 @@ class _Search:
         """Whether the reference runs. Small errors of the nominal rates are let be."""
         if math.isnan(seconds := self._time(shrinking)):
             return False
-        slowness = seconds / max(self._computing(work), 1e-6)
+        slowness = seconds / self._computing(work)
         self._slowness = 1.0 if 1 / 3 < slowness < 3 or seconds < _LEAST_CALL_SECONDS else slowness
         return True
 
     def _time(self, shrinking: Shrinking) -> float:
         """NaN if the reference fails."""
-        patience = max(self._seconds / 10, _LEAST_PATIENCE_SECONDS)
         try:
-            with self._session.budget.impatient(patience):
+            with self._session.budget.impatient(self._patience):
                 return self._ask("time", shrinking)[0]
         except WorkerFailure as failure:
-            return patience if failure.outcome in (Outcome.HUNG, Outcome.OUT_OF_MEMORY) else math.nan
+            return self._patience if failure.outcome in (Outcome.HUNG, Outcome.OUT_OF_MEMORY) else math.nan
 
     def _count(self, shrinking: Shrinking, question: str) -> Work | None:
         try:

@@ -84,6 +84,18 @@ def test_shapes_that_are_scaled_to_the_same_one_are_timed_once(run_pair, monkeyp
     assert "declared n=16384" in audited.reasons
 
 
+def test_call_that_cannot_be_counted_is_scaled_by_its_time(run_pair, monkeypatch):
+    def seconds(search, shrinking):
+        return ({"steps": 4096} | shrinking.sizes())["steps"] * search._limit / 256
+
+    monkeypatch.setattr("kaudit.auditor.stages.scaling._Search._time", seconds)
+    function = "def f(x, steps): return x * steps + len(x.tolist())"
+    generator = "def inputs(steps, idle): return [torch.randn(8), steps]"
+    audited = run_pair(function, function, generator, config="shapes = [{ steps = 4096, idle = 600 }]")
+    assert audited.verdict == "pass", (audited.findings, audited.reasons)
+    assert {timing.shape for timing in audited.comparison.timings} == {"steps=64, idle=600"}
+
+
 def test_batch_shrinks_first_and_equal_sizes_stay_equal():
     start = Shrinking({"batch_size": 128, "height": 512, "sizes": [512, 3], "stride": 64})
     assert start.further(2, ()).sizes() == {"batch_size": 32}
