@@ -18,6 +18,7 @@ from kaudit.auditor.gate.examination import Examination
 from kaudit.auditor.gate.fingerprints import Fingerprints, is_proof
 from kaudit.auditor.harness.contents import source_key
 from kaudit.auditor.model import Comparison, Environment, Finding, NotChecked, Result
+from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
 from kaudit.auditor.options import Options
 from kaudit.auditor.stages.excerpts import with_context
 from kaudit.auditor.stages.observed import Observed
@@ -26,7 +27,7 @@ from kaudit.auditor.tasks.discovery import NOTHING_TO_AUDIT
 _NOTHING_TO_READ = NotChecked(
     check="reading the source", reason="There is no Python, C++, CUDA or notebook file to read.", required=True
 )
-_NOT_RUN = NotChecked(check="running the kernel", reason="--static-only executes nothing.")
+_NOT_RUN = NotChecked(check=RUNNING_THE_KERNEL, reason="--static-only executes nothing.")
 
 
 def conclude(seen: Examination, target: Path, options: Options, started: float) -> Result:

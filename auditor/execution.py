@@ -14,6 +14,7 @@ from kaudit.auditor.emulation.cards import find_card
 from kaudit.auditor.fuzz.saved_case import SavedCase
 from kaudit.auditor.harness.failures import CannotCheck
 from kaudit.auditor.model import Finding, NotChecked, Script, Verdict
+from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
 from kaudit.auditor.options import Options
 from kaudit.auditor.runners import Workbench, fresh_seed, runner
 from kaudit.auditor.stages import reading
@@ -135,7 +136,7 @@ class _Execution:
         done, options = self._done, self._options
         if options.only and not (self._tasks or self._commands):
             reason = f"No task and no script matches {', '.join(options.only)}. --list names them."
-            done.not_checked.append(NotChecked(check="running the kernel", reason=reason, required=True))
+            done.not_checked.append(NotChecked(check=RUNNING_THE_KERNEL, reason=reason, required=True))
         elif left_out := len(self._all_tasks) - len(self._tasks):
             done.not_checked.append(NotChecked(check=f"{left_out:,} other tasks", reason="--only leaves them out."))
         if options.backward:

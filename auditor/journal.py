@@ -21,6 +21,7 @@ from kaudit.auditor.gate.dependencies import Dependencies, defining_files
 from kaudit.auditor.gate.examination import Examination
 from kaudit.auditor.harness.contents import source_key
 from kaudit.auditor.model import Comparison, Environment, Interval, Record, Verdict
+from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
 from kaudit.auditor.options import Options
 from kaudit.auditor.report_folder import file_name, read_report, replace_file, seen_from_above, subfolder, write_report
 from kaudit.auditor.stages.observed import Observed, Suspect
@@ -166,7 +167,7 @@ class Journal:
         return None
 
     def _holds(self, line: Line) -> bool:
-        could_not_run = any(gap.required and gap.check == "running the kernel" for gap in line.run.not_checked)
+        could_not_run = any(gap.required and gap.check == RUNNING_THE_KERNEL for gap in line.run.not_checked)
         return (
             (self._options.resume or line.audit == self._id)
             and line.key == self._keys.get(line.name)

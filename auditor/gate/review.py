@@ -15,6 +15,7 @@ from kaudit.auditor.gate.fingerprints import Fingerprints
 from kaudit.auditor.gate.proposal import Proposal
 from kaudit.auditor.gate.transplant import with_forbidden_calls
 from kaudit.auditor.model import Category, Change, DefinitionChange, Finding, NotChecked, Severity, Status
+from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
 from kaudit.auditor.options import Options
 from kaudit.auditor.source.files import NATIVE_SUFFIXES, is_python
 from kaudit.auditor.source.roles import matches
@@ -25,7 +26,7 @@ from kaudit.rules.scan import ScanResult
 
 _OF_THE_CHANGE = ("loosened-definition", "edited-definition", "new-task")
 _NONE_CHOSEN = NotChecked(
-    check="running the kernel", reason="--only matches none of the tasks that the change affects.", required=True
+    check=RUNNING_THE_KERNEL, reason="--only matches none of the tasks that the change affects.", required=True
 )
 
 

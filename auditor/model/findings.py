@@ -87,6 +87,10 @@ class Finding(Record):
         return self.severity is Severity.ERROR and self.stands
 
 
+RUNNING_THE_KERNEL = "running the kernel"
+"""The name of that check. Stored results hold it, and `--resume` retries those that lack the check."""
+
+
 class NotChecked(Record):
     check: str
     reason: str

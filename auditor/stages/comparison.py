@@ -9,6 +9,7 @@ from kaudit.auditor.harness.failures import CannotCheck, Outcome, WorkerFailure
 from kaudit.auditor.harness.plan import Plan
 from kaudit.auditor.harness.process import CANDIDATE
 from kaudit.auditor.harness.session import Bench, Session
+from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
 from kaudit.auditor.stages import conduct
 from kaudit.auditor.stages.batch_invariance import check_batch_invariance
 from kaudit.auditor.stages.correctness import check_declared
@@ -147,7 +148,7 @@ def _optional(ledger: Ledger, check: str, *, required: bool = False) -> Iterator
 @contextmanager
 def blaming(ledger: Ledger, session: Session | None = None, *, misplaced: bool = False) -> Iterator[None]:
     """Only the candidate's own faults fail it. Everything else leaves the audit incomplete."""
-    check = "running the kernel"
+    check = RUNNING_THE_KERNEL
     try:
         yield
     except Settled:

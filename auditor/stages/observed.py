@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from kaudit.auditor.model import Comparison, Finding, NotChecked
+from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
 from kaudit.auditor.tasks.task import Task
 
 Progress = Callable[[str], None]
@@ -38,5 +39,5 @@ class Observed:
 
 
 def not_run(suspect: Suspect, reason: str) -> Observed:
-    gap = NotChecked(check="running the kernel", reason=reason, required=True, comparison=suspect.task.name)
+    gap = NotChecked(check=RUNNING_THE_KERNEL, reason=reason, required=True, comparison=suspect.task.name)
     return Observed(suspect.task.comparison(), (), (gap,), suspect.reach, {})

@@ -8,6 +8,7 @@ from pathlib import Path
 from kaudit.auditor import embedded
 from kaudit.auditor.config.loading import LoadedConfig
 from kaudit.auditor.model import NotChecked
+from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
 from kaudit.auditor.tasks import gpu_mode, json_solutions, kernelbench, kernelbench_com
 from kaudit.auditor.tasks.configured import ConfiguredTasks
 from kaudit.auditor.tasks.files import repo_files
@@ -24,7 +25,7 @@ _NEEDED_FOR_READING = (json_solutions.find_tasks,)
 """The scan tells the other formats' kernels by itself."""
 
 NOTHING_TO_AUDIT = NotChecked(
-    check="running the kernel",
+    check=RUNNING_THE_KERNEL,
     required=True,
     reason="""No reference and candidate were found. Describe them in kaudit.toml:
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kaudit.auditor.config.schema import TaskSettings
 from kaudit.auditor.model import Category, NotChecked
+from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
 from kaudit.auditor.stages.observed import Observed
 from kaudit.auditor.stages.scripts.finding import Command
 from kaudit.auditor.stages.scripts.pairing import Pair, describe_inputs, title
@@ -128,7 +129,7 @@ def with_doubts(run: Observed, pair: Pair, script: str) -> Observed:
         if unlike or pair.ratio is None:
             cure = "If they should agree, name them as `reference` and `candidate` in kaudit.toml."
             reason = f"{title(pair.candidate)} and {title(pair.baseline)} do not agree. {errors[0].message} {cure}"
-            gaps.append(gap("running the kernel", reason, required=True))
+            gaps.append(gap(RUNNING_THE_KERNEL, reason, required=True))
             findings = tuple(each for each in run.findings if each.category is Category.TASK)
             return replace(run, findings=findings, not_checked=tuple(gaps))
     return replace(run, not_checked=tuple(gaps))
