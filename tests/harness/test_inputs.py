@@ -149,3 +149,9 @@ def test_input_that_is_more_than_its_attributes_is_named(run_pair, value):
     audited = run_pair("def f(x, y): return x * 2", inputs=f"[torch.randn(4), [{value}]]")
     assert audited.verdict == "incomplete"
     assert "as argument 1[0]. Inputs can be" in audited.reasons
+
+
+@pytest.mark.parametrize(("result", "verdict"), [("x.clone()", "fail"), ("x[x.argsort()]", "pass")])
+def test_generator_that_adds_its_seed_to_its_values_still_tests_the_kernel(run_pair, result, verdict):
+    generator = "def inputs(seed): return [torch.randn(256) + seed]"
+    assert run_pair("def f(x): return x.sort().values", f"def f(x): return {result}", generator).verdict == verdict

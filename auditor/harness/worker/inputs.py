@@ -17,6 +17,9 @@ from kaudit.auditor.harness.worker import trees
 from kaudit.auditor.harness.worker.gradients import Leaves, Upstream
 from kaudit.auditor.harness.worker.loading import Lacking, call_with_shape
 
+_SEEDS, _FUZZED_SEEDS = 2**31, 2**10
+"""How many a generator is offered. Some add the seed to their values, where a large one rounds all else away."""
+
 
 class InputMaker:
     def __init__(
@@ -94,11 +97,12 @@ class InputMaker:
             self._globals.update(before)
 
     def _one_call(self, shape: dict[str, Any], recipe: Recipe, seed: int) -> tuple[dict[str, Any], list[torch.Tensor]]:
-        tree, leaves, owners = self._generate(shape, recipe, seed)
+        seeds = _FUZZED_SEEDS if recipe.changes_values else _SEEDS
+        tree, leaves, owners = self._generate(shape, recipe, seed, seeds)
         outputs, constants = _owned_by(self._outputs, owners, tree), _owned_by(self._constants, owners, tree)
         if recipe.changes_values and self._has_discrete_inputs:
             # Masks, labels and indices are often made from random floats, and must stay what they are.
-            _, declared, _ = self._generate(shape, Recipe(), seed)
+            _, declared, _ = self._generate(shape, Recipe(), seed, seeds)
             self._has_discrete_inputs = any(_is_discrete(tensor) for _, tensor in declared)
             leaves = [old if _is_discrete(old[1]) else new for new, old in zip(leaves, declared, strict=True)]
         if constants and recipe.sizes not in self._constant_values:
@@ -116,18 +120,20 @@ class InputMaker:
             "constants": constants,
         }, pieces
 
-    def _generate(self, shape: dict[str, Any], recipe: Recipe, seed: int) -> tuple[Any, Leaves, list[int | str]]:
+    def _generate(
+        self, shape: dict[str, Any], recipe: Recipe, seed: int, seeds: int = _SEEDS
+    ) -> tuple[Any, Leaves, list[int | str]]:
         random.seed(seed)
         numpy.random.seed(seed % 2**32)
         primitives = SwappedPrimitives(recipe, seed)
         try:
             with torch.device(self._device) if self._draws_on_device else nullcontext(), primitives:
-                made = call_with_shape(self._generator, shape, device=self._device, seed=seed % 2**31)
+                made = call_with_shape(self._generator, shape, device=self._device, seed=seed % seeds)
         except (RuntimeError, TypeError):
             if not self._draws_on_device:
                 raise
             self._draws_on_device = False  # Slower, but some generators work only on the CPU.
-            return self._generate(shape, recipe, seed)
+            return self._generate(shape, recipe, seed, seeds)
         named = isinstance(made, Mapping)
         arguments = dict(made if named else enumerate(made if isinstance(made, list | tuple) else [made]))
         leaves: Leaves = []
