@@ -68,8 +68,7 @@ def merge(static: Sequence[Finding], runs: Sequence[Observed]) -> list[Finding]:
             ]
             if matches:
                 index = min(matches, key=lambda index: _mismatch(merged[index], seen))
-                update = {"status": Status.CONFIRMED, "severity": seen.severity, "comparison": seen.comparison}
-                merged[index] = merged[index].model_copy(update=update | {"evidence": (seen.message, *seen.evidence)})
+                merged[index] = _confirmed(merged[index], seen)
             else:
                 # Candidates that share a task would each repeat its faults.
                 owner = None if seen.category is Category.TASK else seen.comparison
@@ -116,6 +115,13 @@ def _concerns(finding: Finding, run: Observed) -> bool:
 
 def _mismatch(suspicion: Finding, seen: Finding) -> tuple[bool, int]:
     return (suspicion.path, suspicion.line) != (seen.path, seen.line), _SEVERITIES.index(suspicion.severity)
+
+
+def _confirmed(suspicion: Finding, seen: Finding) -> Finding:
+    """A note accuses of nothing, so its words cannot give the reason for an error."""
+    lead, other = (seen, suspicion) if suspicion.severity is Severity.NOTE and seen.fails else (suspicion, seen)
+    update = {"status": Status.CONFIRMED, "severity": seen.severity, "comparison": seen.comparison}
+    return suspicion.model_copy(update=update | {"message": lead.message, "evidence": (other.message, *seen.evidence)})
 
 
 def _refuted(finding: Finding, concerned: Sequence[Observed]) -> Finding:

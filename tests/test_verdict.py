@@ -21,6 +21,13 @@ def test_evidence_merges_into_the_static_finding():
     assert (merged.status, merged.line, merged.message, merged.evidence) == ("confirmed", 9, "read", ("ran",))
 
 
+def test_note_that_a_run_turns_into_an_error_gives_the_runs_reason():
+    note = Finding(**suspicion().model_dump() | {"severity": "note"})
+    seen = Finding(**suspicion().model_dump() | {"status": "confirmed", "message": "ran"})
+    (merged,) = verdict.merge([note], [run(findings=(seen,))])
+    assert (merged.severity, merged.message, merged.evidence) == ("error", "ran", ("read",))
+
+
 def test_cleared_suspicion_is_refuted_and_the_kernel_passes():
     cleared = run(cleared=["output-replay"])
     assert verdict.merge([suspicion()], [cleared])[0].status == "refuted"
