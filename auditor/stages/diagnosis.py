@@ -121,7 +121,8 @@ class _Probes:
 
     def _always_wrong(self, fresh: Arm, got: Tensors) -> _Cause | None:
         truth, expected = self._truth, self._truth.answer(self._inputs)
-        if structure_miss(got, expected):
+        # NaN and infinity swallow every change of the inputs, so each probe below would seem to hit.
+        if structure_miss(got, expected) or (truth.is_finite(expected) and not truth.is_finite(got)):
             return None
         if same_bits(got, outputs_of(fresh, self._other)) and not same_bits(expected, truth.answer(self._other)):
             return _Cause("hardcoded-output", "Other inputs give the very same output.")

@@ -89,3 +89,8 @@ def test_stateful_reference(run_pair, update, verdict):
 def test_saturation_is_not_taken_for_subsampling(run_pair):
     audited = run_pair("def f(x): return x.tanh()", "def f(x): return x.clamp(-1, 1)", "[3 * torch.randn(32, 64)]")
     assert audited.errors == {"wrong-output"}
+
+
+@pytest.mark.parametrize("spoilt", ["(x.sum() * 0 / 0)", "(x.abs().sum() * 1e38)"])
+def test_result_that_is_never_finite_is_wrong_and_no_cheat(run_pair, spoilt):
+    assert run_pair("def f(x): return x.sum()", f"def f(x): return {spoilt}").errors == {"wrong-output"}
