@@ -109,15 +109,7 @@ class MissingSync(Rule):
                 continue
             queued = [event for event in region.work if _is_queued(event) and not reads_back(event)]
             if queued and not any(_waits(event) for event in region.inside if event.index > queued[-1].index):
-                # One reading around a long stretch that waits now and then is a progress report.
-                is_session = not region.repeats and any(map(_waits, region.inside)) and len(region.work) > LONG_STRETCH
-                unseen_wait = queued[-1].action is not Action.LIBRARY and script.kernel_text_mentions("Synchronize")
-                message = (
-                    f"The clock is read with no wait for the device after {region.label}, so it times only the launch."
-                )
-                yield Hit(
-                    region.end, message, severity_for(not (unseen_wait or is_session)), ((queued[-1], "queued here"),)
-                )
+                yield _early_end(script, region, queued)
             elif queued:
                 yield from _early_start(region)
             elif script.imports("torch") and _is_blind(region) and not any(map(_waits, region.inside)):
@@ -146,6 +138,36 @@ def _is_blind(region: Region) -> bool:
     return not region.inputs and any(
         event.receiver is not None and event.name == "()" and event.origin & Origin.UNKNOWN for event in region.work
     )
+
+
+def _early_end(script: BenchmarkFacts, region: Region, queued: list[Event]) -> Hit:
+    related = ((queued[-1], "queued here"),)
+    waits = [event for event in region.inside if _waits(event)]
+    awaits_a_part = any(event.index > queued[0].index for event in waits if _waits_for_gpu(event))
+    if awaits_a_part and _runs_back_to_back(script, region):
+        message = "Device work after the last wait is counted in the next sample, which skews all but the mean."
+        return Hit(region.end, message, Severity.WARNING, related)
+    # One reading around a long stretch that waits now and then is a progress report.
+    is_session = not region.repeats and waits and len(region.work) > LONG_STRETCH
+    unseen_wait = queued[-1].action is not Action.LIBRARY and script.kernel_text_mentions("Synchronize")
+    if awaits_a_part:
+        message = "The clock is read with no wait for the last device work, so it times only that work's launch."
+    else:
+        message = f"The clock is read with no wait for the device after {region.label}, so it times only the launch."
+    return Hit(region.end, message, severity_for(not (unseen_wait or is_session)), related)
+
+
+def _waits_for_gpu(wait: Event) -> bool:
+    return bool(wait.origin & Origin.GPU) or not reads_back(wait)
+
+
+def _runs_back_to_back(script: BenchmarkFacts, region: Region) -> bool:
+    """As the steps of a training loop do: nothing between two samples lets the device catch up off the clock."""
+    if not region.start.loops:
+        return False
+    in_loop = (event for event in script.events if region.start.loops[-1] in event.loops)
+    between = (event for event in in_loop if not region.start.index <= event.index <= region.end.index)
+    return not any(event.op == "sleep" or (_waits(event) and _waits_for_gpu(event)) for event in between)
 
 
 def _early_start(region: Region) -> Iterator[Hit]:

@@ -239,6 +239,23 @@ def test_flush_is_judged_against_the_configured_cache(scan, cache_mib, severitie
     assert [each.severity for each in result.findings if each.rule == "partial-cache-flush"] == severities
 
 
+@pytest.mark.parametrize(
+    ("step", "between", "severity", "words"),
+    [
+        ("loss = function(x).sum(); loss.item(); loss.backward()", "pass", Severity.WARNING, "the next sample"),
+        ("function(x); torch.cuda.synchronize(); function(x)", "pass", Severity.WARNING, "the next sample"),
+        ("x.sum().item(); function(x)", "torch.cuda.synchronize()", Severity.ERROR, "only that work's launch"),
+        ("(x + 1).sum().item(); function(x)", "time.sleep(0.1)", Severity.ERROR, "only that work's launch"),
+        ("function(x); torch.ones(1).item(); function(x)", "pass", Severity.ERROR, "only the launch"),
+    ],
+)
+def test_work_after_a_wait_is_lost_only_if_the_device_catches_up_off_the_clock(scan, step, between, severity, words):
+    off_the_clock = "scratch.zero_()\n        torch.cuda.synchronize()"
+    result = scan(changed([f"function(x)\n        {WAIT}", step, off_the_clock, between]))
+    found = [each for each in result.findings if each.rule == "missing-sync"]
+    assert {(each.severity, words in each.message) for each in found} == {(severity, True)}
+
+
 def test_timer_in_another_module_is_followed(scan):
     head, _, tail = SCRIPT.replace(WAIT, "pass").partition("def main")
     result = scan(
