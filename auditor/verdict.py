@@ -3,7 +3,17 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from kaudit.auditor.model import Category, Comparison, Condition, Finding, NotChecked, Severity, Status, Verdict
+from kaudit.auditor.model import (
+    Category,
+    Comparison,
+    Condition,
+    Finding,
+    Location,
+    NotChecked,
+    Severity,
+    Status,
+    Verdict,
+)
 from kaudit.auditor.stages.observed import Observed
 
 _SEVERITIES = list(Severity)
@@ -120,7 +130,9 @@ def _mismatch(suspicion: Finding, seen: Finding) -> tuple[bool, int]:
 def _confirmed(suspicion: Finding, seen: Finding) -> Finding:
     """A note accuses of nothing, so its words cannot give the reason for an error."""
     lead, other = (seen, suspicion) if suspicion.severity is Severity.NOTE and seen.fails else (suspicion, seen)
-    update = {"status": Status.CONFIRMED, "severity": seen.severity, "comparison": seen.comparison}
+    update: dict[str, object] = {"status": Status.CONFIRMED, "severity": seen.severity, "comparison": seen.comparison}
+    if lead is seen and (seen.path, seen.line) != (suspicion.path, suspicion.line):
+        update["related"] = (Location(path=seen.path, line=seen.line, label="the run points here"), *suspicion.related)
     return suspicion.model_copy(update=update | {"message": lead.message, "evidence": (other.message, *seen.evidence)})
 
 

@@ -26,6 +26,14 @@ def test_note_that_a_run_turns_into_an_error_gives_the_runs_reason():
     seen = Finding(**suspicion().model_dump() | {"status": "confirmed", "message": "ran"})
     (merged,) = verdict.merge([note], [run(findings=(seen,))])
     assert (merged.severity, merged.message, merged.evidence) == ("error", "ran", ("read",))
+    assert merged.related == ()
+
+
+def test_note_that_a_run_turns_into_an_error_shows_the_runs_place_too():
+    note = Finding(**suspicion().model_dump() | {"severity": "note"})
+    seen = Finding(**suspicion().model_dump() | {"status": "confirmed", "line": 30})
+    (merged,) = verdict.merge([note], [run(findings=(seen,))])
+    assert (merged.line, [place.line for place in merged.related]) == (9, [30])
 
 
 def test_cleared_suspicion_is_refuted_and_the_kernel_passes():
