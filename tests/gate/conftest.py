@@ -71,5 +71,6 @@ def repo(tmp_path):
 
 @pytest.fixture
 def running(runner, few_samples, monkeypatch):
-    """Audits use the session's harness."""
+    """Audits use the shared harness, with short runs: the gate is about whose code runs, not how long."""
+    monkeypatch.setattr("kaudit.auditor.harness.plan.MOST_CALLS", 8)
     monkeypatch.setattr(execution, "runner", lambda *_, **__: nullcontext(runner))
