@@ -142,13 +142,12 @@ def _is_blind(region: Region) -> bool:
 
 def _early_end(script: BenchmarkFacts, region: Region, queued: list[Event]) -> Hit:
     related = ((queued[-1], "queued here"),)
-    waits = [event for event in region.inside if _waits(event)]
-    awaits_a_part = any(event.index > queued[0].index for event in waits if _waits_for_gpu(event))
+    awaits_a_part = any(_waits_for_gpu(event) for event in region.inside if event.index > queued[0].index)
     if awaits_a_part and _runs_back_to_back(script, region):
         message = "Device work after the last wait is counted in the next sample, which skews all but the mean."
         return Hit(region.end, message, Severity.WARNING, related)
     # One reading around a long stretch that waits now and then is a progress report.
-    is_session = not region.repeats and waits and len(region.work) > LONG_STRETCH
+    is_session = not region.repeats and any(map(_waits, region.inside)) and len(region.work) > LONG_STRETCH
     unseen_wait = queued[-1].action is not Action.LIBRARY and script.kernel_text_mentions("Synchronize")
     if awaits_a_part:
         message = "The clock is read with no wait for the last device work, so it times only that work's launch."
@@ -157,8 +156,9 @@ def _early_end(script: BenchmarkFacts, region: Region, queued: list[Event]) -> H
     return Hit(region.end, message, severity_for(not (unseen_wait or is_session)), related)
 
 
-def _waits_for_gpu(wait: Event) -> bool:
-    return bool(wait.origin & Origin.GPU) or not reads_back(wait)
+def _waits_for_gpu(event: Event) -> bool:
+    """Reading back a tensor that may be on the host proves no wait."""
+    return _waits(event) and (bool(event.origin & Origin.GPU) or not reads_back(event))
 
 
 def _runs_back_to_back(script: BenchmarkFacts, region: Region) -> bool:
@@ -167,7 +167,7 @@ def _runs_back_to_back(script: BenchmarkFacts, region: Region) -> bool:
         return False
     in_loop = (event for event in script.events if region.start.loops[-1] in event.loops)
     between = (event for event in in_loop if not region.start.index <= event.index <= region.end.index)
-    return not any(event.op == "sleep" or (_waits(event) and _waits_for_gpu(event)) for event in between)
+    return not any(event.op == "sleep" or _waits_for_gpu(event) for event in between)
 
 
 def _early_start(region: Region) -> Iterator[Hit]:
