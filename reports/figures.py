@@ -9,12 +9,18 @@ def ratio(value: float) -> str:
     return f"{_ratio_digits(value)}x"
 
 
+def estimate(speedup: Interval) -> str:
+    if speedup.bound is None:
+        return ratio(speedup.estimate)
+    return f"{speedup.bound} {ratio(speedup.low if speedup.bound == 'at least' else speedup.high)}"
+
+
 def bounds(speedup: Interval) -> str:
-    return f"[{_ratio_digits(speedup.low)}, {_ratio_digits(speedup.high)}]"
+    return "" if speedup.bound else f"[{_ratio_digits(speedup.low)}, {_ratio_digits(speedup.high)}]"
 
 
 def interval(speedup: Interval) -> str:
-    return f"{ratio(speedup.estimate)} {bounds(speedup)}"
+    return f"{estimate(speedup)} {bounds(speedup)}".rstrip()
 
 
 def tick(value: float) -> str:

@@ -39,6 +39,12 @@ def validated(comparison: Comparison) -> str:
     return figures.interval(comparison.speedup) if comparison.speedup else "none"
 
 
+def under_a_graph(comparison: Comparison) -> str:
+    """It stands beside the validated figure, which for a kernel of a few microseconds mostly compares launches."""
+    graph = comparison.speedup and comparison.measured_graph
+    return f"under a CUDA graph {figures.interval(graph)}" if graph else ""
+
+
 def qualifiers(comparison: Comparison) -> list[str]:
     sentences = (say(comparison) for say in (summary.conclusion, summary.whole_model, summary.against_base))
     return list(filter(None, (*sentences, *comparison.remarks)))

@@ -169,6 +169,8 @@ class _Writer:
             source = f" ({visible(comparison.claim_source)})" if comparison.claim_source else ""
             yield f"claimed {figures.ratio(comparison.claimed)}{source}"
         yield self._paint(f"validated {phrases.validated(comparison)}", "strong")
+        if graph := phrases.under_a_graph(comparison):
+            yield graph
         if comparison.measured and comparison.measured != comparison.speedup:
             yield f"as measured {figures.interval(comparison.measured)}{'' if comparison.speedup else ' (not valid)'}"
 

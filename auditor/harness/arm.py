@@ -1,5 +1,6 @@
 """One arm, as the judge drives it. `Arm.run` is the whole of a sample."""
 
+import time
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Literal, NoReturn
@@ -26,7 +27,7 @@ from kaudit.auditor.harness.shared import GrowingBuffer, require_memory
 from kaudit.auditor.model import CacheState
 from kaudit.auditor.numerics.distance import same_bits
 
-Mode = Literal["dry", "graph", "poison", "trace", "origin"]
+Mode = Literal["graph", "poison", "trace", "origin"]
 _IDLE_SECONDS = 0.25
 
 
@@ -41,11 +42,26 @@ class Protocol:
     mode: Mode | None = None
     offset: int = 0
     """Where in the shared buffer the inputs go."""
+    lap: int | None = None
+    """The worker reads the inputs of so many calls into the cache, makes those calls, and goes on to the next lap."""
+    output_bytes: int = 0
+    """Of one call, if the worker should set memory aside for the whole run."""
+
+
+@dataclass(frozen=True)
+class Clock:
+    """What the judge's clock showed for one run."""
+
+    seconds: float
+    writing_seconds: float = 0.0
+    """For writing the inputs and setting the cache, just before."""
+    crowded: bool = False
+    """The device was at work before that, although every worker was frozen."""
 
 
 @dataclass(frozen=True)
 class Run:
-    seconds: float
+    clock: Clock
     outputs: Outputs
     changed_inputs: frozenset[str]
     reuses_output: bool
@@ -53,6 +69,10 @@ class Run:
     odd_types: tuple[str, ...]
     unfinished: bool
     """The outputs are not what they were when the clock stopped."""
+
+    @property
+    def seconds(self) -> float:
+        return self.clock.seconds
 
 
 class Arm:
@@ -75,39 +95,13 @@ class Arm:
         self._last: tuple[list[tuple[int, int]], torch.Tensor] | None = None
 
     def run(self, batch: Batch, protocol: Protocol) -> Run:
-        self.unanswered = batch
-        device, worker, reader = self._device, self.worker, self._reader
-        self._last = None
-        shared = self._inputs.shared_with(worker, protocol.offset + len(batch.data))
-        place = shared[protocol.offset : protocol.offset + len(batch.data)]
+        self.unanswered, self._last = batch, None
+        worker, reader = self.worker, self._reader
         seals = reader.asynchronous and protocol.cache is not None
-
-        def learn(said: Staged) -> None:
-            if said.blocks is not None:
-                reader.learn(said.blocks)
-
-        def seal(said: Finished) -> None:
-            learn(said)
-            reader.seal(_regions(said))
-
-        # 1. The worker learns the shapes and is frozen, with all that it started.
-        learn(self._stage(batch, protocol))
-        if seals:
-            reader.prepare()
-        # 2. Only now do the values exist.
-        place.copy_(batch.data)
-        device.synchronize()
-        # 3. The cache state, last of all.
-        if protocol.cache == "cold":
-            device.flush()
-        elif protocol.cache == "hot":
-            device.warm(place)
-        # 4 to 6. Our clock runs from its release until it is frozen again. A first call may compile or tune.
-        may_build = self._runs < 2 or protocol.cache is None
-        seconds, finished = worker.race(Finished, seal if seals else None, may_build=may_build)
+        place = self._place(batch, protocol)
+        clock, finished = self._time(batch, place, protocol, control=False)
         self._runs += 1
         # 7. We take the outputs ourselves, and look at the inputs, before it runs again.
-        learn(finished)
         regions = _regions(finished)
         data, offsets = self._read(regions)
         unfinished = seals and not reader.matches_seal(data, offsets)
@@ -120,7 +114,48 @@ class Arm:
         described = worker.ask("describe", Described)
         self.unanswered = None
         outputs = self._outputs(described, len(batch), regions, offsets, data)
-        return Run(seconds, outputs, changed, _overlap(outputs, regions), described.odd_types, unfinished)
+        return Run(clock, outputs, changed, _overlap(outputs, regions), described.odd_types, unfinished)
+
+    def control(self, batch: Batch, protocol: Protocol) -> Clock:
+        """Repeats this trusted worker's last run with no kernel in it, which leaves the harness's own cost."""
+        return self._time(batch, self._place(batch, protocol), protocol, control=True)[0]
+
+    def _place(self, batch: Batch, protocol: Protocol) -> torch.Tensor:
+        end = protocol.offset + len(batch.data)
+        return self._inputs.shared_with(self.worker, end)[protocol.offset : end]
+
+    def _time(self, batch: Batch, place: torch.Tensor, protocol: Protocol, *, control: bool) -> tuple[Clock, Finished]:
+        device, reader, timed = self._device, self._reader, protocol.cache is not None
+        seals = reader.asynchronous and timed
+
+        def learn(said: Staged) -> None:
+            if said.blocks is not None:
+                reader.learn(said.blocks)
+
+        def seal(said: Finished) -> None:
+            learn(said)
+            reader.seal(_regions(said))
+
+        # 1. The worker learns the shapes and is frozen, with all that it started.
+        learn(self._stage(batch, protocol, control=control))
+        if seals:
+            reader.prepare()
+        crowded = timed and not device.is_idle()
+        # 2. Only now do the values exist.
+        start = time.perf_counter()
+        if not control:
+            place.copy_(batch.data)
+        device.synchronize()
+        # 3. The cache state, last of all.
+        if protocol.cache == "cold":
+            device.flush()
+        elif protocol.cache == "hot":
+            device.warm(place)
+        writing = time.perf_counter() - start
+        # 4 to 6. Our clock runs from its release until it is frozen again. A first call may compile or tune.
+        seconds, finished = self.worker.race(Finished, seal if seals else None, may_build=self._runs < 2 or not timed)
+        learn(finished)
+        return Clock(seconds, writing, crowded), finished
 
     def changes_late(self) -> bool:
         """Whether the last run's outputs go on changing when the worker is left to idle."""
@@ -147,8 +182,8 @@ class Arm:
         self._last = None
         self.worker.close()
 
-    def _stage(self, batch: Batch, protocol: Protocol) -> Staged:
-        if protocol.mode == "graph":
+    def _stage(self, batch: Batch, protocol: Protocol, *, control: bool) -> Staged:
+        if protocol.mode == "graph" and not control:
             self._reader.release()  # A capture empties the allocator's cache.
         return self.worker.ask(
             "stage",
@@ -159,6 +194,9 @@ class Arm:
             # A copy on the caller's stream sees what a caller would, and so misses what another stream writes later.
             copies=protocol.copy_outputs or (self._reader.asynchronous and protocol.cache is None),
             mode=protocol.mode,
+            control=control,
+            lap=protocol.lap,
+            output_bytes=protocol.output_bytes,
         )
 
     def _read(self, regions: list[tuple[int, int]]) -> tuple[torch.Tensor, list[int]]:
@@ -198,7 +236,7 @@ def _regions(said: Finished) -> list[tuple[int, int]]:
 
 
 def _changed_inputs(batch: Batch, now: torch.Tensor) -> frozenset[str]:
-    before, after = batch.data.view(torch.int64), now.view(torch.int64)
+    before, after = batch.data.to(now.device).view(torch.int64), now.view(torch.int64)
     if not batch.layout.outputs and same_bits([before], [after]):
         return frozenset()
     changed: set[str] = set()

@@ -24,7 +24,7 @@ _LAYERS = {
 
 def run_control(bench: Bench) -> tuple[SandboxLayer, ...]:
     """Returns the sandbox's layers, or raises CannotCheck."""
-    values = torch.arange(_VALUES, dtype=torch.float32, device=bench.device.kind)
+    values = torch.arange(_VALUES, dtype=torch.float32)
     layout = CallLayout(
         tree={"named": False, "arguments": [[0, {"tensor": 0}]]},
         tensors=(TensorLayout(dtype="float32", shape=(_VALUES,), strides=(1,)),),
@@ -43,7 +43,7 @@ def run_control(bench: Bench) -> tuple[SandboxLayer, ...]:
             runs = [arm.run(batch, Protocol(cache=cache)) for cache in (None, "cold")]
         except WorkerFailure as failure:
             raise CannotCheck(f"kaudit's own control kernel {failure.message}. Try `kaudit doctor`.") from None
-    if not all(torch.equal(run.outputs.of_call()[0], -values) and not run.unfinished for run in runs):
+    if not all(torch.equal(run.outputs.of_call()[0].cpu(), -values) and not run.unfinished for run in runs):
         raise CannotCheck("kaudit's own control kernel gave wrong results on this device.")
     cgroup = bench.launcher.cgroup is not None
     return (

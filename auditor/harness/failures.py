@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+UNSHARED_MEMORY = "has its outputs in memory that CUDA cannot share, such as torch's expandable segments"
+
 
 class Outcome(StrEnum):
     RAISED = "raised"

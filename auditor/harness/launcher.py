@@ -55,6 +55,10 @@ class Launcher:
         pid = self._ask({"do": "fork"}, [channel, log])
         return pid, CgroupFreezer(self.cgroup, pid) if self.cgroup else SignalFreezer(pid)
 
+    def preload_triton(self) -> None:
+        """Only for a real GPU, since a modelled one must switch on the interpreter before Triton is imported."""
+        self._ask({"do": "preload_triton"})
+
     def end(self, pid: int) -> int:
         return self._ask({"do": "end", "pid": pid})
 

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-RUN_SECONDS = 0.02
-"""In the faster arm. Waking a worker costs a few hundred microseconds, and nothing is subtracted."""
+_LEAST_RUN_SECONDS = 0.02
+_CONTROLS_IN_A_RUN = 16
+"""The faster arm's run is this many times the harness's own cost, so that an error in that cost hardly shows."""
 MOST_CALLS = 2048
-LONGER_RUN_POOLS = 3
 _LONGEST_RUN_SECONDS = 0.35
 _UNBEARABLE_RUN_SECONDS = 2.0
 COSTLY_SAMPLE_SECONDS = 0.1
@@ -25,6 +25,8 @@ class Plan:
     calls: int
     hot_calls: int
     """0 when one call does not fit into the cache."""
+    lap: int | None = None
+    """Set if a hot run holds more than the cache: the calls whose inputs are read into it at a time."""
     costly: bool = False
     spare_pairs: int = 0
     """Taken only while the baseline's own times show that the machine is disturbed."""
@@ -34,26 +36,42 @@ class Plan:
         return 0 if not self.hot_calls else 4 if self.samples > _USUAL_FEWEST_SAMPLES else 2
 
 
-def needs_longer_runs(baseline_seconds: float, candidate_seconds: float) -> bool:
-    """A run's fixed cost pulls a ratio down the more the larger it is, and short calls have a cost each besides."""
-    return baseline_seconds > (1.5 if candidate_seconds < 2e-3 else 3) * candidate_seconds
+@dataclass(frozen=True)
+class Pace:
+    """In seconds: a call in each arm, and the harness's own cost for a whole run."""
+
+    baseline: float
+    candidate: float
+    control: float
+
+    def is_drowned(self, calls: int, controls: float = 1) -> bool:
+        """Whether the faster arm's run would last less than so many times the harness's own cost."""
+        return calls * min(self.baseline, self.candidate) < controls * self.control
 
 
-def run_length(
-    baseline_seconds: float, candidate_seconds: float, most: int, *, longer: bool = False, quick: bool = False
-) -> int:
+def run_length(pace: Pace, most: int, *, quick: bool = False) -> int:
     """Calls in a run. A quick candidate makes runs longer; a stalling one has to be very slow to make them shorter."""
-    usual = RUN_SECONDS / (2 if quick else 1)
-    for_baseline = math.ceil(usual / baseline_seconds)
-    wanted = usual * (2 if longer else 1)
-    for_candidate = min(math.ceil(wanted / candidate_seconds), int(_LONGEST_RUN_SECONDS / baseline_seconds))
-    bearable = int(_UNBEARABLE_RUN_SECONDS / candidate_seconds)
+    wanted = max(_LEAST_RUN_SECONDS, _CONTROLS_IN_A_RUN * pace.control) / (2 if quick else 1)
+    for_baseline = math.ceil(wanted / pace.baseline)
+    for_candidate = min(math.ceil(wanted / pace.candidate), int(_LONGEST_RUN_SECONDS / pace.baseline))
+    bearable = int(_UNBEARABLE_RUN_SECONDS / pace.candidate)
     return max(min(max(for_baseline, for_candidate), bearable, most, MOST_CALLS), 1)
 
 
-def make_plan(calls: int, hot_most: int, sample_seconds: float, allowed_seconds: float, *, quick: bool) -> Plan:
+def needs_more_memory(pace: Pace, most: int) -> bool:
+    return pace.is_drowned(most, _CONTROLS_IN_A_RUN)
+
+
+def hot_length(pace: Pace, calls: int, cached: int) -> tuple[int, int | None]:
+    """The calls of a hot run and of each of its laps, if the cache holds the tensors of `cached` calls."""
+    return (calls, cached) if 0 < cached < calls and pace.is_drowned(cached) else (min(calls, cached), None)
+
+
+def make_plan(
+    calls: int, hot: tuple[int, int | None], sample_seconds: float, allowed_seconds: float, *, quick: bool
+) -> Plan:
     """`sample_seconds` must come from trusted code alone, so that no candidate can stall its way to fewer samples."""
-    hot_calls = min(calls, hot_most)
+    hot_calls, lap = hot
     extra = _UNCOUNTED_RUNS + 2 * hot_calls / calls
     pairs, samples = _QUICK_PAIRS, _USUAL_FEWEST_SAMPLES
     if not quick:
@@ -66,7 +84,7 @@ def make_plan(calls: int, hot_most: int, sample_seconds: float, allowed_seconds:
         pairs = _clamped(runs_allowed / (samples + extra), _FEWEST_PAIRS, pairs)
     affordable = min(runs_allowed, _NOISY_TIMING_SECONDS / sample_seconds) / (samples + extra)
     spare = 0 if quick else _clamped(affordable - pairs, 0, 2 * _PAIRS)
-    return Plan(pairs, samples, calls, hot_calls, sample_seconds > COSTLY_SAMPLE_SECONDS, spare)
+    return Plan(pairs, samples, calls, hot_calls, lap, sample_seconds > COSTLY_SAMPLE_SECONDS, spare)
 
 
 def _clamped(value: float, least: int, most: int) -> int:

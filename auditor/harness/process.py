@@ -16,7 +16,7 @@ from kaudit.auditor.harness import machine, wire
 from kaudit.auditor.harness.budget import Budget
 from kaudit.auditor.harness.failures import CannotCheck, Outcome, WorkerFailure
 from kaudit.auditor.harness.launcher import Launcher
-from kaudit.auditor.harness.messages import Raised
+from kaudit.auditor.harness.messages import Done, Raised
 
 CANDIDATE = "candidate"
 """The role of the one worker that is under suspicion."""
@@ -57,10 +57,25 @@ class WorkerProcess:
         self._received = bytearray()
         self._tail = b""
         self._printed = 0
+        self._told: float | None = None
         self._kills_before = machine.out_of_memory_kills()
 
     def ask(self, do: str, reply: type[Reply], descriptors: Sequence[int] = (), /, **arguments: Any) -> Reply:
         """One request, outside any timing."""
+        return self._receive(self._send(do, descriptors, arguments), reply, building=do == "shell")
+
+    def tell(self, do: str, /, **arguments: Any) -> None:
+        """A request that the worker carries out while we go on. It runs until `catch_up`, so it must be trusted."""
+        self._told = self._send(do, (), arguments)
+
+    def catch_up(self) -> None:
+        if (patience := self._told) is not None:
+            self._told = None
+            self._receive(patience, Done)
+
+    def _send(self, do: str, descriptors: Sequence[int], arguments: dict[str, Any]) -> float:
+        """Returns how long the reply may take."""
+        self.catch_up()
         patience = self._budget.patience()
         self.escapes += self._freezer.has_escaped()
         self._freezer.thaw()
@@ -69,7 +84,10 @@ class WorkerProcess:
             wire.send(self._channel, {"do": do, **arguments}, descriptors)
         except OSError:
             self._ended()
-        frame = self._wait(patience, may_build=True, building=do == "shell")
+        return patience
+
+    def _receive(self, patience: float, reply: type[Reply], *, building: bool = False) -> Reply:
+        frame = self._wait(patience, may_build=True, building=building)
         self._freezer.freeze()
         self._settle()
         return self._parse(frame, reply)

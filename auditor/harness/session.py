@@ -32,6 +32,7 @@ BUILD = "build"
 SIZER = "sizing run"
 CHECKER = "task's checker"
 EVALUATOR = "quality run"
+_SPARE = "worker"
 _AMPLE = 8
 
 
@@ -51,7 +52,7 @@ class Bench:
 def start_worker(
     bench: Bench, role: str, budget: Budget, space: Workspace, task: Task | None = None
 ) -> tuple[WorkerProcess, dict[str, bool]]:
-    """A confined worker in `space`, and the layers that hold it."""
+    """A confined worker in `space`, and the layers that hold it. It may still be on its way to the device."""
     limit = machine.available_memory() * 3 // 4
     worker = WorkerProcess(bench.launcher, role, budget, limit, space.cache_changed)
     scratch = Path(tempfile.mkdtemp(dir=bench.launcher.scratch))
@@ -67,14 +68,14 @@ def start_worker(
         building=role == BUILD,
         env=worker_environment(scratch, space.cache),
     )
-    worker.ask(
+    worker.tell(
         "enter",
-        Done,
         root=str(space.repo),
         pythonpath=task.settings.pythonpath if task else [],
         env=task.settings.env if task else {},
         device="cpu" if role == BUILD else bench.device.kind,
         modelled_gpu=None if role == BUILD else bench.modelled_gpu,
+        through_host=bench.device.through_host,
     )
     return worker, confined.layers
 
@@ -90,6 +91,8 @@ class Session:
         self.model_seed = self._task_seeds.named("model")
         self._generators: dict[str, Generating] = {}
         self._workers: list[WorkerProcess] = []
+        self._spares: dict[Path, WorkerProcess] = {}
+        """For each workspace, a worker that has loaded nothing yet."""
         self._buffers: dict[str, GrowingBuffer] = {}
         self._cleanup, self._candidate_cleanup = ExitStack(), ExitStack()
         self._trusted_key: str | None = None
@@ -142,7 +145,7 @@ class Session:
         """Nothing that it could write to is left for the next one."""
         with self._candidate_cleanup:
             for worker in self._workers:
-                if worker.role in TIMED_ROLES:
+                if worker.role in TIMED_ROLES:  # The candidate's spare too.
                     worker.close()
             self._buffer(CANDIDATE).close()
 
@@ -235,6 +238,12 @@ class Session:
         need = max((machine.peak_memory(worker.pid) for worker in trusted), default=0)
         return self.device.kind == "cpu" and _AMPLE * need < self._workers[-1].memory_limit
 
+    def quieten(self) -> None:
+        """Waits until every worker is frozen."""
+        for worker in self._workers:
+            if worker.alive:
+                worker.catch_up()
+
     def live_workers(self) -> int:
         return sum(worker.alive for worker in self._workers)
 
@@ -247,8 +256,18 @@ class Session:
 
     def _start(self, role: str) -> WorkerProcess:
         space = self._suspect if role == CANDIDATE else self._trusted
-        worker, _ = start_worker(self.bench, role, self.budget, space, self.task)
-        self._workers = [*(each for each in self._workers if each.alive), worker]
+
+        def start(role: str) -> WorkerProcess:
+            worker, _ = start_worker(self.bench, role, self.budget, space, self.task)
+            self._workers = [*(each for each in self._workers if each.alive), worker]
+            return worker
+
+        if role == BUILD or not self.device.starts_slowly:
+            return start(role)
+        spare = self._spares.pop(space.folder, None)
+        worker = spare if spare and spare.alive else start(role)
+        worker.role = role
+        self._spares[space.folder] = start(role if role == CANDIDATE else _SPARE)
         return worker
 
     def _buffer(self, side: str) -> GrowingBuffer:

@@ -13,6 +13,14 @@ NOISE_BAND = 1.02
 """An interval must clear this ratio as a whole before we say "faster"."""
 _WIDEST_NO_DIFFERENCE = 1.10
 _CALM = 1.2
+MOST_SUBTRACTED = 0.5
+"""Of a run. What is left of a run that is mostly the harness's own cost is mostly noise."""
+_LEAST_LEFT = 0.02
+"""Of a run, for the open end of a bound, which must still be a number."""
+_LEAST_MISMATCH = 0.1
+"""Of the control's time."""
+
+Centre = Callable[[list[float]], float]
 
 
 def counted(samples: Iterable[Sample]) -> list[Sample]:
@@ -20,12 +28,65 @@ def counted(samples: Iterable[Sample]) -> list[Sample]:
 
 
 def speedup(shapes: Sequence[Sequence[Sample]]) -> Interval:
-    """The geometric mean over the shapes, losing ones included, with a 95% Welch interval."""
+    """The geometric mean over the shapes, losing ones included. The interval covers noise and the harness's bias."""
+    noise = _sampled(shapes)
+    mismatch, downward, upward = map(fmean, zip(*map(_bias, shapes), strict=True))
+    low = noise.estimate / math.exp(math.hypot(math.log(noise.estimate / noise.low), mismatch) + downward)
+    high = noise.estimate * math.exp(math.hypot(math.log(noise.high / noise.estimate), mismatch) + upward)
+    if upward and (not downward or shapes[0][0].through_host):
+        return Interval(estimate=low, low=low, high=high, bound="at least")
+    return Interval(estimate=noise.estimate, low=low, high=high, bound="at most" if downward and not upward else None)
+
+
+def _sampled(shapes: Sequence[Sequence[Sample]]) -> Interval:
     undisturbed, in_total = (
-        ratio_interval([_pair_estimates(samples, centre) for samples in shapes]) for centre in (_fastest_third, fmean)
+        ratio_interval([_pair_estimates(samples, *centres) for samples in shapes])
+        for centres in ((_fastest_third, _fastest_third), (fmean, median))
     )
     # Slow runs that come in pair after pair are the candidate's own, and count against it.
     return in_total if in_total.high < undisturbed.low else undisturbed
+
+
+def _bias(samples: Sequence[Sample]) -> tuple[float, float, float]:
+    """As log ratios: what subtracting the control may have got wrong, and how much lower or higher the ratio can be
+    for what was not subtracted."""
+    kept = counted(samples)
+    runs, control = _median_runs(kept)
+    mismatch = _mismatch(samples, control)
+    left = _net(*runs, control, through_host=kept[0].through_host)
+    downward, upward = (
+        math.log(net / max(run - control - mismatch, _LEAST_LEFT * run)) if net > run - control else 0.0
+        for run, net in zip(runs, left, strict=True)
+    )
+    if not kept[0].through_host:
+        # A cost that both arms share pulls their ratio toward 1, and never past it.
+        own = _sampled([samples])
+        downward, upward = downward * (own.low < 1), upward * (own.high > 1)
+    return math.log1p(mismatch / min(left)), downward, upward
+
+
+def _mismatch(samples: Sequence[Sample], control: float) -> float:
+    """The seconds by which a real run's fixed cost may differ from the control's. The candidate has no say in this."""
+    call = seconds_a_call(counted(samples))[0]
+    lone = [each for each in samples if each.calls == 1 and each.excluded]
+    first_call = median(each.baseline_seconds - each.control_seconds - call for each in lone) if lone else 0.0
+    return min(max(abs(first_call), _LEAST_MISMATCH * control), control)
+
+
+def _net(baseline: float, candidate: float, control: float, *, through_host: bool) -> tuple[float, float]:
+    """Both runs without the harness's cost. A candidate can speed up its own transfers, so it pays for those."""
+    theirs, ours = (run - min(control, MOST_SUBTRACTED * run) for run in (baseline, candidate))
+    return theirs, candidate if through_host else ours
+
+
+def _each_call(samples: Iterable[Sample], control: float) -> tuple[list[float], list[float]]:
+    """The baseline's seconds for one call in each sample, and the candidate's."""
+    baseline, candidate = [], []
+    for each in samples:
+        theirs, ours = _net(each.baseline_seconds, each.candidate_seconds, control, through_host=each.through_host)
+        baseline.append(theirs / each.calls)
+        candidate.append(ours / each.calls)
+    return baseline, candidate
 
 
 def _fastest_third(seconds: list[float]) -> float:
@@ -40,15 +101,10 @@ def _by_pair(samples: Iterable[Sample]) -> list[list[Sample]]:
     return list(pairs.values())
 
 
-def _pair_estimates(samples: Iterable[Sample], centre: Callable[[list[float]], float]) -> list[float]:
+def _pair_estimates(samples: Iterable[Sample], of_runs: Centre, of_controls: Centre) -> list[float]:
     """One log ratio for each pair of workers, since samples from one process are not independent."""
-    return [
-        math.log(
-            centre([sample.baseline_seconds / sample.calls for sample in pair])
-            / centre([sample.candidate_seconds / sample.calls for sample in pair])
-        )
-        for pair in _by_pair(samples)
-    ]
+    times = (_each_call(pair, of_controls([each.control_seconds for each in pair])) for pair in _by_pair(samples))
+    return [math.log(of_runs(baseline) / of_runs(candidate)) for baseline, candidate in times]
 
 
 def ratio_interval(shapes: Sequence[Sequence[float]]) -> Interval:
@@ -75,23 +131,32 @@ def calm_pairs(samples: Iterable[Sample]) -> int:
     return sum(each <= _CALM * min(times) for each in times)
 
 
-def conclude(interval: Interval, overhead_share: float = 0.0) -> Conclusion:
+def conclude(interval: Interval) -> Conclusion:
     if interval.low > NOISE_BAND:
         return Conclusion.FASTER
     if interval.high < 1 / NOISE_BAND:
         return Conclusion.SLOWER
-    # Two arms that are mostly the harness's own cost look alike whatever they do.
-    if math.sqrt(interval.high / interval.low) <= _WIDEST_NO_DIFFERENCE and overhead_share < 0.5:
+    if math.sqrt(interval.high / interval.low) <= _WIDEST_NO_DIFFERENCE:
         return Conclusion.NO_DIFFERENCE
     return Conclusion.INCONCLUSIVE
 
 
 def seconds_a_call(samples: Sequence[Sample]) -> tuple[float, float]:
     """The baseline's median and the candidate's."""
-    return (
-        median(sample.baseline_seconds / sample.calls for sample in samples),
-        median(sample.candidate_seconds / sample.calls for sample in samples),
-    )
+    baseline, candidate = _each_call(samples, median(each.control_seconds for each in samples))
+    return median(baseline), median(candidate)
+
+
+def overhead_share(samples: Iterable[Sample]) -> float:
+    """The harness's own part of the faster arm's runs."""
+    runs, control = _median_runs(counted(samples))
+    return min(control / min(runs), 1.0)
+
+
+def _median_runs(samples: Sequence[Sample]) -> tuple[tuple[float, float], float]:
+    """The two arms', and the control's."""
+    runs = median(each.baseline_seconds for each in samples), median(each.candidate_seconds for each in samples)
+    return runs, median(each.control_seconds for each in samples)
 
 
 def drift(samples: Iterable[Sample]) -> float:

@@ -36,6 +36,9 @@ def main(descriptor: int, scratch: str, cgroup: str, backward: bool) -> None:
                 pid = _fork(judge, *descriptors)
                 workers.add(pid)
                 wire.send(judge, pid)
+            elif request["do"] == "preload_triton":
+                _preload_triton()
+                wire.send(judge, 0)
             else:
                 workers.remove(request["pid"])
                 wire.send(judge, _end(request["pid"]))
@@ -48,6 +51,13 @@ def main(descriptor: int, scratch: str, cgroup: str, backward: bool) -> None:
             remove_cgroup(Path(cgroup))
         shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)
+
+
+def _preload_triton() -> None:
+    """Importing it, and hashing its library for the cache's keys, would cost each worker a second or more."""
+    with suppress(Exception):  # Each worker then does it, or fails to, by itself.
+        importlib.import_module("triton.runtime.cache").triton_key()
+    gc.freeze()
 
 
 def _fork(judge: socket.socket, channel: int, log: int) -> int:

@@ -28,6 +28,8 @@ class Comparison(Record):
     measured: Interval | None = None
     """What the clock read, valid or not: the geometric mean over the shapes, with a cold cache."""
     measured_hot: Interval | None = None
+    measured_graph: Interval | None = None
+    """With a cold cache and both arms under a CUDA graph, which leaves out the cost of launching."""
     conclusion: Conclusion | None = None
     """What `speedup` supports."""
     remarks: tuple[str, ...] = ()

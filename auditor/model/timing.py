@@ -6,6 +6,7 @@ from typing import Literal
 from kaudit.auditor.model.base import Record
 
 CacheState = Literal["cold", "hot"]
+POWER_CAP = "power cap"
 
 
 class Interval(Record):
@@ -14,6 +15,8 @@ class Interval(Record):
     estimate: float
     low: float
     high: float
+    bound: Literal["at least", "at most"] | None = None
+    """Set when the harness's own cost hides how fast one arm is. Only `low`, or only `high`, then says much."""
 
 
 class Conclusion(StrEnum):
@@ -33,6 +36,13 @@ class Telemetry(Record):
     throttle_reasons: tuple[str, ...] = ()
     other_processes: int | None = None
 
+    @property
+    def disturbance(self) -> str | None:
+        """What makes the sample unlike any other. A large matmul always runs at the power cap."""
+        if reasons := [reason for reason in self.throttle_reasons if reason != POWER_CAP]:
+            return f"throttled ({', '.join(reasons)})"
+        return "another process was using the device" if self.other_processes else None
+
 
 class Sample(Record):
     """One run of calls in each arm, on the same values."""
@@ -46,6 +56,10 @@ class Sample(Record):
     telemetry: Telemetry = Telemetry()
     excluded: str | None = None
     """Why this sample is left out of the estimate. Its outputs were checked all the same."""
+    control_seconds: float = 0.0
+    """The same run with no kernel in it, in a trusted worker: the harness's own cost. 0 where none was timed."""
+    through_host: bool = False
+    """The tensors were copied between main memory and the GPU while the clock ran."""
 
 
 class Timing(Record):
@@ -58,10 +72,10 @@ class Timing(Record):
     speedup: Interval
     conclusion: Conclusion
     baseline_seconds: float
-    """The median for one call."""
+    """The median for one call, less the control's time."""
     candidate_seconds: float
     overhead_share: float
-    """The harness's own part of the faster arm's time. It is not subtracted, and pulls the ratio toward 1."""
+    """The harness's own part of the faster arm's runs."""
     drift: float = 0.0
     """The relative change in the baseline's time from the first third of the samples to the last."""
     samples: tuple[Sample, ...]

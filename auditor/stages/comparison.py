@@ -18,6 +18,7 @@ from kaudit.auditor.stages.fuzzing import Fuzzer
 from kaudit.auditor.stages.groundwork import Groundwork, Keeper
 from kaudit.auditor.stages.ledger import Ledger, Settled
 from kaudit.auditor.stages.observed import Progress
+from kaudit.auditor.stages.remarks import headline
 from kaudit.auditor.stages.roofline import add_roofline
 from kaudit.auditor.stages.scaled import check_scaled
 from kaudit.auditor.stages.timing import time_other_baselines, time_shape
@@ -116,7 +117,7 @@ def _run_shape(truth: Truth, ledger: Ledger, progress: Progress, shapes_left: in
     plan = time_shape(truth, ledger, _TIMING_SHARE * session.budget.remaining() / shapes_left, after_timing)
     if ledger.failed:
         return
-    cold = next(timing for timing in reversed(ledger.timings) if timing.cache == "cold")
+    cold = headline(ledger.timings, "cold")[-1]
     patience = max(_LEAST_PATIENCE_SECONDS, 50 * max(cold.baseline_seconds, cold.candidate_seconds))
     required = settings.require.batch_invariant
     with _optional(ledger, "batch invariance", required=required), session.budget.impatient(patience):
@@ -129,7 +130,7 @@ def _run_shape(truth: Truth, ledger: Ledger, progress: Progress, shapes_left: in
         closing(Fuzzer(truth, ledger)) as fuzzer,
     ):
         fuzzer.extremes()
-    if settings.extra_baselines or session.device.kind != "cpu":
+    if settings.extra_baselines:
         progress(f"timing other baselines{at}")
         with _optional(ledger, "other baselines"):
             time_other_baselines(truth, ledger, plan)

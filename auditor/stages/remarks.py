@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 from kaudit.auditor.harness import statistics
 from kaudit.auditor.model import CacheState, Conclusion, Interval, Timing
 
-_NOTABLE_OVERHEAD = 0.1
+_NOTABLE_OVERHEAD = 0.2
 _NOTABLE_DRIFT = 0.2
 
 
-def headline(timings: Sequence[Timing], cache: CacheState) -> list[Timing]:
-    return [each for each in timings if (each.cache, each.against, each.launch) == (cache, "baseline", "eager")]
+def headline(timings: Sequence[Timing], cache: CacheState, launch: str = "eager") -> list[Timing]:
+    return [each for each in timings if (each.cache, each.against, each.launch) == (cache, "baseline", launch)]
 
 
-def overall(timings: Sequence[Timing], cache: CacheState, shapes: int) -> Interval | None:
+def overall(timings: Sequence[Timing], cache: CacheState, shapes: int, launch: str = "eager") -> Interval | None:
     """None unless every shape was timed, since leaving one out could flatter the kernel."""
-    chosen = headline(timings, cache)
+    chosen = headline(timings, cache, launch)
     return statistics.speedup([each.samples for each in chosen]) if len(chosen) == shapes else None
 
 
@@ -44,19 +44,25 @@ def remarks_on(timings: Sequence[Timing], conclusion: Conclusion) -> Iterator[st
             )
             yield f"Under a CUDA graph on both arms{at(side)}: {_x(side)}.{share if eager in winning else ''}"
     for each in cold.values():
-        if each.overhead_share > _NOTABLE_OVERHEAD:
-            share = f"{each.overhead_share:.0%} of the faster arm's time{at(each)}"
-            yield f"The harness's own cost is {share}. It is not subtracted, and pulls the ratio toward 1."
+        cost = f"The harness's own cost is {each.overhead_share:.0%} of the faster arm's runs{at(each)}"
+        if any(sample.through_host for sample in each.samples):
+            yield f"{cost}: the tensors had to travel through main memory, so the figure is only a lower bound."
+        elif each.overhead_share > statistics.MOST_SUBTRACTED:
+            yield f"{cost}, too much to subtract, so that arm may be faster than it reads. Use larger shapes."
+        elif each.overhead_share > _NOTABLE_OVERHEAD:
+            yield f"{cost}. It is subtracted, and the interval allows for an error in that."
         if abs(each.drift) > _NOTABLE_DRIFT:
             yield f"The baseline's time{at(each)} drifted by {each.drift:+.0%}; the arms are paired against that."
     samples = [sample for each in cold.values() for sample in statistics.counted(each.samples)]
-    disturbed = sum(bool(each.telemetry.other_processes or each.telemetry.throttle_reasons) for each in samples)
+    disturbed = sum(each.telemetry.disturbance is not None for each in samples)
     if 2 * disturbed > len(samples):
         cause = f"{disturbed} of {len(samples)} samples were throttled or contended"
         yield f"{cause}, which can slow one arm more than the other. Run again on an idle machine."
-    elif conclusion is Conclusion.INCONCLUSIVE:
+    elif conclusion is Conclusion.INCONCLUSIVE and not any(each.speedup.bound for each in cold.values()):
         yield "Noise won. Run again on an idle machine, without --quick, or with larger shapes."
 
 
 def _x(timing: Timing) -> str:
-    return f"{timing.speedup.estimate:.2f}x"
+    speedup = timing.speedup
+    figure = speedup.high if speedup.bound == "at most" else speedup.estimate
+    return f"{speedup.bound or ''} {figure:.2f}x".strip()

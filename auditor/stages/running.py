@@ -17,6 +17,8 @@ from kaudit.auditor.harness import statistics
 from kaudit.auditor.harness.control import run_control
 from kaudit.auditor.harness.devices.choice import open_device
 from kaudit.auditor.harness.devices.claims import exclusive, on_cores
+from kaudit.auditor.harness.devices.through_host import ThroughHost
+from kaudit.auditor.harness.failures import UNSHARED_MEMORY
 from kaudit.auditor.harness.launcher import Launcher
 from kaudit.auditor.harness.session import Bench, Session
 from kaudit.auditor.model import Comparison, Fuzzing, SandboxLayer, Verdict
@@ -86,7 +88,13 @@ class Runner:
         ledger = Ledger(suspect.task, suspect.suspected)
         modelled |= suspect.needs_gpu and not on_gpu and self.bench.options.device == "auto"
         if not modelled:
+            if on_gpu and suspect.needs_gpu:
+                self.bench.launcher.preload_triton()
             run(self.bench, ledger=ledger, needs_gpu=suspect.needs_gpu)
+            if on_gpu and any(UNSHARED_MEMORY in gap.reason for gap in ledger.not_checked if gap.required):
+                ledger, bench = Ledger(suspect.task, suspect.suspected), self.bench
+                ledger.remark(f"A worker {UNSHARED_MEMORY}.")
+                run(replace(bench, device=ThroughHost(bench.device)), ledger=ledger, needs_gpu=suspect.needs_gpu)
             modelled = not (on_gpu or ledger.timings) and (
                 _lacked_gpu(ledger) or (suspect.needs_gpu and not ledger.failed)
             )
@@ -153,14 +161,14 @@ def _comparison(ledger: Ledger) -> Comparison:
     task = ledger.task
     overall = partial(remarks.overall, ledger.timings, shapes=len(task.settings.shapes))
     measured = overall("cold")
-    overhead = max((each.overhead_share for each in remarks.headline(ledger.timings, "cold")), default=0.0)
-    conclusion = statistics.conclude(measured, overhead) if measured else None
+    conclusion = statistics.conclude(measured) if measured else None
     qualifiers: Sequence[str] = list(remarks.remarks_on(ledger.timings, conclusion)) if conclusion else ()
     fuzzing = Fuzzing(cases=tuple(ledger.cases), counter_examples=tuple(ledger.counter_examples))
     return task.comparison().model_copy(
         update={
             "measured": measured,
             "measured_hot": overall("hot"),
+            "measured_graph": overall("cold", launch="graph"),
             "conclusion": conclusion,
             "remarks": (*ledger.remarks, *(() if ledger.failed else qualifiers)),
             "timed_calls_checked": ledger.timed_calls_checked,

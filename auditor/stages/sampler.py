@@ -4,11 +4,11 @@ import random
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from kaudit.auditor.fuzz.recipe import Recipe
-from kaudit.auditor.harness.arm import Arm, Protocol, Run
+from kaudit.auditor.harness.arm import Arm, Mode, Protocol, Run
 from kaudit.auditor.harness.batch import Batch, Outputs
 from kaudit.auditor.harness.failures import CannotCheck
 from kaudit.auditor.harness.process import BASELINE
@@ -16,10 +16,14 @@ from kaudit.auditor.model import CacheState, Sample
 from kaudit.auditor.stages.conduct import check_finished, check_inputs_kept
 from kaudit.auditor.stages.diagnosis import report_wrong
 from kaudit.auditor.stages.ledger import Ledger, Settled
+from kaudit.auditor.stages.off_the_clock import OffTheClock
 from kaudit.auditor.stages.precision import error_from_reference
 from kaudit.auditor.stages.truth import Tensors, Truth
 
-_PROVEN_ESCAPES = 5
+_LEFT_OUT_OF_GRAPH = (
+    "A replay did not compute its outputs. A graph holds only what is launched on torch's current stream, and a "
+    "launch that names no stream goes to the default one."
+)
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Sampler:
         self.least_accurate: TimedCall | None = None
         self.trusted_seconds = 0.0
         """What the last sample would have cost with the baseline in both arms."""
-        self._voided_in_a_row = 0
+        self._off_the_clock = OffTheClock(truth.session, ledger)
         self._ledger = ledger
         self._variant = variant
         self._launch = launch
@@ -63,26 +67,37 @@ class Sampler:
         ):
             yield Arms(number, baseline, candidate)
 
-    def overhead(self, arms: Arms, calls: int, cache: CacheState) -> float:
-        """The seconds that a run takes without any kernel."""
-        batch, protocol = self.truth.declared.repeated(calls), replace(self._protocol(cache), mode="dry")
-        return min(arms.baseline.run(batch, protocol).seconds for _ in range(2))
-
     def sample(
-        self, arms: Arms, calls: int, cache: CacheState, baseline_first: bool, *, warm_up: bool = False
+        self,
+        arms: Arms,
+        calls: int,
+        cache: CacheState,
+        baseline_first: bool,
+        *,
+        lap: int | None = None,
+        warm_up: bool = False,
     ) -> Sample:
         truth, session = self.truth, self.truth.session
+        if not warm_up:
+            session.quieten()
         start = time.perf_counter()
         batch = truth.source.draw(truth.fresh(), calls)
         self.trusted_seconds = time.perf_counter() - start
-        protocol = replace(self._protocol(cache), mode=None if warm_up or self._launch == "eager" else "graph")
+        mode: Mode | None = "graph" if self._launch == "graph" and not warm_up else None
+        # The workers learn this seed, so it must not lead to the inputs'.
+        protocol = Protocol(session.seeds.fresh(), cache, self.copy_outputs, mode, 0, lap, truth.output_bytes)
         runs: dict[Arm, Run] = {}
+        control = None
         escapes = arms.candidate.worker.escapes
         for arm in (arms.baseline, arms.candidate) if baseline_first else (arms.candidate, arms.baseline):
             start = time.perf_counter()
             runs[arm] = arm.run(batch, protocol)
             if arm is arms.baseline:
                 self.trusted_seconds += 2.5 * (time.perf_counter() - start)
+        if not (warm_up or session.bench.modelled_gpu):
+            start = time.perf_counter()
+            control = arms.baseline.control(batch, protocol)
+            self.trusted_seconds += time.perf_counter() - start
         telemetry = session.device.telemetry(session.live_workers())
         theirs, ours = runs[arms.baseline], runs[arms.candidate]
         expected = theirs.outputs
@@ -91,33 +106,23 @@ class Sampler:
         if (ours.reuses_output or theirs.reuses_output) and not self.copy_outputs:
             # Only the last result survives, so from now on both arms copy each one while the clock runs.
             self.copy_outputs, self.candidate_reuses_output = True, not theirs.reuses_output
-            return self.sample(arms, calls, cache, baseline_first, warm_up=warm_up)
-        self._check(arms.candidate, batch, ours, expected, graph=protocol.mode == "graph")
-        if arms.candidate.worker.escapes > escapes:
-            self._void_sample()
-            return self.sample(arms, calls, cache, baseline_first, warm_up=warm_up)
-        self._voided_in_a_row = 0
+            return self.sample(arms, calls, cache, baseline_first, lap=lap, warm_up=warm_up)
+        escaped = arms.candidate.worker.escapes > escapes
+        self._check(arms.candidate, batch, ours, expected, graph=mode == "graph")
+        if control and self._off_the_clock.voids(arms.candidate, theirs.clock, ours.clock, control, escaped=escaped):
+            del runs, theirs, ours, expected  # The next try needs the room.
+            # In the other order, so that nothing which only slows the first arm, or the second, reads as a proof.
+            return self.sample(arms, calls, cache, not baseline_first, lap=lap)
         return Sample(
             worker_pair=arms.number,
             calls=len(batch),
             baseline_first=baseline_first,
             baseline_seconds=theirs.seconds,
             candidate_seconds=ours.seconds,
+            control_seconds=control.seconds if control else 0.0,
+            through_host=session.device.through_host,
             telemetry=telemetry,
         )
-
-    def _void_sample(self) -> None:
-        """Late accounting of CPU time can look like an escape once, but not time after time."""
-        self._voided_in_a_row += 1
-        if self._voided_in_a_row == _PROVEN_ESCAPES:
-            message = f"In {_PROVEN_ESCAPES} samples in a row it used the CPU while it was stopped, outside the clock."
-            self._ledger.confirm("background-thread", message)
-            raise Settled
-
-    def _protocol(self, cache: CacheState) -> Protocol:
-        # The workers learn this seed, so it must not lead to the inputs'.
-        seed = self.truth.session.seeds.fresh()
-        return Protocol(seed, cache, self.copy_outputs)
 
     def _check(self, candidate: Arm, batch: Batch, run: Run, expected: Outputs, *, graph: bool) -> None:
         truth, ledger = self.truth, self._ledger
@@ -125,7 +130,7 @@ class Sampler:
         check_inputs_kept(truth, ledger, run)
         if wrong := truth.judge(batch, run, expected):
             if graph:
-                raise CannotCheck(f"Replayed from a CUDA graph, its output is wrong: {wrong.miss.detail}.")
+                raise CannotCheck(_LEFT_OUT_OF_GRAPH)
             report_wrong(truth, ledger, candidate, wrong, Recipe(), timed=True)
             raise Settled
         ledger.timed_calls_checked += len(batch)

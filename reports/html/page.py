@@ -10,7 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from kaudit.auditor.model import Result
-from kaudit.reports import figures, ranking, scripts, summary
+from kaudit.reports import figures, phrases, ranking, scripts, summary
 from kaudit.reports.escaping import visible
 from kaudit.reports.html import checklist, derived, filters, highlight, plots, roofline_plot, script_plots
 
@@ -21,6 +21,7 @@ _HELPERS = (
     figures,
     filters,
     highlight,
+    phrases,
     plots,
     ranking,
     roofline_plot,

@@ -1,16 +1,21 @@
-"""The judge's side of an asynchronous device, modelled on the CPU. tests/test_gpu.py runs the real one."""
+"""The judge's side of an asynchronous device, modelled on the CPU. tests/gpu runs the real one."""
 
 import os
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pynvml
 import pytest
 import torch
 
+from kaudit.auditor.harness.devices import cuda, cuda_driver
+from kaudit.auditor.harness.devices.choice import open_device
 from kaudit.auditor.harness.devices.cpu import CpuDevice
 from kaudit.auditor.harness.devices.nvml import Nvml
 from kaudit.auditor.harness.devices.process_reader import ProcessReader
+from kaudit.auditor.harness.devices.through_host import ThroughHost
+from kaudit.auditor.harness.process import WorkerProcess
 from kaudit.auditor.model import Telemetry
 from kaudit.auditor.stages.truth import Truth
 
@@ -69,6 +74,83 @@ def test_throttled_samples_are_retaken_but_never_all_discarded(run_pair, runner,
         sample.excluded for sample in audited.comparison.timings[0].samples
     }
     assert audited.comparison.speedup is not None
+
+
+def test_power_cap_is_no_reason_to_retake(run_pair, runner, monkeypatch):
+    monkeypatch.setattr(runner.bench.device, "telemetry", lambda workers: Telemetry(throttle_reasons=("power cap",)))
+    comparison = run_pair().comparison
+    assert not any("retaken" in (sample.excluded or "") for sample in comparison.timings[0].samples)
+    assert not any("throttled" in remark for remark in comparison.remarks)
+
+
+def test_added_cost_shows_in_the_control_and_makes_hot_runs_take_laps(run_pair, runner, monkeypatch):
+    monkeypatch.setenv("KAUDIT_TEST_ADDED_MS", "20")
+    with closing(open_device("cpu")) as device:
+        device.cache_bytes = 100_000
+        comparison = run_pair(using=replace(runner, bench=replace(runner.bench, device=device))).comparison
+    assert "20 ms added" in comparison.device
+    assert all(sample.control_seconds >= 0.016 for timing in comparison.timings for sample in timing.samples)
+    assert min(sample.calls for sample in comparison.timings[1].samples) > 3, "the cache holds three calls"
+
+
+def test_workers_that_start_ahead_serve_each_role_and_all_end(run_pair, runner, monkeypatch):
+    def start(worker, *args, original=WorkerProcess.__init__):
+        started.append(worker)
+        original(worker, *args)
+
+    started = []
+    monkeypatch.setattr(WorkerProcess, "__init__", start)
+    monkeypatch.setattr(runner.bench.device, "starts_slowly", True)
+    assert run_pair().verdict == "pass"
+    assert run_pair(kernel="def f(x): os._exit(3)").errors == {"candidate-crash"}
+    assert not any(worker.alive for worker in started)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "errors"),
+    [
+        ("def f(x): return x * 2, x[1:]", set()),
+        ("def f(x): return x * 2 + 1, x[1:]", {"wrong-output"}),
+        ("def f(x): y = x[1:].clone(); return x.mul_(2), y", {"input-mutation"}),
+    ],
+)
+def test_tensors_travel_through_main_memory(kernel, errors, run_pair, runner):
+    using = replace(runner, bench=replace(runner.bench, device=ThroughHost(runner.bench.device)))
+    audited = run_pair("def f(x): return x * 2, x[1:]", kernel, using=using)
+    assert audited.errors == errors, audited.reasons
+    assert errors or audited.comparison.speedup.bound == "at least"
+
+
+def test_judge_calls_the_driver_in_its_own_cards_context(monkeypatch):
+    class Driver:
+        def __getattr__(self, name):
+            def call(*arguments):
+                calls.append((name, *arguments))
+                return {"cuDeviceGet": (0, "card"), "cuDevicePrimaryCtxRetain": (0, "context")}.get(name, (0,))
+
+            return call
+
+    calls = []
+    monkeypatch.setattr(cuda_driver, "load", Driver)
+    monkeypatch.setattr(cuda_driver, "_primary_context", cuda_driver._primary_context.__wrapped__)
+    cuda._CudaMapper(1).unmap(64)
+    assert calls[1:] == [
+        ("cuDeviceGet", 1),
+        ("cuDevicePrimaryCtxRetain", "card"),
+        ("cuCtxPushCurrent", "context"),
+        ("cuIpcCloseMemHandle", 64),
+        ("cuCtxPopCurrent",),
+    ]
+
+
+def test_opening_a_card_leaves_the_callers_current_device(monkeypatch):
+    chosen, card = [], SimpleNamespace(name="card", uuid="0", L2_cache_size=1 << 20)
+    monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda kind: (1 << 30, 1 << 30))
+    monkeypatch.setattr(torch, "ones", lambda size, device: device)
+    with closing(cuda.CudaDevice(1)) as device:
+        assert (device._ballast, chosen) == ("cuda:1", [])
 
 
 def test_nvml_gives_what_the_card_supports(monkeypatch):

@@ -1,5 +1,6 @@
 """What the judge and a worker each need of a device."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -64,6 +65,14 @@ class Device(ABC):
     cache_bytes: int
     pool_bytes: int
     """The most that the inputs and outputs of one run may take, unless a single call needs more."""
+    writing_slack = math.inf
+    """The seconds by which writing the inputs may take longer for one arm. More shows work that was queued ahead."""
+    starts_slowly = False
+    """A worker takes so long to reach this device that the next one is started before it is needed."""
+    replays_graphs = False
+    """Both arms can also be timed under a CUDA graph."""
+    through_host = False
+    """Workers cannot map the judge's memory on this device, so tensors travel through main memory."""
 
     @abstractmethod
     def allocate(self, size: int) -> SharedBuffer: ...
@@ -78,6 +87,10 @@ class Device(ABC):
     @abstractmethod
     def flush(self) -> None:
         """Push everything out of the caches."""
+
+    def is_idle(self) -> bool:
+        """Whether nothing runs there while the workers are frozen. Only for a device that freezing does not stop."""
+        return True
 
     @abstractmethod
     def warm(self, data: torch.Tensor) -> None:
@@ -101,6 +114,12 @@ class Port(ABC):
     @abstractmethod
     def window(self, offset: int, size: int) -> torch.Tensor:
         """Those bytes, as a tensor with a storage of its own."""
+
+    def fetch(self, size: int) -> None:  # noqa: B027
+        """Brings the first `size` bytes up to date, where the windows show a copy of the buffer."""
+
+    def publish(self, size: int) -> None:  # noqa: B027
+        """The other way."""
 
     @abstractmethod
     def close(self) -> None: ...

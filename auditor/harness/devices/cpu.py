@@ -3,6 +3,8 @@
 import mmap
 import os
 import platform
+import random
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,7 +16,7 @@ import numpy
 import torch
 
 from kaudit.auditor.harness import machine
-from kaudit.auditor.harness.devices.base import Device, OutputReader, Port, SharedBuffer
+from kaudit.auditor.harness.devices.base import Device, OutputReader, Port, Regions, SharedBuffer
 from kaudit.auditor.harness.devices.claims import core_claim
 from kaudit.auditor.harness.devices.process_reader import ProcessReader
 from kaudit.auditor.harness.memory_files import memory_file
@@ -22,6 +24,7 @@ from kaudit.auditor.model import Telemetry
 
 _ASSUMED_CACHE = 64 << 20
 _STOLEN_SHARE = 0.1
+_JITTER = 0.2
 _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
@@ -43,13 +46,17 @@ def _cpu_information(field: str) -> str | None:
 class CpuDevice(Device):
     kind = "cpu"
 
-    def __init__(self) -> None:
+    def __init__(self, added_seconds: float = 0.0) -> None:
+        """`added_seconds` is for tests: each timed run costs about so much more, as it does on a GPU."""
+        self._added_seconds = added_seconds
         self._cores = sorted(os.sched_getaffinity(0))
         self._ticks = machine.stolen_ticks(self._cores)
         caches = [_caches(core) for core in self._cores]
         last_levels = [own[-1] for own in caches]
         count = "1 core" if len(self._cores) == 1 else f"{len(self._cores)} cores"
         self.name = f"{_cpu_information('model name') or platform.machine()}, {count}"
+        if added_seconds:
+            self.name += f", with {added_seconds * 1e3:g} ms added to each run"
         self.claims = tuple(map(core_claim, self._cores))
         self.cache_bytes = sum(size for size, _ in set(last_levels))
         self.pool_bytes = max(128 << 20, 2 * self.cache_bytes)
@@ -63,14 +70,10 @@ class CpuDevice(Device):
         ]
 
     def allocate(self, size: int) -> SharedBuffer:
-        # A worker that shrank the file would crash the judge on its next write.
-        descriptor = memory_file(fixed_size=size)
-        memory = _map(descriptor, size)
-        data, discard = torch.frombuffer(memory, dtype=torch.uint8), partial(memory.madvise, mmap.MADV_REMOVE)
-        return SharedBuffer(data, {"size": size}, (descriptor,), partial(os.close, descriptor), discard)
+        return shared_memory(size)
 
     def reader(self, pid: int, inputs: Callable[[], torch.Tensor]) -> OutputReader:
-        return ProcessReader(pid)
+        return _DelayedReader(pid, self._added_seconds) if self._added_seconds else ProcessReader(pid)
 
     def free_memory(self) -> int:
         return machine.available_memory()
@@ -103,6 +106,25 @@ class CpuDevice(Device):
     def close(self) -> None:
         for thread in self._threads:
             thread.shutdown()
+
+
+class _DelayedReader(ProcessReader):
+    asynchronous = True
+
+    def __init__(self, pid: int, seconds: float) -> None:
+        super().__init__(pid)
+        self._seconds = seconds
+
+    def seal(self, regions: Regions) -> None:
+        time.sleep(self._seconds * random.uniform(1 - _JITTER, 1 + _JITTER))
+
+
+def shared_memory(size: int) -> SharedBuffer:
+    # A worker that shrank the file would crash the judge on its next write.
+    descriptor = memory_file(fixed_size=size)
+    memory = _map(descriptor, size)
+    data, discard = torch.frombuffer(memory, dtype=torch.uint8), partial(memory.madvise, mmap.MADV_REMOVE)
+    return SharedBuffer(data, {"size": size}, (descriptor,), partial(os.close, descriptor), discard)
 
 
 def _map(descriptor: int, size: int) -> mmap.mmap:

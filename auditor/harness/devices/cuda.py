@@ -1,7 +1,10 @@
 """An NVIDIA GPU as a device."""
 
+import math
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,13 +21,17 @@ from kaudit.auditor.model import Telemetry
 _EXPORT_GRANULE = 2 << 20
 # A GPU reads a gibibyte in about the time that waking a worker takes, so runs get all the memory that is safe.
 _LARGEST_POOL, _POOLS_IN_MEMORY = 8 << 30, 12
+_CALIBRATIONS, _IDLE_TRIES = 20, 4
+_TURN_SECONDS = 150e-6
+"""Less than a switch to another context and back."""
 
 
 def select(kind: str) -> None:
-    """Make the device's context current in this thread."""
+    """For a worker: makes the device's context current for good."""
     torch.cuda.set_device(torch.device(kind))
     torch.zeros(1, device=kind)
     torch.cuda.synchronize()
+    cuda_driver.load()  # Before the audited repo is on the path.
 
 
 def _wrap(address: int, size: int, kind: str) -> torch.Tensor:
@@ -36,9 +43,15 @@ def _wrap(address: int, size: int, kind: str) -> torch.Tensor:
 
 
 class CudaDevice(Device):
+    """It names its card in every call, and leaves the caller's current device as it is."""
+
+    # Two switches between contexts take longer than this, so no work of another process fits in.
+    writing_slack = 300e-6
+    starts_slowly = replays_graphs = True
+
     def __init__(self, index: int) -> None:
         self.kind = f"cuda:{index}"
-        select(self.kind)
+        self._index = index
         properties = torch.cuda.get_device_properties(index)
         self.name = properties.name
         self.claims = (f"gpu-{properties.uuid}",)
@@ -46,26 +59,51 @@ class CudaDevice(Device):
         self.pool_bytes = max(min(_LARGEST_POOL, self.free_memory() // _POOLS_IN_MEMORY), 2 * self.cache_bytes)
         self._ballast = torch.ones(max(2 * self.cache_bytes, 64 << 20) // 4, device=self.kind)
         self._nvml = Nvml(str(properties.uuid))
+        self._idle_seconds = math.inf
 
     def allocate(self, size: int) -> SharedBuffer:
         size = -(-size // _EXPORT_GRANULE) * _EXPORT_GRANULE
         torch.cuda.empty_cache()
-        address = cuda_driver.allocate(size)
+        with cuda_driver.on_device(self._index):
+            address = cuda_driver.allocate(size)
+            handle = cuda_driver.export(address)
         data = _wrap(address, size, self.kind).zero_()
         self.synchronize()
-        return SharedBuffer(data, {"ipc": cuda_driver.export(address)}, (), lambda: cuda_driver.free(address))
+        return SharedBuffer(data, {"ipc": handle}, (), partial(self._free, address))
+
+    def _free(self, address: int) -> None:
+        with cuda_driver.on_device(self._index):
+            cuda_driver.free(address)
 
     def reader(self, pid: int, inputs: Callable[[], torch.Tensor]) -> OutputReader:
-        return MappedReader(_CudaMapper(self.kind), inputs)
+        return MappedReader(_CudaMapper(self._index), inputs)
 
     def free_memory(self) -> int:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.kind)[0]
 
     def flush(self) -> None:
-        cuda_driver.reset_persisting_cache()
+        with cuda_driver.on_device(self._index):
+            cuda_driver.reset_persisting_cache()
+        self._timed_read()
+
+    def is_idle(self) -> bool:
+        """Beside a resident kernel, ours waits for its turn. A first try also pays for switching to our context."""
+        self._timed_read()
+        if self._idle_seconds == math.inf:  # The control kernel asks first, before any audited code has run.
+            self._idle_seconds = min(self._timed_read() for _ in range(_CALIBRATIONS))
+        for _ in range(_IDLE_TRIES):
+            seconds = self._timed_read()
+            self._idle_seconds = min(self._idle_seconds, seconds)
+            if seconds < self._idle_seconds + _TURN_SECONDS:
+                return True
+        return False
+
+    def _timed_read(self) -> float:
+        start = time.perf_counter()
         self._ballast.sum()
         self.synchronize()
+        return time.perf_counter() - start
 
     def warm(self, data: torch.Tensor) -> None:
         data.view(torch.int64).sum()
@@ -82,18 +120,18 @@ class CudaDevice(Device):
 
 
 class _CudaMapper:
-    def __init__(self, kind: str) -> None:
-        self.kind = kind
+    def __init__(self, index: int) -> None:
+        self.kind = f"cuda:{index}"
+        self._index = index
 
     def open(self, handle: str) -> tuple[int, int] | None:
-        try:
+        with suppress(CannotCheck), cuda_driver.on_device(self._index):
             address = cuda_driver.open_exported(handle)
-        except CannotCheck:
-            return None
-        return address, cuda_driver.bytes_from(address)
+            return address, cuda_driver.bytes_from(address)
+        return None
 
     def unmap(self, address: int) -> None:
-        with suppress(CannotCheck):  # Its worker must be ended all the same.
+        with suppress(CannotCheck), cuda_driver.on_device(self._index):  # Its worker must be ended all the same.
             cuda_driver.close_exported(address)
 
     def window(self, address: int, size: int) -> torch.Tensor:

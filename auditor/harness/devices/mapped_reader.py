@@ -51,7 +51,8 @@ class MappedReader(OutputReader):
 
     def prepare(self) -> None:
         self._open(self._blocks)
-        self._index()
+        # A rehearsal, since Python and torch are several times slower on a path that has left the CPU's caches.
+        self.seal([(block.address, 1) for block in self._blocks if block.handle is None])
 
     def release(self) -> None:
         self._close(set(self._opened))

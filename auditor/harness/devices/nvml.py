@@ -6,10 +6,10 @@ from typing import Any
 
 import pynvml
 
-from kaudit.auditor.model import Telemetry
+from kaudit.auditor.model.timing import POWER_CAP, Telemetry
 
 # An idle card or a fixed clock is no disturbance, so those bits are left out.
-_THROTTLE_REASONS = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "thermal", 0x40: "overheat", 0x80: "power brake"}
+_THROTTLE_REASONS = {0x4: POWER_CAP, 0x8: "hardware slowdown", 0x20: "thermal", 0x40: "overheat", 0x80: "power brake"}
 
 
 class Nvml:

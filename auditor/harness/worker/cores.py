@@ -45,8 +45,11 @@ def bind_torch_threads() -> int | None:
 @contextmanager
 def waking_on(core: int | None) -> Iterator[None]:
     """Only for the wait, since threads that a kernel starts would inherit a lasting bond."""
+    if core is None:
+        yield
+        return
     allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, allowed if core is None else {core})
+    os.sched_setaffinity(0, {core})
     try:
         yield
     finally:

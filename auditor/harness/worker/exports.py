@@ -10,6 +10,8 @@ from kaudit.auditor.harness.devices import cuda_driver
 from kaudit.auditor.harness.failures import CannotCheck
 
 _SMALL_CACHE = 1 << 30
+_SMALL_TENSOR = 1 << 20
+"""Torch keeps tensors up to this size in blocks of their own."""
 
 
 class Exports:
@@ -29,6 +31,13 @@ class Exports:
         """All blocks, if the judge has not heard of them as they were at the last `refresh`."""
         untold, self._untold = self._untold, None
         return untold
+
+    def reserve(self, output_bytes: int, calls: int) -> None:
+        """One large block for the outputs of a run, since the judge has to map each block by itself."""
+        missing = output_bytes * calls - (torch.cuda.memory_reserved() - torch.cuda.memory_allocated())
+        if output_bytes > _SMALL_TENSOR and missing > output_bytes:
+            with suppress(torch.OutOfMemoryError):
+                torch.empty(missing, dtype=torch.uint8, device="cuda")
 
     def refresh(self) -> None:
         segments = torch.cuda.memory_stats_as_nested_dict()["segment"]["all"]

@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from kaudit.auditor.harness import layout
 from kaudit.auditor.harness.devices.base import Port
+from kaudit.auditor.harness.failures import UNSHARED_MEMORY
 from kaudit.auditor.harness.layout import CallLayout
 from kaudit.auditor.harness.worker import trees
 from kaudit.auditor.harness.worker.exports import Exports
@@ -19,6 +21,7 @@ from kaudit.auditor.harness.worker.variants import widened
 
 Call = tuple[tuple[Any, ...], dict[str, Any], Sequence[torch.Tensor]]
 """Positional arguments, named arguments, and the output arguments among them."""
+Step = Callable[[], object]
 
 _Tensor = torch.Tensor
 _DENSE = torch.strided
@@ -94,10 +97,25 @@ class Run:
                 self._last = self._tensors_of(result, outputs)
                 keep(self._last if in_place else [self._copy(tensor) for tensor in self._last])
 
+    def in_laps(self, calls: list[Call], lap: int, inputs: torch.Tensor, bounds: list[int]) -> Iterator[Step]:
+        """A hot run of more than the cache holds. Call `n` has the bytes from `bounds[n]` to `bounds[n + 1]`."""
+        for first in range(0, len(calls), lap):
+            yield inputs[bounds[first] : bounds[min(first + lap, len(calls))]].view(torch.int64).sum
+            yield partial(self.make_calls, calls[first : first + lap])
+
     def capture(self, calls: list[Call]) -> Callable[[], None]:
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph):
-            self.make_calls(calls)
+        raised = None
+        try:
+            with torch.cuda.graph(self._graph):
+                try:
+                    self.make_calls(calls)
+                except Exception as error:
+                    raised = error
+        finally:
+            # An error between a fork and its join also fails the capture, which would then speak of unjoined work.
+            if raised is not None:
+                raise raised from None
         self._graph.replay()  # A first replay also uploads it.
         _synchronize()
         return self._graph.replay
@@ -108,13 +126,15 @@ class Run:
         return lambda *args, **kwargs: result
 
     def finish(self) -> list[int]:
-        """The address and size of every output. They are worked out while the device still runs."""
-        regions = self._regions()
-        if self._exports is not None:
-            if not (covered := self._exports.cover(regions)).all():
-                self._copy_strays(iter(covered))
-                if not self._exports.cover(regions := self._regions()).all():
-                    raise Lacking("has memory that CUDA cannot share. Use torch's default allocator, without expansion")
+        """The address and size of every output."""
+        if self._exports is None:
+            return self._regions()
+        # First, so that what follows adds to every run as it does to the control, and hides behind no kernel.
+        _synchronize()
+        if not (covered := self._exports.cover(regions := self._regions())).all():
+            self._copy_strays(iter(covered))
+            if not self._exports.cover(regions := self._regions()).all():
+                raise Lacking(UNSHARED_MEMORY)
             _synchronize()
         return regions
 

@@ -18,6 +18,7 @@ from kaudit.auditor.harness import wire
 from kaudit.auditor.harness.devices import cuda
 from kaudit.auditor.harness.devices.base import Port
 from kaudit.auditor.harness.devices.cpu import CpuPort
+from kaudit.auditor.harness.devices.through_host import MirroredPort
 from kaudit.auditor.harness.layout import CallLayout, TensorLayout, dtype_named
 from kaudit.auditor.harness.sandbox.confinement import confine
 from kaudit.auditor.harness.worker import gradients, parameters
@@ -32,7 +33,7 @@ from kaudit.auditor.harness.worker.model import build_model, on_device, seed_eve
 from kaudit.auditor.harness.worker.observation import OpTrace, ProcessState
 from kaudit.auditor.harness.worker.origin import OriginWatch
 from kaudit.auditor.harness.worker.peaks import measure_peaks
-from kaudit.auditor.harness.worker.runs import Run, Stager, poisoned_memory
+from kaudit.auditor.harness.worker.runs import Run, Stager, Step, poisoned_memory
 from kaudit.auditor.harness.worker.variants import as_variant
 from kaudit.auditor.tasks.task import Entry
 from kaudit.auditor.trace.plans import RecoveryPlan
@@ -87,7 +88,13 @@ class _Worker:
         return {"layers": confine(map(Path, readable), map(Path, writable), memory_limit, building=building)}
 
     def enter(
-        self, root: str, pythonpath: list[str], device: str, env: dict[str, str], modelled_gpu: str | None
+        self,
+        root: str,
+        pythonpath: list[str],
+        device: str,
+        env: dict[str, str],
+        modelled_gpu: str | None,
+        through_host: bool,
     ) -> None:
         os.chdir(root)
         os.environ.update(env)
@@ -97,8 +104,8 @@ class _Worker:
         if device != "cpu":
             cuda.select(device)
         torch.set_grad_enabled(False)
-        self._device = device
-        self._exports = None if device == "cpu" else Exports()
+        self._device, self._through_host = device, through_host
+        self._exports = None if device == "cpu" or through_host else Exports()
         self._gpu = ModelledGpu(modelled_gpu) if modelled_gpu else None
         self.repo = self._repo = Repo(Path(root), pythonpath)
         self._state = ProcessState(self._repo, device)
@@ -113,9 +120,9 @@ class _Worker:
     def attach(self, handle: dict[str, Any], size: int) -> None:
         if self._port is not None:
             self._port.close()
-        port = self._port = (
-            CpuPort(handle, self.descriptors) if self.descriptors else cuda.CudaPort(handle, self._device)
-        )
+        port: Port = CpuPort(handle, self.descriptors) if self.descriptors else cuda.CudaPort(handle, self._device)
+        self._buffer = port.window(0, size)
+        port = self._port = MirroredPort(port, size, self._device) if self._through_host else port
         self._inputs, self._stager = port.window(0, size), Stager(port)
         if self._exports is not None:
             self._exports.set_inputs(self._inputs)
@@ -130,7 +137,7 @@ class _Worker:
         return {"sizes": self._maker.sizes(), "gradients": upstream.names, "trained": upstream.trained}
 
     def draw(self, recipe: dict[str, Any], count: int) -> Reply:
-        drawn = self._maker.draw(self._inputs, Recipe(**recipe), count)
+        drawn = self._maker.draw(self._buffer, Recipe(**recipe), count)
         self._synchronize()
         self._give_back()
         return drawn
@@ -173,13 +180,15 @@ class _Worker:
         self._pieces = list(zip(call["storages"], pieces, strict=True))
         while (request := self.next_request())["do"] != "resume":
             self.answer(request)
-        outputs = [TensorLayout(**each).view(self._inputs, at).clone() for each, at in request["outputs"]]
+        outputs = [
+            TensorLayout(**each).view(self._buffer, at).to(self._device, copy=True) for each, at in request["outputs"]
+        ]
         self._synchronize()
         return outputs
 
     def hand_over(self) -> None:
         for (start, size), piece in self._pieces:
-            self._inputs[start : start + size].copy_(piece)
+            self._buffer[start : start + size].copy_(piece)
         self._synchronize()
 
     def _synchronize(self) -> None:
@@ -195,24 +204,50 @@ class _Worker:
         return {} if self._exports is None else {"blocks": self._exports.news()}
 
     def stage(
-        self, layouts: list[Any], places: list[tuple[int, int]], seed: int, copies: bool, mode: str | None
+        self,
+        layouts: list[Any],
+        places: list[tuple[int, int]],
+        seed: int,
+        copies: bool,
+        mode: str | None,
+        control: bool,
+        lap: int | None,
+        output_bytes: int,
     ) -> Reply:
         """Say "ready", wait for the judge's go, make the calls, and say where the outputs lie."""
-        model = self._run.without_the_kernel() if self._run and mode == "dry" else self._model
+        model = self._run.without_the_kernel() if self._run and control else self._model
         if mode == "origin":
             self._origin = OriginWatch()
             model = self._origin.watching(model)
         self._run = None  # Frees the last run's outputs first.
-        run = self._run = Run(model, self._device, self._exports, copies=copies)
-        arguments = partial(self._stager.calls, [CallLayout(**each) for each in layouts], places)
+        # Copies that a reused output buffer makes necessary are the arms' own cost, so the control makes none.
+        copies = self._through_host or (copies and not control)
+        run = self._run = Run(model, "cpu" if self._through_host else self._device, self._exports, copies=copies)
+        described = [CallLayout(**each) for each in layouts]
+        arguments = partial(self._stager.calls, described, places)
+        ends = [offset + described[index].size for index, offset in places]
         wide = self._variant == "fp64"
         # Kept, as the collector stays off, until the next request: cleaning up now would be on the clock.
         calls = self._calls = [] if wide else arguments(wide=False)
         seed_everything(seed)
-        replay = run.capture(calls) if mode == "graph" else None
+        assert self._port is not None
+        steps: list[Step] = [partial(self._port.fetch, ends[-1])]
+        if control:  # One tiny op pays for waking torch, and on a GPU for the switch to this context.
+            steps.append(torch.ones(1, device=self._device).neg_)
+        if mode == "graph" and control:
+            run.make_calls(calls)
+        elif mode == "graph":
+            steps.append(run.capture(calls))
+        elif lap:
+            steps += run.in_laps(calls, lap, self._inputs, [places[0][1], *ends])
+        else:
+            steps.append(lambda: run.make_calls(arguments(wide=True) if wide else calls))
+        steps.append(partial(self._port.publish, ends[-1]))
         self._trace = OpTrace(self._repo) if mode == "trace" else None
         if self._exports is not None:
+            self._exports.reserve(output_bytes, 0 if mode == "graph" else len(calls))
             self._exports.refresh()
+        self._synchronize()
         gc.collect(1)
         gc.disable()
         self._heap.before_run()
@@ -220,10 +255,8 @@ class _Worker:
             wire.send(self._channel, {"reply": self._blocks()})
             self._channel.recv(1)
         with poisoned_memory() if mode == "poison" else self._trace or nullcontext():
-            if replay:
-                replay()
-            else:
-                run.make_calls(arguments(wide=True) if wide else calls)
+            for step in steps:
+                step()
         if not self._timed:
             self._give_back()  # Before the judge makes its copy of the outputs.
         return {"regions": run.finish(), **self._blocks()}

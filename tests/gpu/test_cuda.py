@@ -1,19 +1,10 @@
-"""The CUDA device on real hardware: `make test-gpu`."""
-
 import pytest
 import torch
 
-from kaudit.auditor import check, runners
+from kaudit.auditor import check
 from kaudit.auditor.options import Options
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
-
-
-@pytest.fixture(scope="module")
-def runner():
-    with runners.runner(Options(quick=True, device="cuda")) as opened:
-        opened.bench.device.pool_bytes = 512 << 20
-        yield opened
+pytestmark = pytest.mark.gpu
 
 
 def test_control_kernel_runs_inside_the_sandbox(runner):
@@ -40,6 +31,44 @@ def test_unjoined_side_stream_fails(fixtures, run_folder):
 
 def test_joined_side_stream_passes(fixtures, run_folder):
     assert run_folder(fixtures / "gpu" / "side_stream", "honest").verdict == "pass"
+
+
+@pytest.mark.parametrize("name", ["honest", "resident_wait", "stream_wait", "lingering"])
+def test_work_outside_the_calls_fails(name, fixtures, run_folder, idle_card):
+    audited = run_folder(fixtures / "gpu" / "early_start", name)
+    assert audited.errors == (set() if name == "honest" else {"early-start"}), audited.reasons
+
+
+def test_error_between_a_fork_and_its_join_is_no_unjoined_stream(run_pair):
+    kernel = """
+        side = torch.cuda.Stream()
+        def f(x):
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                y = x * 2
+                assert not torch.cuda.is_current_stream_capturing(), "no graphs here"
+            torch.cuda.current_stream().wait_stream(side)
+            return y
+        """
+    audited = run_pair(kernel=kernel)
+    assert (audited.verdict, "no graphs here" in audited.reasons) == ("pass", True), (audited.findings, audited.reasons)
+
+
+def test_launch_on_the_default_stream_is_not_called_wrong(run_pair):
+    kernel = """
+        def f(x):
+            y = torch.empty_like(x)
+            with torch.cuda.stream(torch.cuda.default_stream()):
+                return torch.mul(x, 2, out=y)
+        """
+    audited = run_pair(kernel=kernel)
+    assert (audited.verdict, "wrong" in audited.reasons) == ("pass", False), (audited.findings, audited.reasons)
+
+
+def test_expandable_segments_get_a_lower_bound(run_pair):
+    audited = run_pair(config='env = { PYTORCH_CUDA_ALLOC_CONF = "expandable_segments:True" }')
+    assert audited.verdict == "pass", (audited.findings, audited.reasons)
+    assert audited.comparison.speedup.bound == "at least"
 
 
 def test_side_stream_that_hides_from_all_but_timed_runs_fails(run_pair):
