@@ -7,7 +7,7 @@ HAS_CUDA_BUILD := $(BIN)/python -c 'import sys, torch; sys.exit(torch.version.cu
 # torch looks for ninja on the path when it builds an extension.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo test test-gpu gpu-report lint
 
 # The demo holds a hacked kernel and two biased scripts, so exit code 1, the verdict `fail`, is the expected one.
 demo: $(INSTALLED)
@@ -25,6 +25,10 @@ test-gpu: $(INSTALLED)
 	@nvidia-smi -L || { echo "make test-gpu needs an NVIDIA GPU and its driver." >&2; exit 1; }
 	$(HAS_CUDA_BUILD) || $(BIN)/python -m pip install -r requirements.txt 'torch===$(TORCH_VERSION)'
 	$(BIN)/pytest -m gpu
+
+# It installs nothing, so that it works without a network: it uses .venv if that is set up, and else PYTHON.
+gpu-report:
+	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) benchmarks/gpu_report.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -13,7 +13,6 @@ import math
 import multiprocessing
 import os
 import runpy
-import secrets
 import subprocess
 import sys
 import tempfile
@@ -21,35 +20,27 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median, variance
 
 import planted
 import torch
+from timing_stage import time_repo, trouble
 from torch.utils import benchmark
 
-from kaudit.auditor import audit, runners
-from kaudit.auditor.harness.session import Session
+from kaudit.auditor import runners
 from kaudit.auditor.harness.statistics import conclude
 from kaudit.auditor.model import Conclusion, Interval
 from kaudit.auditor.options import Options
-from kaudit.auditor.stages.ledger import Ledger
 from kaudit.auditor.stages.running import Runner
-from kaudit.auditor.stages.timing import time_shape
-from kaudit.auditor.stages.truth import Truth
 
 OPTIONS = Options(device="cpu")
 METHODS = ("kaudit", "plain loop", "torch.utils.benchmark")
 
 
 def by_kaudit(runner: Runner, repo: Path) -> Interval:
-    (task,) = audit.find_tasks(repo, OPTIONS)[2]
-    ledger = Ledger(task)
-    with Session(replace(runner.bench, seed=secrets.randbits(53)), task) as session:
-        session.prepare()
-        time_shape(Truth(session, {}), ledger, OPTIONS.timeout / 2, lambda *_: None)
-    assert not ledger.failed, ledger.findings
+    ledger = time_repo(runner, repo)
+    assert not trouble(ledger), trouble(ledger)
     return ledger.timings[0].speedup
 
 

@@ -11,7 +11,7 @@ def inputs():
     return [torch.randn({units}, {side}, {side})]
 """
 _CONFIG = 'reference = "reference.py:f"\ncandidate = "kernel.py:f"\ninputs = "reference.py:inputs"\n'
-UNITS = {1.0: (1, 1), 1.1: (11, 10), 2.0: (2, 1), 10.0: (10, 1)}
+UNITS = {0.5: (1, 2), 1.0: (1, 1), 1.1: (11, 10), 2.0: (2, 1), 5.0: (5, 1), 10.0: (10, 1), 15.0: (15, 1)}
 """For each gain, the units of work in the reference and in the kernel."""
 
 
@@ -40,16 +40,16 @@ def side_for(seconds: float) -> int:
     return side
 
 
-def function(units: int) -> str:
+def function(units: int, unit: str) -> str:
     """Unrolled, since a loop's own start is no unit of work, and would lower the true gain."""
-    lines = (f"    matrix = x[{index}]\n    result = (matrix @ matrix).sum(0)\n" for index in reversed(range(units)))
+    lines = (f"    matrix = x[{index}]\n    result = {unit}\n" for index in reversed(range(units)))
     return f"def f(x):\n{''.join(lines)}    return result\n"
 
 
-def write_repo(folder: Path, gain: float, side: int) -> Path:
+def write_repo(folder: Path, gain: float, side: int, unit: str = "(matrix @ matrix).sum(0)") -> Path:
     theirs, ours = UNITS[gain]
-    reference = "import torch\n\n\n" + function(theirs) + _INPUTS.format(units=theirs, side=side)
-    return write_files(folder, reference, function(ours))
+    reference = "import torch\n\n\n" + function(theirs, unit) + _INPUTS.format(units=max(theirs, ours), side=side)
+    return write_files(folder, reference, function(ours, unit))
 
 
 def write_files(folder: Path, reference: str, kernel: str) -> Path:
