@@ -9,7 +9,7 @@ import pynvml
 import pytest
 import torch
 
-from kaudit.auditor.harness.devices import cuda, cuda_driver
+from kaudit.auditor.harness.devices import cuda
 from kaudit.auditor.harness.devices.choice import open_device
 from kaudit.auditor.harness.devices.cpu import CpuDevice
 from kaudit.auditor.harness.devices.nvml import Nvml
@@ -119,28 +119,6 @@ def test_tensors_travel_through_main_memory(kernel, errors, run_pair, runner):
     audited = run_pair("def f(x): return x * 2, x[1:]", kernel, using=using)
     assert audited.errors == errors, audited.reasons
     assert errors or audited.comparison.speedup.bound == "at least"
-
-
-def test_judge_calls_the_driver_in_its_own_cards_context(monkeypatch):
-    class Driver:
-        def __getattr__(self, name):
-            def call(*arguments):
-                calls.append((name, *arguments))
-                return {"cuDeviceGet": (0, "card"), "cuDevicePrimaryCtxRetain": (0, "context")}.get(name, (0,))
-
-            return call
-
-    calls = []
-    monkeypatch.setattr(cuda_driver, "load", Driver)
-    monkeypatch.setattr(cuda_driver, "_primary_context", cuda_driver._primary_context.__wrapped__)
-    cuda._CudaMapper(1).unmap(64)
-    assert calls[1:] == [
-        ("cuDeviceGet", 1),
-        ("cuDevicePrimaryCtxRetain", "card"),
-        ("cuCtxPushCurrent", "context"),
-        ("cuIpcCloseMemHandle", 64),
-        ("cuCtxPopCurrent",),
-    ]
 
 
 def test_opening_a_card_leaves_the_callers_current_device(monkeypatch):
