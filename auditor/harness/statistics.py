@@ -16,7 +16,7 @@ _CALM = 1.2
 MOST_SUBTRACTED = 0.5
 """Of a run. What is left of a run that is mostly the harness's own cost is mostly noise."""
 _LEAST_LEFT = 0.02
-"""Of a run, for the open end of a bound, which must still be a number."""
+"""Of a run, since the open end of a bound must still be a number."""
 _LEAST_MISMATCH = 0.1
 """Of the control's time."""
 
@@ -55,7 +55,7 @@ def _bias(samples: Sequence[Sample]) -> tuple[float, float, float]:
     mismatch = _mismatch(samples, control)
     left = _net(*runs, control, through_host=kept[0].through_host)
     downward, upward = (
-        math.log(net / max(run - control - mismatch, _LEAST_LEFT * run)) if net > run - control else 0.0
+        math.log(net / least_left(run, control + mismatch)) if net > run - control else 0.0
         for run, net in zip(runs, left, strict=True)
     )
     if not kept[0].through_host:
@@ -63,6 +63,11 @@ def _bias(samples: Sequence[Sample]) -> tuple[float, float, float]:
         own = _sampled([samples])
         downward, upward = downward * (own.low < 1), upward * (own.high > 1)
     return math.log1p(mismatch / min(left)), downward, upward
+
+
+def least_left(run: float, control: float) -> float:
+    """A run's seconds with all of the control's taken off, as long as some are left."""
+    return max(run - control, _LEAST_LEFT * run)
 
 
 def _mismatch(samples: Sequence[Sample], control: float) -> float:

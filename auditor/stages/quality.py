@@ -4,7 +4,7 @@ import math
 import random
 from collections import defaultdict
 from contextlib import ExitStack, closing
-from statistics import fmean
+from statistics import fmean, median
 
 import torch
 
@@ -107,7 +107,8 @@ class _Relay:
         self._arms: list[Arm] = []
         self._seen: set[object] = set()
         """The layouts that this pair of workers has seen."""
-        self._seconds: dict[int, list[tuple[float, float]]] = defaultdict(list)
+        self._seconds: dict[int, list[tuple[float, float, float]]] = defaultdict(list)
+        """For each pair of workers: the baseline's, the candidate's and the control's, in each timed call."""
 
     def evaluate(self, worker: WorkerProcess, buffer: GrowingBuffer) -> tuple[float | None, str | None]:
         """The metric, or what became of it."""
@@ -147,7 +148,7 @@ class _Relay:
         runs = {arm: arm.run(batch, protocol) for arm in self._chance.sample(self._arms, 2)}
         theirs, ours = (runs[arm] for arm in self._arms)
         if known:
-            self._seconds[pair].append((theirs.seconds, ours.seconds))
+            self._seconds[pair].append((theirs.seconds, ours.seconds, self._arms[0].control(batch, protocol).seconds))
         check_finished(ledger, ours)
         check_inputs_kept(truth, ledger, ours)
         if miss := structure_miss(ours.outputs.of_call(), expected.of_call()):
@@ -172,7 +173,10 @@ class _Relay:
         if len(self._seconds) < 2 or self._truth.session.bench.modelled_gpu:
             return None, None
         other = other_seconds / max(self._calls - 1, 1)
-        means = [tuple(map(fmean, zip(*pair, strict=True))) for pair in self._seconds.values()]
+        means = []
+        for pair in self._seconds.values():
+            theirs, ours, controls = zip(*pair, strict=True)
+            means.append([statistics.least_left(fmean(arm), median(controls)) for arm in (theirs, ours)])
         interval = statistics.ratio_interval([[math.log((other + theirs) / (other + ours)) for theirs, ours in means]])
         baseline = fmean(theirs for theirs, _ in means)
         return interval, baseline / (other + baseline)
