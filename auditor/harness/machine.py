@@ -34,11 +34,18 @@ def stolen_ticks(cores: list[int]) -> tuple[int, int]:
 
 
 def private_memory(pid: int) -> int:
-    return _field(Path(f"/proc/{pid}/status"), "RssAnon:") * 1024
+    """gVisor gives only the whole resident size, which also counts what is shared."""
+    status = Path(f"/proc/{pid}/status")
+    return (_field(status, "RssAnon:") or _field(status, "VmRSS:")) * 1024
+
+
+def can_watch_memory() -> bool:
+    return private_memory(os.getpid()) > 0
 
 
 def peak_memory(pid: int) -> int:
-    return _field(Path(f"/proc/{pid}/status"), "VmHWM:") * 1024
+    """Where no peak is kept, as under gVisor, it may have been all that there is."""
+    return _field(Path(f"/proc/{pid}/status"), "VmHWM:") * 1024 or available_memory()
 
 
 def name_and_state(pid: int, thread: int | None = None) -> tuple[str, str]:

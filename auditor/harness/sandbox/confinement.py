@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import importlib
 import os
 import resource
 import socket
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from py_landlock import AccessFs, Landlock, LandlockError
 
-from kaudit.auditor.harness.sandbox import policy
+from kaudit.auditor.harness.sandbox import mounts, policy, renaming
 
 try:
     import pyseccomp
@@ -22,7 +23,7 @@ LARGEST_FILE = 4 << 30
 _READ = AccessFs.READ_FILE | AccessFs.READ_DIR | AccessFs.EXECUTE
 _WRITE = AccessFs(sum(AccessFs)) & ~(AccessFs.MAKE_CHAR | AccessFs.MAKE_BLOCK)
 _ON_FILES = AccessFs.READ_FILE | AccessFs.WRITE_FILE | AccessFs.EXECUTE | AccessFs.TRUNCATE | AccessFs.IOCTL_DEV
-_SIGNAL_SCOPE_ABI = 6
+_RENAME_ABI, _TRUNCATE_ABI, _SIGNAL_SCOPE_ABI = 2, 3, 6
 
 _DENIED_CALLS = (
     # The network, and daemons behind Unix sockets.
@@ -46,9 +47,17 @@ def confine(
 ) -> dict[str, bool]:
     """Apply every layer that this machine has, and say which."""
     _limit_resources(memory_limit)
+    abi = _landlock_version()
+    readable, writable = [*policy.system_paths(), *readable], [*policy.device_paths(), *writable]
+    if abi:
+        # The judge never reads a build's memory, so that worker may go on under another pid.
+        writable += mounts.make_private([*readable, *writable], LARGEST_FILE, may_fork=building)
     _drop_capabilities()
-    abi = _restrict_files([*policy.system_paths(), *readable], [*policy.device_paths(), *writable])
-    return {"files": abi > 0, "signals": abi >= _SIGNAL_SCOPE_ABI, "system calls": _filter_calls(building)}
+    abi = abi if _restrict_files(readable, writable) else 0
+    if 0 < abi < _RENAME_ABI:
+        _rename_by_copying()
+    filtered = _filter_calls(building, guard_truncation=0 < abi < _TRUNCATE_ABI)
+    return {"files": abi > 0, "signals": abi >= _SIGNAL_SCOPE_ABI, "system calls": filtered}
 
 
 def _limit_resources(memory_limit: int | None) -> None:
@@ -73,8 +82,14 @@ def _drop_capabilities() -> None:
     libc.capset(header, (ctypes.c_uint32 * 6)(kept, kept, 0, 0, 0, 0))
 
 
-def _restrict_files(readable: list[Path], writable: list[Path]) -> int:
-    """Returns the Landlock version in force, or 0."""
+def _landlock_version() -> int:
+    try:
+        return int(Landlock().abi_version)
+    except (LandlockError, OSError):
+        return 0
+
+
+def _restrict_files(readable: list[Path], writable: list[Path]) -> bool:
     try:
         rules = Landlock(strict=False)
         for paths, access in ((readable, _READ), (writable, _WRITE)):
@@ -83,11 +98,17 @@ def _restrict_files(readable: list[Path], writable: list[Path]) -> int:
                     rules.add_path_rule(path, access=access if path.is_dir() else access & _ON_FILES)
         rules.apply()
     except (LandlockError, OSError):
-        return 0
-    return int(rules.abi_version)
+        return False
+    return True
 
 
-def _filter_calls(building: bool) -> bool:
+def _rename_by_copying() -> None:
+    """In this process, and in each Python that it starts. Other tools expect the refusal between file systems."""
+    module = importlib.import_module(f"{renaming.__name__}.sitecustomize")
+    os.environ["PYTHONPATH"] = str(Path(str(module.__file__)).resolve().parent)
+
+
+def _filter_calls(building: bool, *, guard_truncation: bool) -> bool:
     if pyseccomp is None:
         return False
     deny, ignore, argument = pyseccomp.ERRNO(errno.EPERM), pyseccomp.ERRNO(0), pyseccomp.Arg
@@ -103,6 +124,14 @@ def _filter_calls(building: bool) -> bool:
         (deny, "prlimit64", another_process),
         (ignore, "sched_setaffinity", another_process),
     ]
+    if guard_truncation:  # These empty a file without opening it for writing, which is all that Landlock then sees.
+        only_truncating = pyseccomp.MASKED_EQ, os.O_ACCMODE | os.O_TRUNC, os.O_TRUNC
+        rules += [
+            (deny, "truncate"),
+            (deny, "open", argument(1, *only_truncating)),
+            (deny, "openat", argument(2, *only_truncating)),
+            (pyseccomp.ERRNO(errno.ENOSYS), "openat2"),
+        ]
     try:
         calls = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
         for action, name, *arguments in rules:

@@ -1,15 +1,24 @@
 """What a worker may read, and the environment that it gets."""
 
 import os
+import pwd
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
-_KEPT_VARIABLES = (
-    "PATH LANG LC_ALL LC_CTYPE TZ LD_LIBRARY_PATH LIBRARY_PATH CPATH CC CXX MAX_JOBS "
-    "CUDA_HOME CUDA_PATH CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER CUDA_MODULE_LOADING TORCH_CUDA_ARCH_LIST "
-    "TRITON_PTXAS_PATH TRITON_LIBCUDA_PATH OMP_NUM_THREADS MKL_NUM_THREADS OPENBLAS_NUM_THREADS OPENBLAS_CORETYPE "
-    "OPENBLAS_L2_SIZE ATEN_CPU_CAPABILITY"
+_SETTINGS = (
+    "PATH LANG LC_ALL LC_CTYPE TZ MAX_JOBS CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER CUDA_MODULE_LOADING "
+    "TORCH_CUDA_ARCH_LIST CUDAARCHS NVCC_PREPEND_FLAGS NVCC_APPEND_FLAGS "
+    "OMP_NUM_THREADS MKL_NUM_THREADS OPENBLAS_NUM_THREADS OPENBLAS_CORETYPE OPENBLAS_L2_SIZE ATEN_CPU_CAPABILITY"
+)
+# What these two lists name is made readable too.
+_COMPILERS = "CC CXX CUDACXX CUDAHOSTCXX NVCC_CCBIN PYTORCH_NVCC"
+_TOOLCHAIN_PATHS = (
+    "LD_LIBRARY_PATH LIBRARY_PATH CPATH C_INCLUDE_PATH CPLUS_INCLUDE_PATH COMPILER_PATH GCC_EXEC_PREFIX "
+    "CUDA_HOME CUDA_PATH CUDA_INC_PATH CUDNN_HOME CUDNN_PATH CUTLASS_DIR CUTLASS_PATH "
+    "TRITON_PTXAS_PATH TRITON_PTXAS_BLACKWELL_PATH TRITON_CUOBJDUMP_PATH TRITON_NVDISASM_PATH TRITON_LIBCUDA_PATH "
+    "TRITON_LIBDEVICE_PATH TRITON_CUDACRT_PATH TRITON_CUDART_PATH"
 )
 _SYSTEM_PATHS = (
     "/usr /bin /sbin /lib /lib32 /lib64 /nix/store /sys/devices /sys/bus /sys/class /sys/module /sys/kernel/mm "
@@ -22,7 +31,8 @@ _SYSTEM_PATHS = (
 
 def inherited_environment() -> dict[str, str]:
     """An allow-list, so that no CI secret reaches audited code."""
-    kept = {name: os.environ[name] for name in _KEPT_VARIABLES.split() if name in os.environ}
+    names = f"{_SETTINGS} {_COMPILERS} {_TOOLCHAIN_PATHS}".split()
+    kept = {name: os.environ[name] for name in names if name in os.environ}
     # The interpreter's own folder comes first: it holds `ninja`, and the `python` that builds should use.
     kept["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), kept.get("PATH", os.defpath)])
     return kept
@@ -48,13 +58,15 @@ def system_paths() -> list[Path]:
     """The system, this Python with its packages, and the toolchains. Call it in the worker: it names /proc/self."""
     paths = [*_SYSTEM_PATHS.split(), sys.prefix, sys.base_prefix, *sys.path]
     paths.append(str(Path(__file__).resolve().parents[2]))  # In an editable install, kaudit lies behind a link.
-    for name in ("LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "CUDA_HOME", "CUDA_PATH"):
+    for name in _TOOLCHAIN_PATHS.split():
         paths += os.environ.get(name, "").split(os.pathsep)
-    for tool in ("nvcc", os.environ.get("CXX", "c++"), os.environ.get("CC", "cc")):
+    for tool in ("nvcc", "c++", "cc", *(os.environ.get(name, "") for name in _COMPILERS.split())):
         if found := shutil.which(tool):
             paths.append(str(Path(found).resolve().parent.parent))
-    # A compiler in ~/bin must not open up the whole home folder.
-    too_wide = {Path("/"), Path("/home"), Path("~").expanduser()}
+    # A compiler in ~/bin must not open up the whole home folder. By now $HOME names the scratch folder.
+    too_wide = {Path("/"), Path("/home"), Path("/tmp")}
+    with suppress(KeyError):
+        too_wide.add(Path(pwd.getpwuid(os.getuid()).pw_dir))
     return [Path(path) for path in paths if path.startswith("/") and Path(path) not in too_wide]
 
 
