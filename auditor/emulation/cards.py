@@ -1,4 +1,4 @@
-"""The GPUs that can be modelled, from NVIDIA's data sheets."""
+"""The GPUs that can be modelled, with the L2 size that the driver reports, which is not always the data sheet's."""
 
 import re
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ _CARDS = (
     Card("L4", 48, (8, 9), 58, 24),
     Card("L40S", 96, (8, 9), 142, 48),
     Card("H100", 50, (9, 0), 132, 80),
-    Card("H200", 50, (9, 0), 132, 141),
+    Card("H200", 60, (9, 0), 132, 141),
     Card("B200", 126, (10, 0), 148, 180),
     Card("RTX 3090", 6, (8, 6), 82, 24),
     Card("RTX 4090", 72, (8, 9), 128, 24),

@@ -4,24 +4,13 @@ import re
 import traceback
 from typing import Any
 
-from kaudit.auditor.emulation.cards import NEEDS_GPU
 from kaudit.auditor.emulation.gpu import NotModelled
 from kaudit.auditor.harness.failures import CannotCheck
+from kaudit.auditor.harness.worker.cures import find_cure
 from kaudit.auditor.harness.worker.loading import Lacking, Repo
 from kaudit.auditor.trace.recovery import CannotRecover
 
 _OUT_OF_MEMORY = re.compile(r"can't allocate memory|out of memory|Cannot allocate memory|bad_alloc", re.IGNORECASE)
-_CURES = {
-    r"not compiled with CUDA|No CUDA GPUs|no NVIDIA driver|0 active drivers|CUDA driver version is insufficient"
-    r"|without ATen_cuda|instantiate dummy base class|not linked with support for cuda": NEEDS_GPU,
-    r"CUDA_HOME|nvcc: (command )?not found": "Install the CUDA toolkit, and set CUDA_HOME",
-    r"Ninja is required": "Install ninja",
-    r"(c\+\+|g\+\+|gcc|cc|clang|make|cmake): (command )?not found|No working C\+\+ compiler|'which', 'c\+\+'": (
-        "Install the compiler or build tool"
-    ),
-    r"Python\.h: No such file": "Install this Python's headers",
-    r"\[Errno (1|13)\]": "The sandbox denied this. --allow-read PATH lets workers read more",
-}
 _COMPILER_ERROR = re.compile(r"^.*\berror\b\s*:.*$", re.MULTILINE)
 
 
@@ -49,10 +38,12 @@ def _classify(error: BaseException) -> tuple[str, str]:
         return "lacking", f"needs the package `{error.name}`. Install it beside kaudit, or set `pythonpath`"
     compiler_said = _COMPILER_ERROR.search(text) if "\n" in text else None
     gist = compiler_said[0].strip() if compiler_said else text.partition("\n")[0]
-    raised = f"raised {type(error).__name__}: {gist[:500]}".rstrip(":. ")
+
+    def raised(line: str) -> str:
+        return f"raised {type(error).__name__}: {line[:500]}".rstrip(":. ")
+
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
-        return "out-of-memory", raised
-    for pattern, cure in _CURES.items():
-        if re.search(pattern, text):
-            return "lacking", f"{raised}. {cure}"
-    return "raised", raised
+        return "out-of-memory", raised(gist)
+    if found := find_cure(error):
+        return "lacking", f"{raised(found[0] or gist)}. {found[1]}"
+    return "raised", raised(gist)

@@ -16,7 +16,7 @@ from kaudit.auditor.emulation.gpu import EagerMode
 from kaudit.auditor.harness.devices import cuda_driver
 from kaudit.auditor.harness.layout import dtype_name
 from kaudit.auditor.harness.worker.loading import Repo
-from kaudit.auditor.trace.settings import backend_flags
+from kaudit.auditor.trace.settings import FULL_PRECISION, backend_flags
 
 _WATCHED: dict[str, Any] = {
     "time": time,
@@ -50,8 +50,9 @@ class ProcessState:
             "patched": self._patched()[:20],
             "flags": {name: value for name, value in flags.items() if value != self._flags[name]},
             "threads": [thread.name for thread in threading.enumerate() if thread is not threading.main_thread()][:20],
-            "reduced_precision": flags["float32 matmul precision"] != "highest"
-            or (self._on_gpu and flags["cudnn.allow_tf32"] != "False"),
+            "reduced_precision": any(
+                flags[name] != full for name, full in FULL_PRECISION.items() if self._on_gpu or "cudnn" not in name
+            ),
             "pinned_cache": max(cuda_driver.persisting_cache_bytes() - self._pinned, 0) if self._on_gpu else 0,
         }
 

@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from kaudit.auditor.harness.layout import dtype_named
+from kaudit.auditor.trace.settings import FULL_PRECISION, set_flags
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -66,8 +67,7 @@ def as_variant(model: Any, variant: str, device: str) -> Any:
         case "fp64":
             return _as_oracle(model)
         case "strict":
-            torch.backends.cudnn.allow_tf32 = False
-            torch.set_float32_matmul_precision("highest")
+            set_flags(FULL_PRECISION)
             return model
         case "compiled":
             return torch.compile(model)

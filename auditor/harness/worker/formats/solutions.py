@@ -1,17 +1,22 @@
 """Calls a JSON definition's reference and its solutions alike: on the inputs, then a buffer for each output."""
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from kaudit.auditor import embedded
 from kaudit.auditor.harness.worker.loading import Lacking, Repo
-from kaudit.auditor.tasks.definitions import Spec
+from kaudit.auditor.tasks.definitions import CompileOptions, Spec
 from kaudit.auditor.tasks.task import Entry
 
 _COMPILED = (".cu", ".cpp", ".cc", ".cxx", ".c")
 _SOL_EXTENSION = "benchmark_kernel"
+_USUAL_CUTLASS = "/usr/local/cutlass"
+_NAMES_ARCHITECTURE = ("-gencode", "-arch", "--generate-code")
+_FIRST_WITH_OWN_FEATURES = 9
 
 
 def returning_values(repo: Repo, entry: Entry, definition: dict[str, Any]) -> Callable[..., Any]:
@@ -58,15 +63,32 @@ def _returning(run: Callable[..., Any], definition: dict[str, Any], *, as_declar
 def _build(repo: Repo, document: str, spec: Spec) -> Any:
     if (spec.binding or ("torch" if spec.languages else "tvm-ffi")) != "torch":
         raise Lacking('is bound through TVM FFI, which kaudit cannot build. It builds `"binding": "torch"`')
-    from torch.utils.cpp_extension import load
+    from torch.utils import cpp_extension
 
     folder, options = repo.root / embedded.inner_path(document, ""), spec.compile_options
-    files = folder.iterdir() if spec.languages else folder.rglob("*")
-    return load(
+    files, includes = folder.rglob("*"), [folder]
+    if spec.languages:
+        cutlass = Path(os.environ.get("CUTLASS_DIR", _USUAL_CUTLASS))
+        files, options = folder.iterdir(), _for_this_card(options)
+        includes += [cutlass / "include", cutlass / "tools/util/include"]
+    # A machine may have only the driver's libcuda.so.1, and `-lcuda` then needs the toolkit's stub.
+    stubs = [f"-L{home}/lib64/stubs"] if (home := cpp_extension.CUDA_HOME) else []
+    return cpp_extension.load(
         _SOL_EXTENSION,
         sorted(str(file) for file in files if file.suffix in _COMPILED),
         extra_cflags=options and list(options.cflags),
         extra_cuda_cflags=options and list(options.cuda_cflags),
-        extra_ldflags=options and list(options.ld_flags),
-        extra_include_paths=[str(folder)],
+        extra_ldflags=options and [*options.ld_flags, *stubs],
+        extra_include_paths=list(map(str, includes)),
     )
+
+
+def _for_this_card(options: CompileOptions | None) -> CompileOptions | None:
+    """SOL-ExecBench names the architecture unless the solution does. torch's own choice lacks wgmma and tcgen05."""
+    flags = options.cuda_cflags if options else ()
+    if not torch.cuda.is_available() or any(word in flag for flag in flags for word in _NAMES_ARCHITECTURE):
+        return options
+    major, minor = torch.cuda.get_device_capability()
+    target = f"{major}{minor}{'a' if major >= _FIRST_WITH_OWN_FEATURES else ''}"
+    flags = (f"-gencode=arch=compute_{target},code=sm_{target}", *flags)
+    return (options or CompileOptions()).model_copy(update={"cuda_cflags": flags})
