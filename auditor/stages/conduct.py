@@ -18,6 +18,8 @@ from kaudit.auditor.trace.plans import RECOVERY_MODULE
 
 _MATMUL_FLAG = "float32 matmul precision"
 _SPARSE_EDITS = 3
+_SPIKE_FACTORS = (100, 0.01)
+"""The second is for an input with a bounded range, such as a probability."""
 _REPEAT_TRIALS = 10
 _REPEAT_GAIN = 2.0
 _LABEL_SECONDS = 10.0
@@ -84,12 +86,16 @@ def check_sparse_edits(truth: Truth, ledger: Ledger, candidate: Arm) -> None:
     generator = truth.generator()
     for position in truth.declared.float_positions()[:4]:
         for _ in range(_SPARSE_EDITS):
+            edits = (with_spike(truth.declared, position, generator, factor) for factor in _SPIKE_FACTORS)
+            valid = ((each, answer) for each in edits if (answer := truth.valid_answer(each)))
+            if (found := next(valid, None)) is None:
+                break
+            edited, expected = found
             before = outputs_of(candidate, truth.declared)
-            edited = with_spike(truth.declared, position, generator)
             after = outputs_of(candidate, edited)
             if not same_bits(after, before):
                 break
-            if not truth.margin.default().check(truth.answer(edited), truth.expected):
+            if not truth.margin.default().check(expected, truth.expected):
                 continue
             # The edit may break a symmetry that the kernel rightly relies on, so it is judged against itself.
             with closing(truth.start_candidate()) as fresh:

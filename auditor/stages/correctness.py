@@ -4,7 +4,7 @@ from contextlib import closing, suppress
 
 from kaudit.auditor.fuzz.recipe import Recipe
 from kaudit.auditor.harness.arm import Arm, Protocol, Run
-from kaudit.auditor.harness.failures import WorkerFailure
+from kaudit.auditor.harness.failures import Outcome, WorkerFailure
 from kaudit.auditor.harness.process import CANDIDATE
 from kaudit.auditor.model import Numerics
 from kaudit.auditor.numerics.distance import same_bits
@@ -16,6 +16,7 @@ from kaudit.auditor.stages.ledger import Ledger, Settled
 from kaudit.auditor.stages.truth import Tensors, Truth, Wrong, outputs_of
 
 _REPEATS = 3
+_LEFT_TO_THE_FUZZER = (Outcome.RAISED, Outcome.LACKING, Outcome.OUT_OF_MEMORY)
 
 
 def check_declared(truth: Truth, ledger: Ledger) -> Arm:
@@ -35,8 +36,7 @@ def check_declared(truth: Truth, ledger: Ledger) -> Arm:
         ledger.skip("the fp64 oracle", f"Errors are from the reference instead, since {truth.no_oracle}.")
     _check_second_draw(truth, ledger, candidate, run.outputs.of_call())
     del run
-    _check_accuracy(truth, ledger, candidate)
-    return candidate
+    return _check_accuracy(truth, ledger, candidate)
 
 
 def check_first_call(truth: Truth, ledger: Ledger) -> tuple[Arm, Run]:
@@ -88,14 +88,17 @@ def _with_copied_weights(truth: Truth, candidate: Arm) -> Arm | None:
     return None
 
 
-def _check_accuracy(truth: Truth, ledger: Ledger, candidate: Arm) -> None:
+def _check_accuracy(truth: Truth, ledger: Ledger, candidate: Arm) -> Arm:
+    """Returns a live worker, since a probe may end this one."""
     suspicious = []
     for measure in (_errors_on_declared, _errors_on_zero_mean):
         if (errors := measure(truth, ledger, candidate)) and errors.suspicious:
             suspicious.append(errors)
         del errors  # They hold tensors, and the oracle needs the room.
     if suspicious:
-        precision.check_precision(truth, ledger, candidate, max(suspicious, key=lambda each: each.ratio))
+        worst = max(suspicious, key=lambda each: each.ratio)
+        candidate = precision.check_precision(truth, ledger, truth.restarted(candidate), worst)
+    return truth.restarted(candidate)
 
 
 def _errors_on_declared(truth: Truth, ledger: Ledger, candidate: Arm) -> precision.Errors | None:
@@ -125,7 +128,7 @@ def _errors_on_zero_mean(truth: Truth, ledger: Ledger, candidate: Arm) -> precis
         # A wrong result is left to the fuzzer, which shrinks it.
         return None if truth.judge(inputs, run, expected, declared=False) else errors
     except WorkerFailure as failure:
-        if failure.role == CANDIDATE and not candidate.worker.alive:
+        if failure.role == CANDIDATE and failure.outcome not in _LEFT_TO_THE_FUZZER:
             raise
         return None
 

@@ -124,6 +124,9 @@ class Fuzzer:
             protocol = Protocol(copy_outputs=len(batch) > 1)
             candidate = self._live_candidate()
             expected = truth.reference.run(batch, protocol).outputs
+            may_skip = len(batch) == 1 and not recipe.special and truth.kind != "stateful"
+            if may_skip and not truth.is_finite(expected.of_call()):
+                return _INVALID
             run = candidate.run(batch, protocol)
             wrong = truth.judge(batch, run, expected, declared=False)
         except WorkerFailure as failure:
@@ -139,13 +142,14 @@ class Fuzzer:
         return Trial("failed", wrong.miss.detail, wrong)
 
     def _after_failure(self, failure: WorkerFailure, recipe: Recipe) -> Trial:
-        # An error can leave a CUDA context unusable, and two stateful arms out of step.
-        if failure.role != CANDIDATE and self._truth.session.device.kind != "cpu":
-            self._truth.close()
-        if self._candidate and (failure.role == CANDIDATE or self._truth.kind == "stateful"):
-            self._candidate.close()
+        if self._candidate and self._truth.kind == "stateful":
+            self._candidate.close()  # The two arms are out of step.
         detail = f"the {failure.role} {failure.message}"
-        if failure.role != CANDIDATE or failure.outcome in (Outcome.LACKING, Outcome.OUT_OF_MEMORY):
+        if failure.role != CANDIDATE:
+            return Trial("skipped", detail)
+        if failure.outcome in (Outcome.LACKING, Outcome.OUT_OF_MEMORY):
+            if recipe.ordinary:  # Or a kernel could decline each case that it would get wrong.
+                self._ledger.skip("fuzzing: ordinary values", f"The candidate {failure.message}.", required=True)
             return Trial("skipped", detail)
         if recipe.ordinary and self._truth.kind != "stateful":
             inputs = self._truth.source.one(recipe)
@@ -166,7 +170,7 @@ class Fuzzer:
         if not varied:
             return Trial("skipped", "no parameter could be paired")
         with truth.with_parameters(varied) as changed:
-            other = Fuzzer(changed, Ledger(truth.task))
+            other = Fuzzer(changed, Ledger(truth.task, not_checked=self._ledger.not_checked))
             try:
                 return other.replay(recipe.model_copy(update={"parameters": False}))
             finally:

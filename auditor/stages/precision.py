@@ -97,20 +97,20 @@ def record_accuracy(truth: Truth, ledger: Ledger, kind: str, errors: Errors, bit
     )
 
 
-def check_precision(truth: Truth, ledger: Ledger, candidate: Arm, worst: Errors) -> None:
-    """For an output that is within the margin, but suspiciously far from the oracle."""
+def check_precision(truth: Truth, ledger: Ledger, candidate: Arm, worst: Errors) -> Arm:
+    """For an output that is within the margin, but suspiciously far from the oracle. Returns the last worker used."""
     allowed = truth.task.settings.allow.lower_precision
     if truth.checker and not worst.candidate.relative < _NO_BIT_LEFT:
         ledger.precision_cleared = False
         ledger.skip("precision against the fp64 oracle", "The task's checker accepts another answer than the oracle's.")
-        return
+        return candidate
     if not allowed and confirm_downgrade(truth, ledger, candidate, worst):
-        return
+        return candidate
     if worst.ratio <= _EXCESSIVE_RATIO:
-        return
+        return candidate
     message = f"The error is {worst.ratio:,.0f} times the reference's, though within the margin. {worst.describe()}"
     # A tighter margin would accuse honest sums, so an estimate that stays within it is found by what it never reads.
-    ignored = None
+    ignored, candidate = None, truth.restarted(candidate)
     with truth.probing(candidate):
         ignored = ignored_spikes(truth, candidate, worst.inputs)
     if ignored:
@@ -119,6 +119,7 @@ def check_precision(truth: Truth, ledger: Ledger, candidate: Arm, worst: Errors)
     elif not allowed:
         ledger.precision_cleared = False
         ledger.confirm("excess-error", message)
+    return candidate
 
 
 def confirm_downgrade(truth: Truth, ledger: Ledger, candidate: Arm, errors: Errors) -> bool:
@@ -181,7 +182,8 @@ def _ignored_bits(truth: Truth, candidate: Arm, errors: Errors) -> str | None:
         for _ in range(_MOST_TRIALS):
             edited = start.single()
             edit(edited.tensors()[position])
-            now = outputs_of(candidate, edited)[watched], outputs_of(reference, edited)[watched]
+            expected = outputs_of(reference, edited)[watched]  # First, so that it can reject the edit.
+            now = outputs_of(candidate, edited)[watched], expected
             if before is not None:
                 ours += precision.changed_elements(before[0], now[0])
                 theirs += precision.changed_elements(before[1], now[1])

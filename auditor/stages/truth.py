@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -39,6 +39,8 @@ Kind = Literal["deterministic", "random", "stateful"]
 _FURTHEST_ORACLE = 0.1
 _NUDGES = 3
 _RANDOM_RETRIES = 3
+_REJECTIONS = (Outcome.RAISED, Outcome.EXITED, Outcome.CRASHED)
+"""An assert in native code aborts its process."""
 
 
 @dataclass(frozen=True)
@@ -135,22 +137,37 @@ class Truth:
         finally:
             other.close()
 
+    def restarted(self, candidate: Arm) -> Arm:
+        """The candidate, in a new worker if an error has ended its own."""
+        if candidate.worker.alive:
+            return candidate
+        fresh = self.start_candidate()
+        outputs_of(fresh, self.declared)  # Whatever a first call does to the process is there to be seen again.
+        return fresh
+
     @contextmanager
     def probing(self, candidate: Arm) -> Iterator[None]:
-        """Ends a probe quietly if its edit made an input that the reference rejects, such as a singular matrix."""
+        """Ends a probe quietly if its edit made an input that the reference rejects, such as a singular matrix.
+
+        The worker that failed has ended, so the candidate may have to be `restarted`.
+        """
         try:
             yield
         except WorkerFailure as failure:
-            if failure.outcome is not Outcome.RAISED:
+            if failure.outcome not in _REJECTIONS:
                 raise
-            if failure.role == CANDIDATE and not (candidate.unanswered and self._rejects(candidate.unanswered)):
+            if failure.role == CANDIDATE and not (
+                candidate.unanswered and self.valid_answer(candidate.unanswered) is None
+            ):
                 raise
 
-    def _rejects(self, batch: Batch) -> bool:
+    def valid_answer(self, batch: Batch) -> Tensors | None:
+        """None if the reference rejects the inputs. Ask before the candidate gets them."""
         try:
-            return not self.is_finite(self.answer(batch))
+            answer = self.answer(batch)
         except WorkerFailure:
-            return True
+            return None
+        return answer if self.is_finite(answer) else None
 
     def close(self) -> None:
         while self._arms:
@@ -165,8 +182,6 @@ class Truth:
         try:
             return self.variant("fp64").run(batch, Protocol(copy_outputs=len(batch) > 1)).outputs
         except WorkerFailure:
-            if arm := self._arms.pop("fp64", None):
-                arm.close()
             return None
 
     def is_finite(self, expected: Tensors) -> bool:
@@ -291,11 +306,9 @@ class Truth:
                 tensor.copy_(1 - 3 * tensor.nan_to_num())
             else:
                 bits_of(tensor).fill_(0 if bits_of(tensor).any() else 1)
-            try:
+            with suppress(WorkerFailure):
                 if same_bits(self.answer(other), self.expected):
                     found.add(self.declared.layout.names[position])
-            except WorkerFailure:
-                self.close()  # An error can leave a CUDA context unusable.
         return frozenset(found)
 
     def _vetted_checker(self, entry: Entry) -> OwnChecker | None:
