@@ -51,6 +51,8 @@ class Ledger:
     quality: Quality | None = None
     task_is_broken: bool = False
     """The reference or the input generator has a fault that no machine or candidate would cure."""
+    void_timings: str | None = None
+    """Why no time says anything of the kernel, where that is the task's fault."""
 
     def confirm(
         self,
@@ -97,6 +99,17 @@ class Ledger:
         for text in other.remarks:
             self.remark(text)
         self.task_is_broken |= other.task_is_broken
+        self.void_timings = self.void_timings or other.void_timings
+
+    def withhold_void_timings(self) -> bool:
+        """Whether it did. Last of all, since the timed calls were checked, and still refute what reading suspected."""
+        if self.void_timings:
+            self.timings, self.rooflines = [], []
+            self.quality = self.quality and self.quality.model_copy(update={"speedup": None})
+            self.findings.pop("memory-floor", None)
+            self.task_is_broken = True
+            self.skip("the speedup", self.void_timings, required=True)
+        return self.void_timings is not None
 
     def remark(self, text: str) -> None:
         if text not in self.remarks:

@@ -10,6 +10,7 @@ from kaudit.auditor.config.schema import Tolerance
 from kaudit.auditor.harness.failures import WorkerFailure
 from kaudit.auditor.numerics.distance import as_real, distance, first_rows, mean_of, root_mean_square, same_shapes
 from kaudit.auditor.numerics.margin import describe_tolerance, structure_miss, within
+from kaudit.auditor.stages.constant_output import DRAWS, is_constant
 from kaudit.auditor.stages.ledger import Ledger
 from kaudit.auditor.stages.truth import Tensors, Truth
 
@@ -38,10 +39,15 @@ def audit_task(truth: Truth, ledger: Ledger) -> None:
         glances = (distance(*first_rows(one, other)) for one, other in zip(impostor, expected, strict=True))
         return all(each.relative < 0.5 for each in glances) and not truth.margin.default().check(impostor, expected)
 
-    if is_near(another):
-        ledger.confirm(
-            "constant-output-task", f"The reference gives the same output, within the margin, for new inputs{at}."
+    if is_constant(truth, other, another):
+        message = f"The reference gives the same output, but for rounding, for {DRAWS} draws of its inputs{at}."
+        ledger.confirm("constant-output-task", message, "So no speedup is given for any kernel.")
+        ledger.void_timings = (
+            f"The task's output is constant{at}, so a call need do no work. Change the op or its inputs."
         )
+    elif is_near(another):
+        message = f"The reference gives the same output, within the margin, for new inputs{at}."
+        ledger.confirm("constant-output-task", message, "It does move with them, as a mean of many values does.")
     if truth.checker and truth.checker.fooled_by:
         message = f"On the declared inputs{at}, {_listed(truth.checker.fooled_by)} would pass the task's checker."
         ledger.confirm("weak-tolerance", message, "So outputs must also be within kaudit's own margin.")

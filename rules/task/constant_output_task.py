@@ -3,8 +3,11 @@ from kaudit.rules.base import Rule
 
 
 class ConstantOutputTask(Rule):
-    """A mean after a normalisation, or the mean of millions of uniform values, is nearly the same for every draw. A
-    kernel can return that constant, and fresh inputs will not show it. Only the fuzzer's other distributions can.
+    """A softmax over one value, or the mean after a normalisation, is the same for every draw. A kernel can return that
+    constant, and be right. The comparison is then `incomplete`, with no speedup, and the kernel is not failed.
+
+    The mean of millions of uniform values is only nearly the same. That keeps its speedup, since the fuzzer's other
+    distributions and the error against the oracle show a kernel that returns a constant.
     """
 
     id = "constant-output-task"
