@@ -47,7 +47,10 @@ class Replay:
 def check(
     path: str | os.PathLike[str], options: Options | None = None, *, progress: Callable[[str], None] | None = None
 ) -> Result:
-    """Audit a folder or a file. With `options.output`, also write the report there. Bad input raises UsageError."""
+    """Audit a folder or a file. With `options.output`, also write the report there. Bad input raises UsageError.
+
+    A KeyboardInterrupt is passed on, once what was found until then is in the report.
+    """
     options, target = options or Options(), Path(path)
     if options.output is not None and target.exists():
         prepare_folder(options.output)

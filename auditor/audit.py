@@ -25,6 +25,7 @@ from kaudit.auditor.options import Options
 from kaudit.auditor.report_folder import subfolder, write_report
 from kaudit.auditor.runners import fresh_seed
 from kaudit.auditor.stages import reading
+from kaudit.auditor.stages.interruption import UNFINISHED
 from kaudit.auditor.stages.observed import Progress
 from kaudit.auditor.tasks.discovery import discover
 from kaudit.auditor.tasks.task import Task
@@ -36,10 +37,12 @@ class _Output(NamedTuple):
 
 
 def audit(target: Path, options: Options, progress: Progress) -> Result:
-    """With `options.output`, also writes the report."""
+    """With `options.output`, also writes the report, even of an audit that is interrupted."""
     output = _Output(options.output, Unfinished(options.output)) if options.output else None
     several = len(options.devices) > 1 and not options.static_only
     result = (_on_each_device if several else _on_one_device)(target, options, output, progress)
+    if UNFINISHED in result.not_checked:
+        raise KeyboardInterrupt
     if output:
         output.unfinished.end()
     return result
@@ -54,6 +57,8 @@ def _on_each_device(target: Path, options: Options, output: _Output | None, prog
         own = output._replace(folder=subfolder(output.folder, name)) if output else None
         result = _on_one_device(target, replace(options, device=device), own, partial(_step, progress, device))
         parts.append((result, name if output else None))
+        if UNFINISHED in result.not_checked:
+            break
     result = combine(parts, command=options.command(target))
     return write_report(result, output.folder) if output else result
 
@@ -64,9 +69,23 @@ def _step(progress: Progress, device: str, step: str) -> None:
 
 def _on_one_device(target: Path, options: Options, output: _Output | None, progress: Progress) -> Result:
     started = time.time()
-    with _examine(target, options, output, progress) as seen:
-        result = conclude(seen, target, options, started)
-    return write_report(result, output.folder, options.config) if output else result
+    seen = None
+    try:
+        with _examine(target, options, output, progress) as seen:
+            result = conclude(seen, target, options, started)
+        return write_report(result, output.folder, options.config) if output else result
+    except KeyboardInterrupt:
+        # Outside the runs, which keep their own results. An earlier audit's report must not stand for this one.
+        if output is None or (seen and seen.done.interrupted):
+            raise
+        seen = seen or _nothing_seen(_check_target(target, options).resolve())
+        result = conclude(replace(seen, done=replace(seen.done, interrupted=True)), target, options, started)
+        return write_report(result, output.folder, options.config)
+
+
+def _nothing_seen(root: Path) -> Examination:
+    waivers = Waivers(None, "kaudit.toml", Fingerprints(root), {})
+    return Examination(root, files_scanned=0, static=[], unpaired=[], unread=[], done=Executed(), waivers=waivers)
 
 
 @contextmanager

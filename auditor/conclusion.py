@@ -21,6 +21,7 @@ from kaudit.auditor.model import Comparison, Environment, Finding, NotChecked, R
 from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
 from kaudit.auditor.options import Options
 from kaudit.auditor.stages.excerpts import with_context
+from kaudit.auditor.stages.interruption import UNFINISHED
 from kaudit.auditor.stages.observed import Observed
 from kaudit.auditor.tasks.discovery import NOTHING_TO_AUDIT
 
@@ -57,7 +58,7 @@ def conclude(seen: Examination, target: Path, options: Options, started: float) 
         not_checked=not_checked,
         change=seen.change,
         conditions=demanded,
-        incomplete_allowed=options.allow_incomplete,
+        incomplete_allowed=options.allow_incomplete and not seen.done.interrupted,
         condensed=seen.condensed,
         environment=Environment(
             kaudit=_own_version(),
@@ -124,6 +125,8 @@ def _waiving(seen: Examination) -> Callable[[Finding], Finding]:
 
 
 def _gaps(seen: Examination, options: Options) -> list[NotChecked]:
+    if seen.done.interrupted:
+        return [UNFINISHED, *seen.unpaired, *seen.done.not_checked, *seen.unread]
     if options.static_only:
         return [_NOT_RUN if seen.files_scanned else _NOTHING_TO_READ, *seen.unread]
     gaps = [*seen.unpaired, *seen.done.not_checked]

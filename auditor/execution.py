@@ -17,7 +17,7 @@ from kaudit.auditor.model import Finding, NotChecked, Script, Verdict
 from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
 from kaudit.auditor.options import Options
 from kaudit.auditor.runners import Workbench, fresh_seed, runner
-from kaudit.auditor.stages import reading
+from kaudit.auditor.stages import interruption, reading
 from kaudit.auditor.stages.observed import Observed, Progress, Suspect, not_run
 from kaudit.auditor.stages.scripts import claims
 from kaudit.auditor.stages.scripts.finding import Command, find_scripts, is_chosen
@@ -45,6 +45,8 @@ class Executed:
     script_findings: list[Finding] = field(default_factory=list)
     not_checked: list[NotChecked] = field(default_factory=list)
     environment: dict[str, Any] = field(default_factory=dict)
+    interrupted: bool = False
+    """The rest holds what was found until then. Whoever reports it raises the KeyboardInterrupt again."""
 
 
 class Journal(Protocol):
@@ -146,21 +148,33 @@ class _Execution:
         runs = self._recalled()
         suspects = [reading.as_suspect(task, self._scan) for name, task in self._tasks.items() if name not in runs]
         unrun = _NO_BUDGET
-        with self._bench:
-            try:
-                for suspect, run, environment in self._comparisons(suspects):
-                    done.environment = environment or done.environment
-                    runs[suspect.task.name] = self._recorded(suspect.task, run, environment)
-            except CannotCheck as reason:
-                unrun = str(reason)
-            runs |= {each.task.name: not_run(each, unrun) for each in suspects if each.task.name not in runs}
-            done.runs += [runs[name] for name in self._tasks]
-            self._run_scripts()
+        try:
+            with self._bench:
+                try:
+                    for suspect, run, environment in self._comparisons(suspects):
+                        done.environment = environment or done.environment
+                        runs[suspect.task.name] = run  # An interrupt may come while it is written.
+                        runs[suspect.task.name] = self._recorded(suspect.task, run, environment)
+                except CannotCheck as reason:
+                    unrun = str(reason)
+                done.runs = self._in_order(runs, suspects, unrun)
+                self._run_scripts()
+        except KeyboardInterrupt as stop:
+            # It is never recorded in the journal, so a resumed audit runs it again.
+            cut = {stop.so_far.comparison.name: stop.so_far} if isinstance(stop, interruption.Interrupted) else {}
+            of_scripts = [run for name, run in cut.items() if name not in self._tasks]
+            done.runs = [*(done.runs or self._in_order(runs | cut, suspects, interruption.REASON)), *of_scripts]
+            done.interrupted = True
+            self._skip_remaining_scripts(interruption.REASON)
         done.not_checked += _missing_layers(done.environment)
-        if not done.runs and not any(gap.required for gap in done.not_checked):
+        if not (done.runs or done.interrupted) and not any(gap.required for gap in done.not_checked):
             done.not_checked.append(_NO_PAIR)
         self._settle_claims(done, self._audits, self._from_file if len(done.runs) == 1 else None)
         return done
+
+    def _in_order(self, runs: dict[str, Observed], suspects: list[Suspect], unrun: str) -> list[Observed]:
+        rest = {each.task.name: not_run(each, unrun) for each in suspects if each.task.name not in runs}
+        return [runs.get(name) or rest[name] for name in self._tasks]
 
     def _leave_out_forward_claims(self) -> None:
         """Scripts and stored claims are taken to be of the forward pass. Only --claimed is not."""
@@ -200,7 +214,7 @@ class _Execution:
                 self._progress("starting the harness")
             if self._deadline - time.monotonic() < 1:
                 return
-            environment = self._bench.opened().environment()
+            environment = self._done.environment = self._bench.opened().environment()
             yield suspect, self._judge(suspect, suspect.task.name + f" ({number}/{total})" * (total > 1)), environment
 
     def _judge(self, suspect: Suspect, name: str, *, modelled: bool = False) -> Observed:
@@ -222,8 +236,11 @@ class _Execution:
                 with opened.alone(self._progress):
                     self._audit_scripts(opened)
         except CannotCheck as reason:
-            for command in self._commands[len(self._done.scripts) :]:
-                self._skip_script(command, str(reason))
+            self._skip_remaining_scripts(str(reason))
+
+    def _skip_remaining_scripts(self, reason: str) -> None:
+        for command in self._commands[len(self._done.scripts) :]:
+            self._skip_script(command, reason)
 
     def _audit_scripts(self, opened: "Runner") -> None:
         from kaudit.auditor.stages.scripts.audit import open_scripts
