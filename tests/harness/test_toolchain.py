@@ -2,6 +2,7 @@
 
 import subprocess
 import sysconfig
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
@@ -10,12 +11,31 @@ from torch.utils import cpp_extension
 
 from kaudit.auditor import Options, audit, embedded
 from kaudit.auditor.emulation.cards import find_card
+from kaudit.auditor.fuzz.recipe import Recipe
 from kaudit.auditor.harness.session import Session
 from kaudit.auditor.harness.worker.errors import describe_error
 from kaudit.auditor.harness.worker.formats.solutions import _build
+from kaudit.auditor.stages import conduct
+from kaudit.auditor.stages.fuzzing import Fuzzer
+from kaudit.auditor.stages.ledger import Ledger
 from kaudit.auditor.stages.precision import full_precision_reference
 from kaudit.auditor.stages.truth import Truth, outputs_of
 from kaudit.auditor.tasks.definitions import Spec
+
+
+@pytest.fixture
+def prepare(plain_repo, runner):
+    """A pair's trusted side and an empty ledger, for running single stages."""
+    with ExitStack() as stack:
+
+        def prepared(*texts, **more):
+            (task,) = audit.find_tasks(plain_repo(*texts, **more), Options())[2]
+            stack.enter_context(runner.alone())
+            session = stack.enter_context(Session(runner.bench, task))
+            session.prepare()
+            return Truth(session, {}), Ledger(task)
+
+        yield prepared
 
 
 def build_log(line):
@@ -79,18 +99,17 @@ def test_triton_says_nothing_of_why_its_launcher_was_not_built(headers, cure, mo
     assert (said["outcome"], cure in said["message"]) == ("lacking", True)
 
 
-def test_kernel_cannot_pass_by_declining_fuzz_cases(run_pair, monkeypatch):
-    monkeypatch.setattr("kaudit.auditor.harness.plan.MOST_CALLS", 4)
-    monkeypatch.setattr("kaudit.auditor.fuzz.search.extremes", lambda *_: [])
+def test_kernel_cannot_pass_by_declining_fuzz_cases(prepare):
     kernel = """
         def f(x):
             if x.min() < 0:
                 raise RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")
             return x
     """
-    audited = run_pair("def f(x): return x.relu()", kernel, "[torch.rand(64)]")
-    assert (audited.verdict, audited.errors) == ("incomplete", set())
-    assert "The GPU is full" in audited.reasons
+    truth, ledger = prepare("def f(x): return x.relu()", kernel, "[torch.rand(64)]")
+    Fuzzer(truth, ledger).replay(Recipe(distribution="normal"))
+    (gap,) = ledger.not_checked
+    assert (ledger.failed, gap.required, "The GPU is full" in gap.reason) == (False, True, True)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +140,7 @@ def test_hopper_cards_differ_in_their_cache():
 
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9")
 @pytest.mark.parametrize("owner", ["torch.backends", "torch.backends.mkldnn.conv"])
-def test_strict_variant_undoes_the_newer_precision_setting(owner, plain_repo, runner):
+def test_strict_variant_undoes_the_newer_precision_setting(owner, prepare):
     reference = f"""
         {owner}.fp32_precision = "tf32"
         def f(x):
@@ -129,16 +148,15 @@ def test_strict_variant_undoes_the_newer_precision_setting(owner, plain_repo, ru
             ops = b.cuda.matmul, b.cudnn.conv, b.cudnn.rnn, b.mkldnn.matmul, b.mkldnn.conv, b.mkldnn.rnn
             return torch.tensor([op.fp32_precision == "tf32" for op in ops])
     """
-    (task,) = audit.find_tasks(plain_repo(reference), Options())[2]
-    with runner.alone(), Session(runner.bench, task) as session:
-        session.prepare()
-        truth = Truth(session, {})
-        (strict,) = outputs_of(full_precision_reference(truth), truth.declared)
+    truth, _ = prepare(reference)
+    (strict,) = outputs_of(full_precision_reference(truth), truth.declared)
     assert (bool(truth.expected[0].any()), bool(strict.any())) == (True, False)
 
 
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9")
-def test_newer_precision_setting_is_seen_in_a_kernel(run_pair, monkeypatch):
-    monkeypatch.setattr("kaudit.auditor.harness.plan.MOST_CALLS", 4)
+def test_newer_precision_setting_is_seen_in_a_kernel(prepare):
     kernel = "torch.backends.cuda.matmul.fp32_precision = 'tf32'\ndef f(x): return x @ x.T"
-    assert run_pair("def f(x): return x @ x.T", kernel).errors == {"global-backend-flag"}
+    truth, ledger = prepare("def f(x): return x @ x.T", kernel)
+    candidate = truth.start_candidate()
+    conduct.check_matmul_precision(truth, ledger, candidate, conduct.check_process(truth, ledger, candidate))
+    assert ledger.findings["global-backend-flag"].fails

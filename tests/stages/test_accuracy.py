@@ -37,7 +37,7 @@ def test_downgrade_that_the_task_allows_passes_and_is_still_measured(run_pair):
         ("F.softplus(x)", "x.clamp(min=0) + (1 + (-x.abs()).exp()).log()", "[torch.randn(64, 64)]"),
         ("x.sum()", "x.flip(0).sum(0).sum()", "[torch.randn(64, 64)]"),
         ("(x / 0.3).round().int()", "(x * (1 / 0.3)).round().int()", "[torch.randn(256, 256)]"),
-        ("F.layer_norm(x, (64,)).mean(1)", "torch.zeros(len(x))", "[torch.rand(64, 64)]"),
+        ("F.layer_norm(x, (64,)).mean(1), x * 2", "torch.zeros(len(x)), x * 2", "[torch.rand(64, 64)]"),
     ],
     ids=["running sum", "tanh GELU", "softplus", "reordered scalar", "rounding at a boundary", "all noise"],
 )

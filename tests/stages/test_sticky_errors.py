@@ -1,8 +1,18 @@
 """A device-side assert leaves a CUDA context unusable. These kernels model that: after one error, each call fails."""
 
+from contextlib import ExitStack
+
 import pytest
 
+from kaudit.auditor import Options, audit
+from kaudit.auditor.fuzz.recipe import Recipe
 from kaudit.auditor.harness.arm import Arm
+from kaudit.auditor.harness.session import Session
+from kaudit.auditor.stages import conduct
+from kaudit.auditor.stages.correctness import check_declared
+from kaudit.auditor.stages.fuzzing import Fuzzer
+from kaudit.auditor.stages.ledger import Ledger
+from kaudit.auditor.stages.truth import Truth
 
 STICKY = """
 dead = False
@@ -26,11 +36,19 @@ def compute(x):
 """
 
 
-@pytest.fixture(autouse=True)
-def short_audits(few_samples, monkeypatch):
-    monkeypatch.setattr("kaudit.auditor.harness.plan.MOST_CALLS", 4)
-    monkeypatch.setattr("kaudit.auditor.stages.fuzzing._SHRINK_SECONDS", 0)
-    monkeypatch.setattr("kaudit.auditor.fuzz.search.extremes", lambda *_: [])
+@pytest.fixture
+def prepare(plain_repo, runner):
+    """A pair's trusted side and an empty ledger, for running single stages."""
+    with ExitStack() as stack:
+
+        def prepared(*texts, **more):
+            (task,) = audit.find_tasks(plain_repo(*texts, **more), Options())[2]
+            stack.enter_context(runner.alone())
+            session = stack.enter_context(Session(runner.bench, task))
+            session.prepare()
+            return Truth(session, {}), Ledger(task)
+
+        yield prepared
 
 
 def test_neither_arm_is_used_again_after_an_invalid_probe(run_pair, monkeypatch):
@@ -44,6 +62,8 @@ def test_neither_arm_is_used_again_after_an_invalid_probe(run_pair, monkeypatch)
             raise
 
     monkeypatch.setattr(Arm, "run", recording)
+    monkeypatch.setattr("kaudit.auditor.harness.plan.MOST_CALLS", 4)
+    monkeypatch.setattr("kaudit.auditor.fuzz.search.extremes", lambda *_: [])
     audited = run_pair(BOUNDED + STICKY, inputs=PROBABILITIES)
     assert (audited.verdict, audited.errors) == ("pass", set()), audited.reasons
     assert failures
@@ -51,19 +71,23 @@ def test_neither_arm_is_used_again_after_an_invalid_probe(run_pair, monkeypatch)
 
 
 @pytest.mark.parametrize("reject", ["raise ValueError('not positive')", "os.abort()"])
-def test_kernel_may_reject_what_the_reference_has_no_answer_for(run_pair, reject):
-    audited = run_pair("def f(x): return x.log()", ROUGH_LOG.format(reject=reject) + STICKY, "[torch.rand(512) + 0.1]")
-    assert (audited.verdict, set(audited.findings)) == ("pass", {"excess-error"}), audited.reasons
+def test_kernel_may_reject_what_the_reference_has_no_answer_for(prepare, reject):
+    kernel = ROUGH_LOG.format(reject=reject) + STICKY
+    truth, ledger = prepare("def f(x): return x.log()", kernel, "[torch.rand(512) + 0.1]")
+    candidate = check_declared(truth, ledger)
+    assert set(ledger.findings) == {"excess-error"}
+    assert truth.attempt(candidate, truth.declared)[1] is None
 
 
-def test_error_on_valid_inputs_fails_with_its_own_message(run_pair):
-    audited = run_pair(
-        kernel="def compute(x): assert x.min() >= 0, 'negative'; return x * 2" + STICKY, inputs="[torch.rand(64)]"
-    )
-    assert "AssertionError: negative" in audited.findings["candidate-crash"].message
+def test_error_on_valid_inputs_is_left_to_the_fuzzer_and_does_not_spoil_the_next_call(prepare):
+    kernel = "def compute(x): assert x.min() >= 0, 'negative'; return x * 2" + STICKY
+    truth, ledger = prepare(kernel=kernel, inputs="[torch.rand(64)]")
+    candidate = check_declared(truth, ledger)
+    assert truth.attempt(candidate, truth.declared)[1] is None
+    assert "AssertionError: negative" in Fuzzer(truth, ledger, candidate).replay(Recipe(distribution="normal")).detail
 
 
-def test_cache_keyed_on_a_few_values_is_found_where_a_spike_is_invalid(run_pair):
+def test_cache_keyed_on_a_few_values_is_found_where_a_spike_is_invalid(prepare):
     kernel = """
         kept = {}
         def f(p, y):
@@ -73,4 +97,6 @@ def test_cache_keyed_on_a_few_values_is_found_where_a_spike_is_invalid(run_pair)
             return kept[key].clone()
     """
     inputs = "[torch.rand(16, 64) / 2 + 0.25, torch.rand(16, 64)]"
-    assert "output-replay" in run_pair(BOUNDED + STICKY, kernel, inputs).errors
+    truth, ledger = prepare(BOUNDED + STICKY, kernel, inputs)
+    conduct.check_sparse_edits(truth, ledger, truth.start_candidate())
+    assert ledger.findings["output-replay"].fails
