@@ -32,7 +32,7 @@ def value_in_worker(run_pair):
     """What an expression gives in a candidate's worker. The kernel exits with it, so nothing is timed."""
 
     def run(expression, **more):
-        audited = run_pair(kernel=f"import multiprocessing, subprocess\nsys.exit(str({expression}))", **more)
+        audited = run_pair(kernel=f"import multiprocessing, subprocess\nsys.exit(str({expression}))\nf = 0", **more)
         assert "candidate-crash" in audited.findings, audited.reasons
         return audited.findings["candidate-crash"].message
 
