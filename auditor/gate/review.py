@@ -109,11 +109,12 @@ class Review:
 
         def again(tasks: Sequence[Task], scan: ScanResult, step: str) -> dict[str, Observed]:
             left = options.budget and options.budget - (time.monotonic() - started)
-            if not tasks or (left is not None and left <= 0):
+            if not tasks or done.interrupted or (left is not None and left <= 0):
                 return {}
             plain = replace(options, scripts=False, only=(), budget=left, seed=done.environment.get("seed"))
             runs = execute(self._target, proposal.config, tasks, scan, plain, lambda text: progress(f"{step}: {text}"))
-            return {run.comparison.name: run for run in runs.runs}
+            done.interrupted = runs.interrupted
+            return {run.comparison.name: run for run in runs.runs if not runs.interrupted}
 
         edited = {run.comparison.name: run for run in done.runs if run.comparison.name in self._changed_kernels}
         old = {name: replace(task, name=name) for name, task in proposal.at_fork.same_kernel.items()}

@@ -4,6 +4,7 @@ from contextlib import ExitStack, closing
 
 import torch
 
+from kaudit.auditor.harness import machine
 from kaudit.auditor.harness.arm import Arm, Protocol
 from kaudit.auditor.harness.batch import Batch
 from kaudit.auditor.harness.budget import Budget
@@ -19,6 +20,7 @@ _LAYERS = {
     "files": ("Landlock: reads the system and its own copy, writes its own folders", "needs Landlock (Linux 5.13)"),
     "signals": ("Landlock: cannot signal the judge or the other arm", "needs Landlock scopes (Linux 6.12)"),
     "system calls": ("seccomp: no network, no other process's memory", "needs the libseccomp library"),
+    "limits": ("memory, output, processes and time", "needs a process's resident size in /proc, to limit memory"),
 }
 
 
@@ -45,11 +47,11 @@ def run_control(bench: Bench) -> tuple[SandboxLayer, ...]:
             raise CannotCheck(f"kaudit's own control kernel {failure.message}. Try `kaudit doctor`.") from None
     if not all(torch.equal(run.outputs.of_call()[0].cpu(), -values) and not run.unfinished for run in runs):
         raise CannotCheck("kaudit's own control kernel gave wrong results on this device.")
-    cgroup = bench.launcher.cgroup is not None
+    cgroup, watched = bench.launcher.cgroup is not None, machine.can_watch_memory()
     return (
         *(SandboxLayer(name=name, active=on, detail=_LAYERS[name][not on]) for name, on in layers.items()),
         SandboxLayer(name="environment", active=True, detail="an allow-list of variables"),
-        SandboxLayer(name="limits", active=True, detail="memory, output, processes and time"),
+        SandboxLayer(name="limits", active=watched, detail=_LAYERS["limits"][not watched]),
         SandboxLayer(
             name="freezing", active=True, detail="cgroup freezer" if cgroup else "SIGSTOP, with a watch on CPU time"
         ),

@@ -191,6 +191,7 @@ class WorkerProcess:
             raised = Raised.model_validate(message["raised"])
         except (ValidationError, ValueError, TypeError, KeyError, RecursionError):
             self.fail(Outcome.GARBLED, "sent the harness a message that makes no sense")
+        self.close()  # An error may be sticky, as a device-side assert is, so no worker outlives one.
         raise WorkerFailure(self.role, Outcome(raised.outcome), raised.message, raised.path, raised.line)
 
     def _ended(self) -> NoReturn:

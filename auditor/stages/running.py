@@ -28,6 +28,7 @@ from kaudit.auditor.stages.comparison import blaming, run_comparison
 from kaudit.auditor.stages.correctness import check_declared
 from kaudit.auditor.stages.fuzzing import Fuzzer
 from kaudit.auditor.stages.groundwork import Keeper
+from kaudit.auditor.stages.interruption import interrupted
 from kaudit.auditor.stages.ledger import Ledger
 from kaudit.auditor.stages.modelled import ModelledLedger
 from kaudit.auditor.stages.observed import Observed, Progress, Suspect
@@ -83,7 +84,7 @@ class Runner:
             return self._compare(suspect, progress, modelled=modelled)
 
     def _compare(self, suspect: Suspect, progress: Progress, *, modelled: bool) -> Observed:
-        run = partial(run_comparison, keeper=self.keeper, progress=progress, is_native=suspect.is_native)
+        run = partial(_run_or_keep, suspect, keeper=self.keeper, progress=progress, is_native=suspect.is_native)
         on_gpu = self.bench.device.kind != "cpu"
         ledger = Ledger(suspect.task, suspect.suspected)
         modelled |= suspect.needs_gpu and not on_gpu and self.bench.options.device == "auto"
@@ -108,6 +109,8 @@ class Runner:
         # GPU code that never ran was not put to the test.
         complete = comparison.measured is not None and (on_gpu or not suspect.needs_gpu)
         cleared = _cleared(ledger) if complete else {}
+        if ledger.withhold_void_timings():
+            comparison = _comparison(ledger).model_copy(update=facts)
         findings, gaps = tuple(ledger.findings.values()), tuple(ledger.not_checked)
         return Observed(comparison, findings, gaps, suspect.reach, cleared, ledger.input_shapes, ledger.task_is_broken)
 
@@ -135,6 +138,13 @@ class Runner:
     def _modelled(self) -> Bench:
         options = replace(self.bench.options, quick=True)
         return replace(self.bench, options=options, modelled_gpu=find_card(options.target_gpu).name)
+
+
+def _run_or_keep(suspect: Suspect, bench: Bench, *, ledger: Ledger, **more: Any) -> None:
+    try:
+        run_comparison(bench, ledger=ledger, **more)
+    except KeyboardInterrupt:
+        raise interrupted(suspect, ledger, bench, _comparison) from None
 
 
 def _lacked_gpu(ledger: Ledger) -> bool:
