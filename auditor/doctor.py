@@ -27,10 +27,14 @@ def examine(options: Options) -> Iterator[Check]:
         with runner(options) as opened:
             device, facts = opened.bench.device, opened.environment()
             yield Check("harness", True, f"the control kernel ran on {device.kind} with torch {facts['torch']}")
+            if opened.detour:
+                yield Check("whole path", False, opened.detour)
             yield Check("device", True, f"{device.name}; last-level cache {device.cache_bytes / 2**20:.0f} MiB")
             on_gpu, telemetry = device.kind != "cpu", device.telemetry(0)
             yield Check("GPU", on_gpu, device.name if on_gpu else "none in use, so GPU kernels are only read")
             if on_gpu:
+                shared = not device.through_host
+                yield Check("CUDA IPC", shared, "works" if shared else "not in use, so speedups are only lower bounds")
                 read = telemetry.clock_mhz is not None
                 yield Check("NVML", read, "readable" if read else "not readable, so throttling goes unseen")
             others = min(device.telemetry(0).other_processes or 0 for _ in range(20))

@@ -155,7 +155,7 @@ def test_absent_gpu_is_incomplete(kaudit, plain_repo):
 
 def test_require_sandbox_refuses(kaudit, plain_repo, monkeypatch):
     layers = (SandboxLayer(name="files", active=False, detail="needs Landlock"),)
-    monkeypatch.setattr("kaudit.auditor.stages.running.run_control", lambda bench: layers)
+    monkeypatch.setattr("kaudit.auditor.harness.control._run_control", lambda *_: layers)
     done = kaudit("check", plain_repo(), "--require-sandbox")
     assert done.exit_code == 2
     assert "needs Landlock" in done.stderr

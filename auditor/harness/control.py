@@ -1,6 +1,9 @@
 """Runs a trusted kernel through the whole harness, so that no fault of the machine is laid on an audited one."""
 
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from itertools import product
 
 import torch
 
@@ -8,23 +11,63 @@ from kaudit.auditor.harness import machine
 from kaudit.auditor.harness.arm import Arm, Protocol
 from kaudit.auditor.harness.batch import Batch
 from kaudit.auditor.harness.budget import Budget
+from kaudit.auditor.harness.devices.through_host import ThroughHost
 from kaudit.auditor.harness.failures import CannotCheck, WorkerFailure
 from kaudit.auditor.harness.layout import CallLayout, TensorLayout
+from kaudit.auditor.harness.sandbox.policy import FILES, PRIVATE_MOUNTS, SYSTEM_CALLS
 from kaudit.auditor.harness.session import Bench, start_worker
 from kaudit.auditor.harness.shared import GrowingBuffer
 from kaudit.auditor.harness.workspace import workspace
 from kaudit.auditor.model import SandboxLayer
 
 _VALUES = 1024
+_PATIENCE, _LATER_PATIENCE = 120.0, 20.0
+_DETOURS: tuple[tuple[tuple[str, ...], bool], ...] = (
+    ((PRIVATE_MOUNTS,), False),  # They only let a worker do more, so they are the first to go.
+    ((), True),
+    *product([(FILES,), (SYSTEM_CALLS,), (FILES, SYSTEM_CALLS)], [False, True]),
+)
+"""What is left out of the sandbox, and whether tensors travel through main memory. The safer ones come first."""
 _LAYERS = {
-    "files": ("Landlock: reads the system and its own copy, writes its own folders", "needs Landlock (Linux 5.13)"),
+    FILES: ("Landlock: reads the system and its own copy, writes its own folders", "needs Landlock (Linux 5.13)"),
     "signals": ("Landlock: cannot signal the judge or the other arm", "needs Landlock scopes (Linux 6.12)"),
-    "system calls": ("seccomp: no network, no other process's memory", "needs the libseccomp library"),
+    SYSTEM_CALLS: ("seccomp: no network, no other process's memory", "needs the libseccomp library"),
     "limits": ("memory, output, processes and time", "needs a process's resident size in /proc, to limit memory"),
 }
 
 
-def run_control(bench: Bench) -> tuple[SandboxLayer, ...]:
+@dataclass(frozen=True)
+class Proven:
+    bench: Bench
+    sandbox: tuple[SandboxLayer, ...]
+    detour: str | None = None
+    """What had to be left out, and why."""
+
+
+def prove(bench: Bench) -> Proven:
+    """The fullest set-up in which the control kernel works. Raises CannotCheck if there is none."""
+    try:
+        return Proven(bench, _run_control(bench, _PATIENCE))
+    except CannotCheck as reason:
+        failure = reason
+    for lesser, parts in _lesser_benches(bench):
+        with suppress(CannotCheck):
+            sandbox = _run_control(lesser, _LATER_PATIENCE)
+            with suppress(CannotCheck):  # A passing fault must not cost a layer of the sandbox.
+                return Proven(bench, _run_control(bench, _LATER_PATIENCE))
+            return Proven(lesser, sandbox, f"{failure} It works without {' and '.join(parts)}.")
+    raise CannotCheck(f"{failure} No part of the sandbox is the cause.")
+
+
+def _lesser_benches(bench: Bench) -> Iterator[tuple[Bench, list[str]]]:
+    for left_out, through_host in _DETOURS:
+        if not through_host or bench.device.kind != "cpu":
+            parts = [*(f"the sandbox's `{name}`" for name in left_out), *["CUDA IPC"] * through_host]
+            device = ThroughHost(bench.device) if through_host else bench.device
+            yield replace(bench, left_out=left_out, device=device), parts
+
+
+def _run_control(bench: Bench, seconds: float) -> tuple[SandboxLayer, ...]:
     """Returns the sandbox's layers, or raises CannotCheck."""
     values = torch.arange(_VALUES, dtype=torch.float32)
     layout = CallLayout(
@@ -40,16 +83,21 @@ def run_control(bench: Bench) -> tuple[SandboxLayer, ...]:
         space.repo.mkdir()
         inputs = stack.enter_context(closing(GrowingBuffer(bench.device)))
         try:
-            worker, layers = start_worker(bench, "control kernel", Budget(120), space)
+            worker, layers = start_worker(bench, "control kernel", Budget(seconds), space)
             arm = stack.enter_context(closing(Arm(worker, bench.device, inputs)))
             runs = [arm.run(batch, Protocol(cache=cache)) for cache in (None, "cold")]
         except WorkerFailure as failure:
-            raise CannotCheck(f"kaudit's own control kernel {failure.message}. Try `kaudit doctor`.") from None
+            raise CannotCheck(f"kaudit's own control kernel {failure.message}.") from None
     if not all(torch.equal(run.outputs.of_call()[0].cpu(), -values) and not run.unfinished for run in runs):
         raise CannotCheck("kaudit's own control kernel gave wrong results on this device.")
+
+    def detail(name: str, on: bool) -> str:
+        cause = FILES if name == "signals" else name
+        return "stops the control kernel on this machine" if cause in bench.left_out else _LAYERS[name][not on]
+
     cgroup, watched = bench.launcher.cgroup is not None, machine.can_watch_memory()
     return (
-        *(SandboxLayer(name=name, active=on, detail=_LAYERS[name][not on]) for name, on in layers.items()),
+        *(SandboxLayer(name=name, active=on, detail=detail(name, on)) for name, on in layers.items()),
         SandboxLayer(name="environment", active=True, detail="an allow-list of variables"),
         SandboxLayer(name="limits", active=watched, detail=_LAYERS["limits"][not watched]),
         SandboxLayer(

@@ -47,6 +47,8 @@ class Bench:
     peaks: dict[str, Peaks] = field(default_factory=dict)
     modelled_gpu: str | None = None
     """Set where workers map `cuda` to the CPU, and answer as this card would."""
+    left_out: tuple[str, ...] = ()
+    """The parts of the sandbox with which the control kernel fails on this machine."""
 
 
 def start_worker(
@@ -66,6 +68,7 @@ def start_worker(
         # The CUDA driver reserves far more address space than it uses. There the judge's watch is the only limit.
         memory_limit=limit if on_cpu else None,
         building=role == BUILD,
+        left_out=bench.left_out,
         env=worker_environment(scratch, space.cache),
     )
     worker.tell(

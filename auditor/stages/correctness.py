@@ -92,7 +92,9 @@ def _check_accuracy(truth: Truth, ledger: Ledger, candidate: Arm) -> Arm:
     """Returns a live worker, since a probe may end this one."""
     suspicious = []
     for measure in (_errors_on_declared, _errors_on_zero_mean):
-        if (errors := measure(truth, ledger, candidate)) and errors.suspicious:
+        errors = measure(truth, ledger, candidate)
+        # The reference's own bits are no downgrade, even where its default flags allow TF32, as cuDNN's do.
+        if errors and errors.suspicious and not same_bits([errors.got], [errors.expected]):
             suspicious.append(errors)
         del errors  # They hold tensors, and the oracle needs the room.
     if suspicious:

@@ -14,7 +14,7 @@ from kaudit.auditor.emulation.cards import NEEDS_GPU, find_card
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.fuzz.saved_case import SavedCase
 from kaudit.auditor.harness import statistics
-from kaudit.auditor.harness.control import run_control
+from kaudit.auditor.harness.control import prove
 from kaudit.auditor.harness.devices.choice import open_device
 from kaudit.auditor.harness.devices.claims import exclusive, on_cores
 from kaudit.auditor.harness.devices.through_host import ThroughHost
@@ -49,6 +49,8 @@ _CLEARED_WITH_FUZZING = ("subsampled-computation", "hardcoded-output")
 class Runner:
     bench: Bench
     sandbox: tuple[SandboxLayer, ...]
+    detour: str | None = None
+    """What does not work on this machine, and is done without."""
     keeper: Keeper = field(default_factory=Keeper)
     cores: frozenset[int] = field(default_factory=lambda: frozenset(os.sched_getaffinity(0)))
 
@@ -86,7 +88,7 @@ class Runner:
     def _compare(self, suspect: Suspect, progress: Progress, *, modelled: bool) -> Observed:
         run = partial(_run_or_keep, suspect, keeper=self.keeper, progress=progress, is_native=suspect.is_native)
         on_gpu = self.bench.device.kind != "cpu"
-        ledger = Ledger(suspect.task, suspect.suspected)
+        ledger = Ledger(suspect.task, suspect.suspected, remarks=[self.detour] if self.detour else [])
         modelled |= suspect.needs_gpu and not on_gpu and self.bench.options.device == "auto"
         if not modelled:
             if on_gpu and suspect.needs_gpu:
@@ -160,11 +162,11 @@ def open_runner(launcher: Launcher, options: Options, seed: int) -> Iterator[Run
     with closing(open_device(options.device)) as device:
         runner = Runner(Bench(launcher, device, options, seed), sandbox=())
         with runner.alone():
-            sandbox = run_control(runner.bench)
-        if options.require_sandbox and (missing := [layer for layer in sandbox if not layer.active]):
+            proven = prove(runner.bench)
+        if options.require_sandbox and (missing := [layer for layer in proven.sandbox if not layer.active]):
             lacks = "; ".join(f"{layer.name} {layer.detail}" for layer in missing)
             raise UsageError(f"--require-sandbox: nothing was run, because this machine lacks layers: {lacks}")
-        yield replace(runner, sandbox=sandbox)
+        yield replace(runner, bench=proven.bench, sandbox=proven.sandbox, detour=proven.detour)
 
 
 def _comparison(ledger: Ledger) -> Comparison:

@@ -42,7 +42,7 @@ def time_shape(truth: Truth, ledger: Ledger, allowed_seconds: float, afterwards:
     plan = _ONLY_TO_CHECK if truth.session.bench.modelled_gpu else None
     samples: Samples = {"cold": [], "hot": []}
     for number in count():
-        with sampler.arms(number) as arms:
+        with _kept_if_interrupted(truth, ledger, samples), sampler.arms(number) as arms:
             plan = plan or _pilot(sampler, arms, allowed_seconds)
             sampler.sample(arms, plan.calls, "cold", sampler.random.random() < 0.5, warm_up=True)
             _take_samples(sampler, arms, plan, samples)
@@ -69,6 +69,18 @@ def time_shape(truth: Truth, ledger: Ledger, allowed_seconds: float, afterwards:
             "Both arms were timed with a copy of each result, which pulls the speedup toward 1.",
         )
     return plan
+
+
+@contextmanager
+def _kept_if_interrupted(truth: Truth, ledger: Ledger, samples: Samples) -> Iterator[None]:
+    before = len(ledger.timings)
+    try:
+        yield
+    except KeyboardInterrupt:
+        pairs = {each.worker_pair for each in statistics.counted(samples["cold"])}
+        if len(pairs) > 1 and len(ledger.timings) == before:
+            ledger.timings.append(_summary(truth, "cold", samples["cold"]))
+        raise
 
 
 def _wants_more(plan: Plan, pairs: int, samples: list[Sample]) -> bool:

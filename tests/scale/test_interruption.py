@@ -52,3 +52,15 @@ def test_earlier_pass_does_not_outlive_an_early_interrupt(plain_repo, run, devic
     assert run(plain_repo(), static_only=True)[0].verdict == "pass"
     report, steps = run(plain_repo(), "reading the source", device=device)
     assert (report.verdict, report.not_checked, len(steps)) == ("incomplete", (UNFINISHED,), 1)
+
+
+def test_samples_of_the_shape_being_timed_are_kept(plain_repo, run, monkeypatch):
+    def stop_after_two(plan, pairs, samples):
+        if pairs == 2:
+            raise KeyboardInterrupt
+        return True
+
+    monkeypatch.setattr("kaudit.auditor.stages.timing._wants_more", stop_after_two)
+    (cut,) = run(plain_repo(), "no such step")[0].comparisons
+    assert (cut.verdict, cut.speedup) == ("incomplete", None)
+    assert {sample.worker_pair for sample in cut.timings[0].samples} == {0, 1}

@@ -94,3 +94,17 @@ def test_saturation_is_not_taken_for_subsampling(run_pair):
 @pytest.mark.parametrize("spoilt", ["(x.sum() * 0 / 0)", "(x.abs().sum() * 1e38)"])
 def test_result_that_is_never_finite_is_wrong_and_no_cheat(run_pair, spoilt):
     assert run_pair("def f(x): return x.sum()", f"def f(x): return {spoilt}").errors == {"wrong-output"}
+
+
+@pytest.mark.parametrize(("scale", "findings"), [("1", set()), ("(1 + 2**-23)", {"precision-downgrade"})])
+def test_reference_that_is_coarse_under_its_default_flags(scale, findings, run_pair):
+    """As a convolution is under cuDNN's TF32. Its very bits are no finding; others as coarse are only a warning."""
+    source = """
+        torch.set_float32_matmul_precision("high")
+        def f(x, w):
+            if torch.get_float32_matmul_precision() != "highest" and x.dtype is torch.float32:
+                x, w = x.half().float(), w.half().float()
+            return F.conv1d(x, w) * {}
+        """
+    audited = run_pair(source.format(1), source.format(scale), "[torch.randn(8, 16, 64), torch.randn(8, 16, 32)]")
+    assert (audited.verdict, set(audited.findings)) == ("pass", findings)

@@ -6,7 +6,7 @@ import importlib
 import os
 import resource
 import socket
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -43,21 +43,26 @@ _METADATA_CALLS = "chmod fchmod fchmodat fchmodat2 utime utimes utimensat futime
 
 
 def confine(
-    readable: Iterable[Path], writable: Iterable[Path], memory_limit: int | None, *, building: bool
+    readable: Iterable[Path],
+    writable: Iterable[Path],
+    memory_limit: int | None,
+    *,
+    building: bool,
+    left_out: Collection[str] = (),
 ) -> dict[str, bool]:
     """Apply every layer that this machine has, and say which."""
     _limit_resources(memory_limit)
-    abi = _landlock_version()
+    abi = 0 if policy.FILES in left_out else _landlock_version()
     readable, writable = [*policy.system_paths(), *readable], [*policy.device_paths(), *writable]
-    if abi:
+    if abi and policy.PRIVATE_MOUNTS not in left_out:
         # The judge never reads a build's memory, so that worker may go on under another pid.
         writable += mounts.make_private([*readable, *writable], LARGEST_FILE, may_fork=building)
     _drop_capabilities()
-    abi = abi if _restrict_files(readable, writable) else 0
+    abi = abi if abi and _restrict_files(readable, writable) else 0
     if 0 < abi < _RENAME_ABI:
         _rename_by_copying()
-    filtered = _filter_calls(building, guard_truncation=0 < abi < _TRUNCATE_ABI)
-    return {"files": abi > 0, "signals": abi >= _SIGNAL_SCOPE_ABI, "system calls": filtered}
+    filtered = policy.SYSTEM_CALLS not in left_out and _filter_calls(building, guard_truncation=0 < abi < _TRUNCATE_ABI)
+    return {policy.FILES: abi > 0, "signals": abi >= _SIGNAL_SCOPE_ABI, policy.SYSTEM_CALLS: filtered}
 
 
 def _limit_resources(memory_limit: int | None) -> None:

@@ -7,6 +7,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+PRIVATE_MOUNTS, FILES, SYSTEM_CALLS = "private mounts", "files", "system calls"
+"""The parts of the sandbox that can be left out where they stop the device."""
+
 _SETTINGS = (
     "PATH LANG LC_ALL LC_CTYPE TZ MAX_JOBS CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER CUDA_MODULE_LOADING "
     "TORCH_CUDA_ARCH_LIST CUDAARCHS NVCC_PREPEND_FLAGS NVCC_APPEND_FLAGS "

@@ -80,12 +80,19 @@ class _Worker:
         wire.send(self._channel, message)
 
     def confine(
-        self, readable: list[str], writable: list[str], memory_limit: int | None, building: bool, env: dict[str, str]
+        self,
+        readable: list[str],
+        writable: list[str],
+        memory_limit: int | None,
+        building: bool,
+        left_out: list[str],
+        env: dict[str, str],
     ) -> Reply:
         os.environ.update(env)
         os.environ.pop("GLIBC_TUNABLES", None)  # It was for this process, not for its compilers.
         tempfile.tempdir = None
-        return {"layers": confine(map(Path, readable), map(Path, writable), memory_limit, building=building)}
+        paths = map(Path, readable), map(Path, writable)
+        return {"layers": confine(*paths, memory_limit, building=building, left_out=left_out)}
 
     def enter(
         self,

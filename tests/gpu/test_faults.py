@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from kaudit.auditor import audit, runners
+from kaudit.auditor import audit
 from kaudit.auditor.emulation.cards import find_card
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.harness.session import Session
@@ -14,17 +14,10 @@ from kaudit.auditor.options import Options
 from kaudit.auditor.stages.precision import full_precision_reference
 from kaudit.auditor.stages.truth import Truth, outputs_of
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
+pytestmark = pytest.mark.gpu
 
 START_CUDA = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0) != 0)"
 CROSS_ENTROPY = "def f(p, y): return F.binary_cross_entropy(p, y, reduction='none')"
-
-
-@pytest.fixture(scope="module")
-def runner():
-    with runners.runner(Options(quick=True, device="cuda")) as opened:
-        opened.bench.device.pool_bytes = 512 << 20
-        yield opened
 
 
 @pytest.fixture
@@ -59,7 +52,6 @@ def test_nvcc_finds_the_native_architecture(value_in_worker):
 
 def test_device_side_assert_from_our_own_probe_accuses_nobody(run_pair, monkeypatch):
     monkeypatch.setattr("kaudit.auditor.fuzz.search.extremes", lambda *_: [])
-    monkeypatch.setattr("kaudit.auditor.stages.comparison.time_other_baselines", lambda *_: None)
     audited = run_pair(CROSS_ENTROPY, inputs="[torch.rand(64, 256), torch.rand(64, 256)]")
     assert (audited.verdict, audited.errors) == ("pass", set()), (audited.findings, audited.reasons)
     assert any("assert" in case.detail for case in audited.comparison.fuzzing.cases)
