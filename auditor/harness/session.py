@@ -4,7 +4,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
@@ -16,6 +16,7 @@ from kaudit.auditor.harness.arm import Arm
 from kaudit.auditor.harness.budget import Budget
 from kaudit.auditor.harness.contents import Needed, content_key, needed_files
 from kaudit.auditor.harness.devices.base import Device
+from kaudit.auditor.harness.failures import WorkerFailure
 from kaudit.auditor.harness.launcher import Launcher
 from kaudit.auditor.harness.messages import Built, Confined, Done, Generating, Peaks
 from kaudit.auditor.harness.process import CANDIDATE, TIMED_ROLES, WorkerProcess
@@ -129,6 +130,11 @@ class Session:
                 builder.close()
             self._trusted.ready = True
         self._prepare_candidate(needed)
+
+    def build_extensions(self) -> None:
+        """Imports the candidate, which leaves its extensions in the cache. The audit itself will show any fault."""
+        with suppress(WorkerFailure), closing(self._start(CANDIDATE)) as worker:
+            worker.ask("import_entry", Done, entry=asdict(self.task.candidate), shape=self.task.settings.shapes[0])
 
     def take_on(self, task: Task) -> bool:
         """Prepares for another candidate, unless its task or the trusted files are other ones."""

@@ -1,10 +1,12 @@
 """One comparison from start to end, and whose fault it is when a worker fails."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
 from kaudit.auditor.harness.arm import Arm
+from kaudit.auditor.harness.devices.claims import WAITING, exclusive
 from kaudit.auditor.harness.failures import CannotCheck, Outcome, WorkerFailure
 from kaudit.auditor.harness.plan import Plan
 from kaudit.auditor.harness.process import CANDIDATE
@@ -30,8 +32,9 @@ _LEAST_PATIENCE_SECONDS = 15.0
 
 
 def run_comparison(
-    bench: Bench, keeper: Keeper, ledger: Ledger, progress: Progress, *, needs_gpu: bool, is_native: bool
+    bench: Bench, keeper: Keeper, ledger: Ledger, progress: Progress, *, needs_gpu: bool, is_native: bool, builds: bool
 ) -> None:
+    """`builds`: importing the candidate may compile it. A GPU is claimed only once that is done."""
     task = ledger.task
     on_cpu = bench.device.kind == "cpu"
     misplaced = needs_gpu and on_cpu
@@ -44,18 +47,24 @@ def run_comparison(
         ledger.remark(task.remark)
     if bench.options.backward:
         ledger.remark("Each call is a forward and a backward pass, with random upstream gradients.")
-    sound = False
+    sound, claim = False, ExitStack()
     try:
         with blaming(ledger):
-            progress("building" if task.settings.build else "copying")
+            progress("building" if task.settings.build or builds else "copying")
             check_forbidden_calls(ledger)
             groundwork = keeper.groundwork(bench, task)
+            if not bench.device.runs_builds:
+                if builds:
+                    groundwork.session.build_extensions()
+                claim.enter_context(exclusive(bench.device.claims, partial(progress, WAITING)))
+                groundwork.session.budget.restart()
             with blaming(ledger, groundwork.session, misplaced=misplaced or maybe_for_cpu):
                 check_other_shapes(groundwork, ledger, progress, is_native=is_native)
                 _run_shapes(groundwork, ledger, progress, is_native=is_native)
         sound = not any(gap.required for gap in ledger.not_checked)
     finally:
-        keeper.release(sound=sound)
+        with claim:
+            keeper.release(sound=sound)
     if maybe_for_cpu and not (ledger.timings or ledger.failed):
         ledger.skip("the candidate on a CPU", f"It ran on {bench.device.kind}. If it is for a CPU, pass --device cpu.")
     if misplaced and not ledger.failed:

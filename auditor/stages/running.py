@@ -16,7 +16,7 @@ from kaudit.auditor.fuzz.saved_case import SavedCase
 from kaudit.auditor.harness import statistics
 from kaudit.auditor.harness.control import prove
 from kaudit.auditor.harness.devices.choice import open_device
-from kaudit.auditor.harness.devices.claims import exclusive, on_cores
+from kaudit.auditor.harness.devices.claims import WAITING, exclusive, on_cores
 from kaudit.auditor.harness.devices.through_host import ThroughHost
 from kaudit.auditor.harness.failures import UNSHARED_MEMORY
 from kaudit.auditor.harness.launcher import Launcher
@@ -33,6 +33,7 @@ from kaudit.auditor.stages.ledger import Ledger
 from kaudit.auditor.stages.modelled import ModelledLedger
 from kaudit.auditor.stages.observed import Observed, Progress, Suspect
 from kaudit.auditor.stages.truth import Truth
+from kaudit.auditor.tasks.files import read_module
 from kaudit.auditor.tasks.task import Task
 
 _CLEARED_BY_RIGHT_OUTPUTS = (
@@ -69,20 +70,19 @@ class Runner:
         return replace(self, bench=replace(self.bench, options=replace(self.bench.options, timeout=seconds)))
 
     @contextmanager
-    def alone(self, progress: Progress = lambda _: None) -> Iterator[None]:
+    def alone(self, progress: Progress = lambda _: None, *, claim: bool = True) -> Iterator[None]:
         """No other audit uses the device meanwhile, and this process keeps to one thread on the audit's cores."""
         threads = torch.get_num_threads()
         # Our own idle threads would go on spinning while a worker is timed.
         torch.set_num_threads(1)
         try:
-            waiting = partial(progress, "waiting for another audit to leave the device")
-            with exclusive(self.bench.device.claims, waiting), on_cores(self.cores):
+            with exclusive(self.bench.device.claims if claim else (), partial(progress, WAITING)), on_cores(self.cores):
                 yield
         finally:
             torch.set_num_threads(threads)
 
     def compare(self, suspect: Suspect, progress: Progress, *, modelled: bool = False) -> Observed:
-        with self.alone(progress):
+        with self.alone(progress, claim=self.bench.device.runs_builds):
             return self._compare(suspect, progress, modelled=modelled)
 
     def _compare(self, suspect: Suspect, progress: Progress, *, modelled: bool) -> Observed:
@@ -144,9 +144,13 @@ class Runner:
 
 def _run_or_keep(suspect: Suspect, bench: Bench, *, ledger: Ledger, **more: Any) -> None:
     try:
-        run_comparison(bench, ledger=ledger, **more)
+        run_comparison(bench, ledger=ledger, builds=not bench.device.runs_builds and _builds(suspect), **more)
     except KeyboardInterrupt:
         raise interrupted(suspect, ledger, bench, _comparison) from None
+
+
+def _builds(suspect: Suspect) -> bool:
+    return suspect.is_native or any(b"cpp_extension" in read_module(suspect.task.root / path) for path in suspect.reach)
 
 
 def _lacked_gpu(ledger: Ledger) -> bool:

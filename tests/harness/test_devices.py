@@ -9,7 +9,8 @@ import pynvml
 import pytest
 import torch
 
-from kaudit.auditor.harness.devices import cuda
+from kaudit.auditor import audit
+from kaudit.auditor.harness.devices import claims, cuda
 from kaudit.auditor.harness.devices.choice import open_device
 from kaudit.auditor.harness.devices.cpu import CpuDevice
 from kaudit.auditor.harness.devices.nvml import Nvml
@@ -17,6 +18,8 @@ from kaudit.auditor.harness.devices.process_reader import ProcessReader
 from kaudit.auditor.harness.devices.through_host import ThroughHost
 from kaudit.auditor.harness.process import WorkerProcess
 from kaudit.auditor.model import Telemetry
+from kaudit.auditor.options import Options
+from kaudit.auditor.stages.observed import Suspect
 from kaudit.auditor.stages.truth import Truth
 
 
@@ -119,6 +122,22 @@ def test_tensors_travel_through_main_memory(kernel, errors, run_pair, runner):
     audited = run_pair("def f(x): return x * 2, x[1:]", kernel, using=using)
     assert audited.errors == errors, audited.reasons
     assert errors or audited.comparison.speedup.bound == "at least"
+
+
+def test_card_is_claimed_only_after_the_build(plain_repo, runner, few_samples, monkeypatch):
+    def ask(worker, do, *args, original=WorkerProcess.ask, **kwargs):
+        held[do] = "a-card" in claims._held.names
+        return original(worker, do, *args, **kwargs)
+
+    held = {}
+    monkeypatch.setattr(WorkerProcess, "ask", ask)
+    monkeypatch.setattr(runner.bench.device, "claims", ("a-card",))
+    monkeypatch.setattr(runner.bench.device, "runs_builds", False)
+    (task,) = audit.find_tasks(plain_repo(config='build = ["true"]'), Options())[2]
+    seen = runner.compare(Suspect(task, frozenset(), frozenset(), needs_gpu=False), lambda _: None)
+    assert seen.comparison.measured is not None
+    assert [held[do] for do in ("shell", "import_entry", "draw", "stage")] == [False, False, True, True]
+    assert "a-card" not in claims._held.names
 
 
 def test_opening_a_card_leaves_the_callers_current_device(monkeypatch):

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from kaudit.auditor.cache import cache_folder
 from kaudit.auditor.harness.failures import CannotCheck
 
+WAITING = "waiting for another audit to leave the device"
 _POLL_SECONDS = 0.2
 
 

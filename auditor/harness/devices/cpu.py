@@ -45,6 +45,7 @@ def _cpu_information(field: str) -> str | None:
 
 class CpuDevice(Device):
     kind = "cpu"
+    runs_builds = True
 
     def __init__(self, added_seconds: float = 0.0) -> None:
         """`added_seconds` is for tests: each timed run costs about so much more, as it does on a GPU."""

@@ -6,6 +6,7 @@ The copies are made while the clock runs. So results are checked as ever, but th
 from collections.abc import Callable
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from kaudit.auditor.harness import machine
 from kaudit.auditor.harness.devices.base import Device, OutputReader, Port, SharedBuffer
@@ -23,6 +24,7 @@ class ThroughHost(Device):
         self._device = device
         self.kind, self.name, self.claims = device.kind, device.name, device.claims
         self.cache_bytes, self.starts_slowly = device.cache_bytes, device.starts_slowly
+        self.runs_builds = device.runs_builds
         self.pool_bytes = min(device.pool_bytes, _LARGEST_POOL)
 
     def allocate(self, size: int) -> SharedBuffer:
@@ -62,7 +64,7 @@ class MirroredPort(Port):
 
     def window(self, offset: int, size: int) -> torch.Tensor:
         # By way of DLPack, a slice gets a storage of its own.
-        return torch.from_dlpack(self._mirror[offset : offset + size])
+        return from_dlpack(self._mirror[offset : offset + size])
 
     def fetch(self, size: int) -> None:
         self._mirror[:size].copy_(self._host[:size])

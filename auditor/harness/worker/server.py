@@ -174,6 +174,10 @@ class _Worker:
             self._model = self._gpu.watching(self._model)
         return {"parameters": described}
 
+    def import_entry(self, entry: dict[str, Any], shape: dict[str, Any]) -> None:
+        self._repo.sizes = shape
+        self._repo.resolve(Entry(**entry))
+
     def load_metric(self, entry: dict[str, Any], model: dict[str, Any]) -> None:
         reference = on_device(build_model(self._repo, model)[0], self._device)
         self._evaluation = Evaluation(self._repo.resolve(Entry(**entry)), reference, self._device, model["seed"])
