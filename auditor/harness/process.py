@@ -69,7 +69,7 @@ class WorkerProcess:
         self._told = self._send(do, (), arguments)
 
     def catch_up(self) -> None:
-        if (patience := self._told) is not None:
+        if self.alive and (patience := self._told) is not None:
             self._told = None
             self._receive(patience, Done)
 

@@ -248,9 +248,9 @@ class Session:
         return self.device.kind == "cpu" and _AMPLE * need < self._workers[-1].memory_limit
 
     def quieten(self) -> None:
-        """Waits until every worker is frozen."""
-        for worker in self._workers:
-            if worker.alive:
+        """Waits until the spare workers are frozen too. One that failed to start is replaced when it is needed."""
+        for worker in self._spares.values():
+            with suppress(WorkerFailure):
                 worker.catch_up()
 
     def live_workers(self) -> int:

@@ -100,7 +100,10 @@ class Run:
     def in_laps(self, calls: list[Call], lap: int, inputs: torch.Tensor, bounds: list[int]) -> Iterator[Step]:
         """A hot run of more than the cache holds. Call `n` has the bytes from `bounds[n]` to `bounds[n + 1]`."""
         for first in range(0, len(calls), lap):
-            yield inputs[bounds[first] : bounds[min(first + lap, len(calls))]].view(torch.int64).sum
+            read = inputs[bounds[first] : bounds[min(first + lap, len(calls))]].view(torch.int64).sum
+            if not first:
+                read()  # A GPU loads a kernel on its first use.
+            yield read
             yield partial(self.make_calls, calls[first : first + lap])
 
     def capture(self, calls: list[Call]) -> Callable[[], None]:

@@ -244,7 +244,7 @@ class _Worker:
         assert self._port is not None
         steps: list[Step] = [partial(self._port.fetch, ends[-1])]
         if control:  # One tiny op pays for waking torch, and on a GPU for the switch to this context.
-            steps.append(torch.ones(1, device=self._device).neg_)
+            steps.append(torch.ones(1, device=self._device).neg_().neg_)  # A GPU loads it on first use.
         if mode == "graph" and control:
             run.make_calls(calls)
         elif mode == "graph":
