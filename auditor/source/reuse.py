@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow.events import Action, Event, Guard
 from kaudit.auditor.source.flow.tensors import is_tensor
-from kaudit.auditor.source.flow.values import Origin, leaves, origin_of
+from kaudit.auditor.source.flow.values import Origin, ancestors, leaves, origin_of
 from kaudit.auditor.source.streams import waits_for_device
 
 _COMPARISONS = ("equal", "allclose", "eq", "ne")
@@ -63,7 +63,7 @@ def _key(call: Call) -> str:
 
 def stale_result(call: Call) -> Reuse | None:
     """An output that on some path is nothing but an earlier call's."""
-    if call.replayed is None:
+    if call.replayed is None or (not call.entry.declared and _is_repointed(call.replayed, call)):
         return None
     exits = list(_stale_exits(call.events[0], call))
     for use in exits:
@@ -88,6 +88,16 @@ def _stale_exits(entered: Event, call: Call) -> Iterator[Event]:
             yield from (helper and list(_stale_exits(helper, call))) or [event]
 
 
+def _is_repointed(made: Event, call: Call) -> bool:
+    """What was kept is a descriptor, and this call writes a tensor's address into its C struct."""
+    for event in call.events:
+        if event.action is Action.STORE and event.receiver and any(each.name == "<identity>" for each in event.args):
+            sources = list(ancestors(event.receiver, limit=100))
+            if any(each.name.startswith("ctypes.") for each in sources) and any(each.event is made for each in sources):
+                return True
+    return False
+
+
 def _fires_stored_launch(event: Event) -> bool:
     """Compiled code that is called with no tensors works on addresses that it was given before."""
     return (
@@ -101,7 +111,7 @@ def stale_operands(call: Call) -> Iterator[Reuse]:
     """Work that reads a tensor which an earlier call made from its own inputs, and which this call may not remake."""
     for event in call.events:
         matters = event.op not in _COMPARISONS and (event.action is Action.DEVICE or event in call.contributing)
-        if event.stale and matters and _is_skippable(event.stale, event, call):
+        if event.stale and matters and _is_skippable(event.stale, event, call) and not _is_repointed(event.stale, call):
             yield Reuse(event, event.stale, _key(call))
 
 

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 from kaudit.auditor.source.flow import tensors
 from kaudit.auditor.source.flow.events import Action
 from kaudit.auditor.source.flow.values import NONE, Origin, Value, derived
+from kaudit.auditor.source.flow.vocabulary import words
 
 if TYPE_CHECKING:
     from kaudit.auditor.source.flow.machine import Arguments, Keywords, Machine
 
 _POINTER_MAKERS = ("make_block_ptr", "advance", "make_tensor_descriptor", "multiple_of", "max_contiguous")
+_ARITHMETIC = words("abs cos cumsum dot erf exp exp2 log log2 max maximum min minimum rsqrt sigmoid sin sqrt sum")
 
 
 def as_pointer(argument: Value) -> Value:
@@ -51,7 +53,7 @@ def apply(machine: Machine, name: str, receiver: Value | None, args: Arguments, 
         tensors.overwrite(machine, event, subject)
         if op.startswith("store"):
             return NONE
-    else:
+    elif op not in _ARITHMETIC and not any(part in name for part in (".libdevice.", ".math.")):
         # A pointer that goes anywhere else, such as inline assembly, may be written through.
         for operand in event.operands:
             for pointer in filter(is_pointer, operand.parts if operand.name == "list" else (operand,)):

@@ -30,6 +30,7 @@ from kaudit.auditor.source.flow.values import (
 )
 
 MAX_UNROLLED = 8
+MAX_ARGUMENTS = 32
 _LOOKS_NATIVE = re.compile(r"#\s*include\s*[<\"]|__global__|__device__|\)\s*(?:const\s*)?\{[^}]{0,400};|\);\s*\n")
 _UNARY: dict[type, Callable[[Any], Any]] = {ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.inv}
 
@@ -215,6 +216,7 @@ class Expressions(Names):
         targets = [name.id for each in node.generators for name in ast.walk(each.target) if isinstance(name, ast.Name)]
         shadowed = {name: names[name] for name in targets if name in names}
         entries: list[tuple[Value, Value]] = []
+        further: list[Value] = []
 
         def iterate(depth: int) -> bool:
             if depth == len(node.generators):
@@ -225,6 +227,14 @@ class Expressions(Names):
                 return True
             generator = node.generators[depth]
             source = self.evaluate(generator.iter)
+            if len(node.generators) == 1 and not generator.ifs and _is_argument_list(source):
+                # Each argument keeps its place, or a wrapper would mix weights, inputs and scalars up.
+                for item in (*source.parts, *(source.slots or {}).values()):
+                    self.assign(generator.target, item)
+                    iterate(1)
+                if source.slots and not isinstance(node, ast.DictComp):
+                    further.append(entries.pop()[1])
+                return True
             items = containers.known_items(source)
             exact = depth < 2 and bool(items) and (worth_unrolling(items) or len(items or ()) <= 4)
             if not exact:
@@ -245,7 +255,7 @@ class Expressions(Names):
                 _add_entry(slots, key, value)
             return mapping(slots)
         values = [value for _, value in entries]
-        return sequence(values, "list") if exact else sequence((), "list", choice(values))
+        return sequence(values, "list", *further) if exact else sequence((), "list", choice(values))
 
     def _named(self, node: ast.NamedExpr) -> Value:
         value = self.evaluate(node.value)
@@ -269,6 +279,13 @@ def trip_count(source: Value) -> int | None:
         return len(range(*bounds)) if 0 < len(bounds) == len(source.parts) <= 3 and bounds[2:] != [0] else None
     items = containers.known_items(source)
     return None if items is None else len(items)
+
+
+def _is_argument_list(value: Value) -> bool:
+    """A few values in known places, some of them tensors, and perhaps others after them."""
+    if value.kind != Kind.SEQUENCE or len(value.parts) > MAX_ARGUMENTS or set(value.slots or ()) - {ANY_ITEM}:
+        return False
+    return any(option.tensor or option.is_input for part in value.parts for option in part.options)
 
 
 def _add_entry(slots: Slots, key: Value, value: Value) -> None:

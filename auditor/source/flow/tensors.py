@@ -218,8 +218,8 @@ def _allocate(machine: Machine, event: Event, subject: Value) -> Value:
 def _shape(event: Event) -> tuple[int, ...] | None:
     sizes = (event.kwargs["size"],) if "size" in event.kwargs else event.args
     if listed := next((size for size in sizes if size.kind == Kind.SEQUENCE), None):
-        if listed.slots:
-            return None
+        if listed.slots or not listed.parts:
+            return None if listed.slots else ()
         sizes = listed.parts
     elif event.op in ("arange", "linspace", "eye", "randint", "normal", "uniform"):
         return None
