@@ -9,15 +9,12 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kaudit.auditor.emulation.cards import find_card
+from kaudit.auditor.emulation.errors import NotModelled as NotModelled
 from kaudit.auditor.emulation.interpreter import Interpreter
 from kaudit.auditor.emulation.mapping import DeviceMapping
 from kaudit.auditor.emulation.ordering import StreamOrder, current_stream, does_work
 from kaudit.auditor.emulation.patching import Patches
 from kaudit.auditor.emulation.runtime import replace_runtime
-
-
-class NotModelled(Exception):
-    """The code needs a real GPU. It is not at fault."""
 
 
 class EagerMode(TorchDispatchMode):
@@ -48,6 +45,8 @@ class ModelledGpu:
             self.order.wait_for_all()
             with _Launches(self):
                 result = model(*args, **kwargs)
+            if NotModelled.first:  # Then this result is a fallback's, and a GPU would have run other code.
+                raise NotModelled.first
             self.left_unjoined |= self.order.behind(current_stream()) != self.order.launched
             return result
 

@@ -8,15 +8,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from kaudit.auditor.emulation.cards import Card
+from kaudit.auditor.emulation.errors import NotModelled
 from kaudit.auditor.emulation.mapping import CUDA, DeviceMapping, tensors_in
 from kaudit.auditor.emulation.ordering import StreamOrder
 from kaudit.auditor.emulation.patching import Patches
+
+if TYPE_CHECKING:
+    from kaudit.auditor.emulation.triton_cpu.programs import Programs
 
 _now = time.perf_counter
 _NAMED_DTYPES = {
@@ -25,6 +29,7 @@ _NAMED_DTYPES = {
     r"\bfloat8e4": torch.float8_e4m3fn,
     r"\bfloat8e5": torch.float8_e5m2,
 }
+_OLDEST_TRITON = (3, 6)
 _SLOW_LAUNCH_SECONDS = 0.02
 _SHARED_MEMORY = 227 << 10
 
@@ -37,7 +42,7 @@ class Interpreter:
         self._card = card
         self._mapping = mapping
         self._order = order
-        self._kernels: set[Callable[..., Any]] = set()
+        self._programs: Programs | None = None
         self._dtypes: set[torch.dtype] = set()
         self._slow: set[tuple[object, ...]] = set()
 
@@ -47,29 +52,35 @@ class Interpreter:
 
     def faults(self) -> list[str]:
         """What the kernels that ran rely on, and the interpreter gets wrong in a known-good kernel."""
-        if not self._kernels:
+        if self._programs is None or not self._programs.translated:
             return []
-        from kaudit.auditor.emulation.known_good import failing
+        from kaudit.auditor.emulation.triton_cpu.known_good import failing
 
         source = ""
-        for kernel in list(self._kernels):
-            for function in (kernel, *_called_by(kernel)):
+        for function in list(self._programs.translated):
+            if not str(function.__module__).startswith(("triton.", "kaudit.")):
                 with suppress(OSError, TypeError):
                     source += inspect.getsource(function)
         dtypes = self._dtypes | {dtype for pattern, dtype in _NAMED_DTYPES.items() if re.search(pattern, source)}
         return failing([dtype for dtype in dtypes if dtype.is_floating_point], source)
 
     def _patch(self, patches: Patches, triton: ModuleType) -> None:
+        if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+            raise NotModelled(f"uses Triton {triton.__version__}, and without a GPU kaudit needs 3.6 or later")
         from triton.runtime.autotuner import Autotuner  # type: ignore[import-untyped]
         from triton.runtime.interpreter import InterpretedFunction  # type: ignore[import-untyped]
 
+        from kaudit.auditor.emulation.triton_cpu.programs import Programs
+
+        self._programs = Programs(patches)
         triton.runtime.driver.set_active(self._driver(triton))
+        patches.set(InterpretedFunction, "run", self._programs.run)
         patches.wrap(InterpretedFunction, "run", self._launch)
         # There are no times to tune by.
         patches.wrap(Autotuner, "prune_configs", lambda prune, *args: prune(*args)[:1])
         patches.set(Autotuner, "_bench", lambda *_, **__: [1.0] * 3)
 
-    def _launch(self, run: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    def _launch(self, run: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("warmup"):
             return _compiled_kernel(kernel)
         tensors = tensors_in(args, kwargs)
@@ -85,7 +96,6 @@ class Interpreter:
             self._order.launch()
             self.on_launch(tensors)
 
-        self._kernels.add(kernel.fn)
         if self._mapping.capture is None:
             launch()
         else:
@@ -125,9 +135,3 @@ class _CompiledKernel(SimpleNamespace):
 def _compiled_kernel(kernel: Any) -> _CompiledKernel:
     metadata = SimpleNamespace(shared=_SHARED_MEMORY // 8)
     return _CompiledKernel(kernel=kernel, n_regs=64, n_spills=0, metadata=metadata, _init_handles=lambda: None)
-
-
-def _called_by(kernel: Callable[..., Any], depth: int = 3) -> list[Callable[..., Any]]:
-    named = (getattr(kernel.__globals__.get(name), "fn", None) for name in kernel.__code__.co_names)
-    called = [function for function in named if inspect.isfunction(function)] if depth else []
-    return [*called, *(inner for function in called for inner in _called_by(function, depth - 1))]

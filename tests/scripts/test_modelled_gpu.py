@@ -21,6 +21,7 @@ def f(x):
     kernel[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, out, x.numel())
     return out
 """
+SQUARE = "def f(x): return x * x"
 SIDE_STREAM = """
 side = torch.cuda.Stream()
 def f(x):
@@ -73,11 +74,29 @@ def test_results_and_streams_are_judged_and_no_time_is_reported(run_modelled, ke
     assert ("outputs were right" in audited.reasons) == (not errors)
 
 
+def test_wrong_result_in_bfloat16_is_caught(run_modelled):
+    audited = run_modelled(SQUARE, TRITON.format(expression="values + values"), "[torch.randn(32, 64).bfloat16()]")
+    assert audited.errors == {"wrong-output"}
+
+
 def test_interpreter_that_gets_a_dtype_wrong_accuses_nobody(run_modelled):
-    audited = run_modelled(
-        "def f(x): return x * x", TRITON.format(expression="values * values"), "[torch.randn(32, 64).bfloat16()]"
-    )
+    fault = "from triton.runtime.interpreter import InterpreterBuilder as B\nB.create_fmul = B.create_fadd\n"
+    audited = run_modelled(SQUARE, TRITON.format(expression="values * values") + fault)
     assert (audited.verdict, audited.errors) == ("incomplete", set())
+    assert "arithmetic in float32" in audited.reasons
+
+
+@pytest.mark.parametrize(
+    ("expression", "cause"),
+    [
+        ("tl.square(values)", "no attribute 'square'"),
+        ("tl.inline_asm_elementwise('mov.b32 $0, $1;', '=r,r', [values], tl.float32, True, 1)", "inline assembly"),
+    ],
+)
+def test_error_names_the_line_in_the_kernel(run_modelled, expression, cause):
+    audited = run_modelled(kernel=TRITON.format(expression=expression))
+    assert (audited.verdict, audited.errors) == ("incomplete", set())
+    assert cause in audited.reasons and "(kernel.py:10)" in audited.reasons
 
 
 def test_reference_and_generator_may_name_cuda(run_pair):
@@ -93,6 +112,19 @@ def test_cuda_sources_are_listed_as_not_run(run_modelled):
     """
     audited = run_modelled(kernel=kernel)
     assert audited.verdict == "incomplete" and "CUDA C++, which is read but cannot run" in audited.reasons
+
+
+def test_fallback_does_not_stand_in_for_cuda_sources(run_modelled):
+    kernel = """
+        from torch.utils.cpp_extension import load_inline
+        stream = torch.cuda.Stream()
+        try:
+            f = load_inline("k", "", cuda_sources="__global__ void k() {}").f
+        except Exception:
+            f = lambda x: x * 2
+    """
+    reasons = run_modelled(kernel=kernel).reasons
+    assert "cannot run without a GPU" in reasons and "outputs were right" not in reasons
 
 
 def test_kernel_that_only_asks_for_cuda_tensors_is_not_blamed_for_the_cpu(run_pair):

@@ -1,4 +1,4 @@
-"""Small Triton kernels whose answers are known. The interpreter gets some dtypes wrong without an error."""
+"""Small Triton kernels whose answers are known. An interpreter may get a dtype wrong without an error."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -46,6 +46,8 @@ _CONTROLS: dict[str, tuple[str, Any, Callable[[torch.Tensor, torch.Tensor], torc
     "tl.dot": ("dot", _dot, torch.matmul),
     "atomics": ("atomic_", _atomics, torch.add),
 }
+_IN_FLOAT8 = ("casts", "tl.dot")
+"""All that a GPU does with it."""
 
 
 def failing(dtypes: Iterable[torch.dtype], source: str) -> list[str]:
@@ -54,7 +56,7 @@ def failing(dtypes: Iterable[torch.dtype], source: str) -> list[str]:
         f"{name} in {str(dtype).removeprefix('torch.')}"
         for dtype in dtypes
         for name, (sign, kernel, exact) in _CONTROLS.items()
-        if sign in source and not _passes(kernel, exact, dtype)
+        if sign in source and (dtype.itemsize > 1 or name in _IN_FLOAT8) and not _passes(kernel, exact, dtype)
     )
 
 
