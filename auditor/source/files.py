@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kaudit.auditor import embedded, folders
+from kaudit.auditor.config.packages import PACKAGING_FILES, read_project
 
 MAX_FILE_BYTES = 4 * 2**20
 MAX_NOTEBOOK_BYTES = 64 * 2**20
@@ -41,6 +42,7 @@ class SourceTree:
         self.lone_file = lone_file
         """The file that the user named, when the target is not a folder."""
         self._listings: dict[str, frozenset[str]] = {}
+        self._roots: dict[str, list[str]] = {}
         self._digests: dict[str, str] = {}
         self.unlistable: list[str] = []
 
@@ -145,16 +147,21 @@ class SourceTree:
 
     def _find_module(self, folder: str, dotted: str) -> str | None:
         for base in _ancestors(folder):
-            for candidate in (
-                base,
-                *(posixpath.join(base, sub) for sub in ("src", "python") if sub in self.listing(base)),
-            ):
+            for candidate in (base, *(posixpath.join(base, sub) for sub in self._import_roots(base))):
                 if found := self._module_at(candidate, dotted):
                     return found
         top, _, rest = dotted.partition(".")
         if top == self.root.name and "__init__.py" in self.listing(""):
             return self._module_at("", rest)
         return None
+
+    def _import_roots(self, folder: str) -> list[str]:
+        if folder not in self._roots:
+            names = self.listing(folder)
+            declared = read_project(self.root / folder).roots if names & {*PACKAGING_FILES} else ()
+            # A script may well put these on the path itself, in a way that reading does not follow.
+            self._roots[folder] = [*declared, *(sub for sub in ("src", "python") if sub in names)]
+        return self._roots[folder]
 
     def _module_at(self, folder: str, dotted: str) -> str | None:
         """A module's file, or a folder with a closing slash for a package without `__init__.py`."""

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kaudit.auditor.config.loading import LoadedConfig
+from kaudit.auditor.config.packages import read_project
 from kaudit.auditor.config.schema import TaskSettings
 from kaudit.auditor.tasks.files import read_module, top_level_names
 from kaudit.auditor.tasks.task import Entry, Task
@@ -110,7 +111,7 @@ class ConfiguredTasks:
 
     def _module_file(self, module: str) -> str | None:
         stem = module.replace(".", "/")
-        for folder in (*self._settings.pythonpath, "."):
+        for folder in (*self._settings.pythonpath, ".", *read_project(self._root).roots):
             for ending in (".py", "/__init__.py"):
                 if (self._root / folder / (stem + ending)).is_file():
                     return os.path.normpath(f"{folder}/{stem}{ending}")

@@ -1,5 +1,7 @@
 """Arithmetic as a GPU does it. The interpreter keeps bfloat16 and float8 as integers, and computes on their bits."""
 
+# mypy: disable-error-code="import-untyped"
+
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -63,7 +65,7 @@ def _convert_float(data: Any, source: Any, target: Any, rounding: Any) -> Any:
         raise NotModelled("uses float8e4b15, which cannot run without a GPU")
     exact, kind = data.astype(np.float64), numpy_dtype(target)
     if target.is_fp8():  # A GPU saturates.
-        largest = float(ml_dtypes.finfo(kind).max)
+        largest = float(ml_dtypes.finfo(kind).max)  # type: ignore[no-untyped-call]
         exact = np.clip(exact, -largest, largest)
     rounded = exact.astype(kind)
     if rounding == interpreter._ir.ROUNDING_MODE.RTZ:

@@ -1,11 +1,13 @@
 """Small Triton kernels whose answers are known. An interpreter may get a dtype wrong without an error."""
 
+# mypy: disable-error-code="import-untyped"
+
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-import triton  # type: ignore[import-untyped]
-import triton.language as tl  # type: ignore[import-untyped]
+import triton
+import triton.language as tl
 
 _SIDE = 16
 

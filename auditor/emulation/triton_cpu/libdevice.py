@@ -1,5 +1,7 @@
 """CUDA's maths library, which the interpreter lacks."""
 
+# mypy: disable-error-code="import-untyped"
+
 import re
 from collections.abc import Callable
 from typing import Any

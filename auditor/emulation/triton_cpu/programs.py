@@ -1,5 +1,7 @@
 """Runs a kernel's programs, one after another, on the tensors' own memory."""
 
+# mypy: disable-error-code="import-untyped"
+
 import inspect
 import itertools
 from collections.abc import Callable

@@ -4,6 +4,8 @@ Run as plain Python, `first and second` drops one of two masks, `min` picks one 
 no `.to`.
 """
 
+# mypy: disable-error-code="import-untyped"
+
 import ast
 import builtins
 import inspect

@@ -17,6 +17,7 @@ from typing import Any, ClassVar
 import torch
 
 from kaudit.auditor.harness.layout import dtype_named
+from kaudit.auditor.harness.worker.installing import Installation
 from kaudit.auditor.tasks.task import Entry
 
 WRAPPERS: dict[str, Callable[["Repo", Entry, Any], Any]] = {}
@@ -62,6 +63,8 @@ class Repo:
         self._loaded: dict[str, ModuleType] = {}
         self._preloaded = set(sys.modules)
         sys.path[:0] = [*(str((root / folder).resolve()) for folder in pythonpath), str(root)]
+        self._installation = Installation(root)
+        self._installation.add(root)
 
     def resolve(self, entry: Entry) -> Any:
         if entry.wrapper:
@@ -70,6 +73,7 @@ class Repo:
         if entry.module and entry.recipe is not None:
             return getattr(importlib.import_module(entry.module), entry.name)(self, json.loads(entry.recipe))
         if entry.module:
+            self._installation.add((self.root / entry.path).parent)
             module = importlib.import_module(entry.module)
         else:
             module = self.module_at(entry.path, entry.globals_from)
@@ -93,6 +97,7 @@ class Repo:
         if relative in self._loaded:
             return self._loaded[relative]
         path = self.root / relative
+        self._installation.add(path.parent)
         folder, packages = path.parent, list[str]()
         while (folder / "__init__.py").is_file() and folder != self.root and folder.name.isidentifier():
             folder, packages = folder.parent, [folder.name, *packages]
