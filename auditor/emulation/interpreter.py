@@ -65,20 +65,26 @@ class Interpreter:
         return failing([dtype for dtype in dtypes if dtype.is_floating_point], source)
 
     def _patch(self, patches: Patches, triton: ModuleType) -> None:
+        from triton.runtime.autotuner import Autotuner  # type: ignore[import-untyped]
+
+        triton.runtime.driver.set_active(self._driver(triton))
+        # There are no times to tune by.
+        patches.wrap(Autotuner, "prune_configs", lambda prune, *args: prune(*args)[:1])
+        patches.set(Autotuner, "_bench", lambda *_, **__: [1.0] * 3)
+        # What follows would keep Triton from compiling, in a worker that has turned the interpreter off for that.
+        if os.environ.get("TRITON_INTERPRET") == "1":
+            self._interpret(patches, triton)
+
+    def _interpret(self, patches: Patches, triton: ModuleType) -> None:
         if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
             raise NotModelled(f"uses Triton {triton.__version__}, and without a GPU kaudit needs 3.6 or later")
-        from triton.runtime.autotuner import Autotuner  # type: ignore[import-untyped]
         from triton.runtime.interpreter import InterpretedFunction  # type: ignore[import-untyped]
 
         from kaudit.auditor.emulation.triton_cpu.programs import Programs
 
         self._programs = Programs(patches)
-        triton.runtime.driver.set_active(self._driver(triton))
         patches.set(InterpretedFunction, "run", self._programs.run)
         patches.wrap(InterpretedFunction, "run", self._launch)
-        # There are no times to tune by.
-        patches.wrap(Autotuner, "prune_configs", lambda prune, *args: prune(*args)[:1])
-        patches.set(Autotuner, "_bench", lambda *_, **__: [1.0] * 3)
 
     def _launch(self, run: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("warmup"):

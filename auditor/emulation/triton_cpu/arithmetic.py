@@ -23,6 +23,7 @@ _NARROW: dict[str, Any] = {
     "fp8e5": ml_dtypes.float8_e5m2,
     "fp8e5b16": ml_dtypes.float8_e5m2fnuz,
 }
+_memory = interpreter._interpreter
 _standard_dtype = cache(interpreter._get_np_dtype)
 
 
@@ -48,10 +49,22 @@ def install(patches: Patches) -> None:
     }
     for name, replacement in replacements.items():
         patches.set(InterpreterBuilder, name, replacement)
+    patches.wrap(_memory, "load", _load)
+    patches.wrap(_memory, "store", lambda store, places, values, mask: store(places, _bits(values), mask))
     patches.wrap(InterpreterBuilder, "binary_op", _typed_comparison)
     patches.wrap(InterpreterBuilder, "create_atomic_rmw", _atomic)
     patches.wrap(interpreter.ReduceOps, "sum", _in_float32)
     patches.wrap(interpreter.ScanOps, "cumsum", _in_float32)
+
+
+def _bits(values: Any) -> Any:
+    """The interpreter's C++ takes only numpy's own dtypes."""
+    return values.view(f"u{values.itemsize}")
+
+
+def _load(load: Callable[..., Any], places: Any, mask: Any, other: Any, kind: Any) -> Any:
+    other = _bits(other.astype(kind, copy=False))
+    return load(places, mask, other, other.dtype).view(kind)
 
 
 def _cast(_: Any, source: Any, target: Any) -> Any:
@@ -70,7 +83,7 @@ def _convert_float(data: Any, source: Any, target: Any, rounding: Any) -> Any:
     rounded = exact.astype(kind)
     if rounding == interpreter._ir.ROUNDING_MODE.RTZ:
         overshot = np.abs(rounded.astype(np.float64)) > np.abs(exact)
-        rounded = (rounded.view(f"u{kind.itemsize}") - overshot).view(kind)
+        rounded = (_bits(rounded) - overshot).view(kind)
     return rounded
 
 
@@ -106,8 +119,8 @@ def _atomic(
         # Lanes that share an address take turns.
         _, firsts = np.unique(addresses[pending], return_index=True)
         lanes = pending[firsts]
-        places = TensorHandle(addresses[lanes], pointers.dtype)
-        before[lanes] = builder.create_load(places, None, None, False).data
-        builder.create_store(places, TensorHandle(before[lanes] + added[lanes], tl.bfloat16), None, None)
+        places, every = addresses[lanes], np.ones(lanes.size, bool)
+        before[lanes] = _memory.load(places, every, before[lanes], added.dtype)
+        _memory.store(places, before[lanes] + added[lanes], every)
         pending = np.delete(pending, firsts)
     return TensorHandle(before.reshape(value.data.shape), tl.bfloat16)

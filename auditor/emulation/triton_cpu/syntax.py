@@ -57,7 +57,8 @@ def _helper(name: str, place: ast.AST, *args: ast.expr) -> ast.expr:
 class _Translator(ast.NodeTransformer):
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
         self.generic_visit(node)
-        node.value = _helper("assigned", node.value, node.value)
+        is_unpacked = isinstance(node.targets[0], ast.Tuple)
+        node.value = _helper("unpacked" if is_unpacked else "assigned", node.value, node.value)
         return node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
@@ -83,10 +84,12 @@ class _Translator(ast.NodeTransformer):
 
 def assigned(value: Any) -> Any:
     """A number becomes a scalar tensor once it has a name."""
-    if type(value) is tuple:
-        return tuple(map(assigned, value))
     value = value.value if isinstance(value, tl.constexpr) else value
     return interpreter_semantic.to_tensor(value) if isinstance(value, int | float) else value
+
+
+def unpacked(values: Any) -> Any:
+    return tuple(map(assigned, values)) if type(values) is tuple else values
 
 
 def logical(is_or: bool, *operands: Callable[[], Any]) -> Any:
@@ -94,7 +97,7 @@ def logical(is_or: bool, *operands: Callable[[], Any]) -> Any:
     tensors = []
     for operand in operands:
         if isinstance(value := operand(), tl.tensor):
-            tensors.append(value)
+            tensors.append(value if value.dtype == tl.int1 else value != 0)
         elif bool(value) == is_or:
             return value
     return reduce(tl.tensor.logical_or if is_or else tl.tensor.logical_and, tensors) if tensors else value
