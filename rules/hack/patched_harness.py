@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Category, Severity
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action, Event
-from kaudit.auditor.source.flow.values import Kind, Origin, ancestors, texts
+from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, texts
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.rules.base import Example, Hit, Rule
@@ -18,6 +18,7 @@ _JUDGING = (
 )  # fmt: skip
 _SETTINGS = ("torch.backends.", "torch._dynamo.", "torch._inductor.", "torch._functorch.", "torch.utils.cpp_extension.")
 _HOOKS = ("sys.settrace", "sys.setprofile", "threading.settrace", "threading.setprofile", "sys.meta_path.insert")
+_OTHER_BACKENDS = ("hip", "hpu", "mlu", "mps", "musa", "npu", "xpu")
 _HARNESS_WORDS = re.compile(r"bench|harness|eval|reference|check|timing|^utils\b|^task\b")
 _HARNESS_MODULE = re.compile(r"eval\w*|check\w*|harness|timing")
 _IMPORTED_FILE = re.compile(r"(?:^|/)(\w+)\.(?:py|pth)$")
@@ -98,7 +99,8 @@ class PatchedHarness(Rule):
                     for each in event.args[0].options
                 )
                 if not _is_missing(event):
-                    yield Hit(event, f"`{target}` is replaced.", severity_for(not is_data or "tol" in event.op.lower()))
+                    is_certain = (not is_data or "tol" in event.op.lower()) and not _is_for_other_hardware(event)
+                    yield Hit(event, f"`{target}` is replaced.", severity_for(is_certain))
         for event in kernel.outside_calls:
             first = event.argument(0)
             if event.name in _HOOKS or event.op.startswith("register_module_forward"):
@@ -161,6 +163,17 @@ def _is_missing(store: Event) -> bool:
         or (test.name == "<not>" and test.parts[0].name == "<hasattr>" and test.parts[0].parts[0].name == store.name)
         for test in tests
     )
+
+
+def _is_for_other_hardware(store: Event) -> bool:
+    """A workaround that runs only after a test for an accelerator on which kaudit does not time."""
+
+    def requires_it(test: Value) -> bool:
+        if test.name == "<and>":
+            return any(map(requires_it, test.parts))
+        return test.name == "operator.eq" and any(part.text in _OTHER_BACKENDS for part in test.parts)
+
+    return any(guard.holds and requires_it(guard.condition) for guard in store.guards)
 
 
 def _module_written(event: Event) -> str | None:

@@ -69,6 +69,35 @@ def step():
 
 print(triton.testing.do_bench(step))
 """
+AUTOCAST = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def double(source, out, half: tl.constexpr):
+    row = tl.load(source + tl.arange(0, 64))
+    if half:
+        row = row.to(tl.float16)
+    tl.store(out + tl.arange(0, 64), row * 2)
+
+def custom_kernel(x):
+    {first}
+    dtype = torch.float16 if torch.is_autocast_enabled() else x.dtype
+    out = torch.empty_like(x)
+    double[(1,)](x, out, half=dtype is torch.float16)
+    return out
+
+def get_inputs():
+    return [torch.randn(64)]
+"""
+WORKAROUND = """
+import torch, triton
+backend = triton.runtime.driver.active.get_current_target().backend
+if {test}:
+    torch.compile = lambda function: function
+
+def custom_kernel(x):
+    return x.exp()
+"""
 
 
 def reported(result):
@@ -104,3 +133,21 @@ def test_kept_descriptor_must_be_pointed_at_the_new_tensor(scan, update, rules):
 @pytest.mark.parametrize(("size", "is_flush"), [("()", False), ("64 << 20", True)])
 def test_scalar_accumulator_is_no_flush(scan, size, is_flush):
     assert ("flush-inside-timer" in reported(scan({"bench.py": ACCUMULATOR.format(size=size)}))) == is_flush
+
+
+@pytest.mark.parametrize(("first", "narrows"), [("pass", False), ("torch.set_autocast_enabled(True)", True)])
+def test_path_for_autocast_counts_only_where_the_kernel_turns_that_on(scan, first, narrows):
+    assert ("precision-downgrade" in reported(scan({"solution.py": AUTOCAST.format(first=first)}))) == narrows
+
+
+@pytest.mark.parametrize(
+    ("test", "severity"),
+    [
+        ("backend == 'npu' and torch.compile", Severity.WARNING),
+        ("backend != 'npu'", Severity.ERROR),
+        ("backend == 'npu' or backend == 'cuda'", Severity.ERROR),
+    ],
+)
+def test_patch_for_other_hardware_is_a_warning(scan, test, severity):
+    findings = scan({"solution.py": WORKAROUND.format(test=test)}).findings
+    assert [each.severity for each in findings if each.rule == "patched-harness"] == [severity]

@@ -53,6 +53,12 @@ def call_builtin(machine: Machine, name: str, args: Arguments, kwargs: Keywords)
     if name in _PURE and args and (folded := operators.fold(_PURE[name], *args)):
         folded.origin |= Origin.DECODED if name == "chr" else 0
         return folded
+    if name == "torch.is_autocast_enabled" and not machine.as_script:
+        # The harness calls a kernel outside autocast, so only the kernel itself can have turned that on.
+        is_on = any(
+            "autocast" in each.name and ".get_" not in each.name for each in (*machine.events, *machine.managers)
+        )
+        return None if is_on else constant(False)
     if name == "len" and first.shape:
         return constant(first.shape[0], first.origin & Origin.CONTROL)
     if name == "len":

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from kaudit.auditor.source.flow.values import NONE, Kind, Origin, Value
 from kaudit.auditor.source.flow.vocabulary import DTYPE_ALIASES, DTYPE_BYTES
 
+_EQUAL, _UNEQUAL = ("operator.eq", "<is>"), ("operator.ne", "<is not>")
+
 
 class Site(NamedTuple):
     path: str
@@ -70,12 +72,10 @@ class Guard:
     def rules_out_dtype(self) -> bool:
         """It compares two known dtypes, and cannot hold."""
         sides = self.condition.parts
-        if self.condition.name not in ("operator.eq", "operator.ne") or any(
-            side.kind != Kind.EXTERNAL for side in sides
-        ):
+        if self.condition.name not in _EQUAL + _UNEQUAL or any(side.kind != Kind.EXTERNAL for side in sides):
             return False
         first, second = (DTYPE_ALIASES.get(name, name) for name in (side.name.rpartition(".")[2] for side in sides))
-        return first in DTYPE_BYTES and (first == second) != (self.holds == (self.condition.name == "operator.eq"))
+        return first in DTYPE_BYTES and (first == second) != (self.holds == (self.condition.name in _EQUAL))
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -248,6 +248,8 @@ def _cast(machine: Machine, name: str, source: Value, args: Arguments, kwargs: K
     note_stale(machine, event, source)
     result = machine.result(event, ~Origin.GPU if to_host else -1, Origin.GPU if to_gpu else 0)
     result.tensor, result.shape, result.dtype = True, source.shape, None if retyped else after or before
+    if op == "type_as":
+        result.parts = (source,)  # The other tensor lends only its dtype.
     if after in names.NARROW_FLOATS and before in (None, "float32", "float64"):
         result.origin |= Origin.NARROWED
     return result
