@@ -86,7 +86,8 @@ def imported_names_and_closures():
         return exp(x) * factor + offset.value
 
     def body(x, _):
-        return helper(x)
+        shape = (256,)
+        return helper(x) + tl.zeros(shape, x.dtype)
 
     same(mapped(body), X.exp() * 3 + 1)
 
@@ -107,6 +108,7 @@ def heuristics_and_absent_arguments():
     @triton.autotune([triton.Config({"block": 64}), triton.Config({"block": 128})], key=["count"])
     @triton.jit
     def kernel(source, bias, target, count, block: tl.constexpr, biased: tl.constexpr):
+        tl.extra.cuda.gdc_wait()
         index = tl.program_id(0) * block + tl.arange(0, block)
         tl.store(target + index, tl.load(source + index) + (tl.load(bias + index) if biased else 0))
 

@@ -28,6 +28,8 @@ class Programs:
         patches.callback(scope.restore)
         for module in (cuda, cuda.libdevice):
             interpreter._patch_builtin(module, interpreter.interpreter_builder, scope)
+        for name in ("gdc_wait", "gdc_launch_dependents"):  # They order launches, which here never overlap.
+            patches.set(cuda, name, lambda: None)
         patches.set(tl, "range", syntax.steps)
         patches.set(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
         arithmetic.install(patches)
