@@ -55,10 +55,8 @@ def call_builtin(machine: Machine, name: str, args: Arguments, kwargs: Keywords)
         return folded
     if name == "torch.is_autocast_enabled" and not machine.as_script:
         # The harness calls a kernel outside autocast, so only the kernel itself can have turned that on.
-        is_on = any(
-            "autocast" in each.name and ".get_" not in each.name for each in (*machine.events, *machine.managers)
-        )
-        return None if is_on else constant(False)
+        seen = [event.name for event in machine.events] + [manager.name for manager in machine.managers]
+        return None if any("autocast" in each and ".get_" not in each for each in seen) else constant(False)
     if name == "len" and first.shape:
         return constant(first.shape[0], first.origin & Origin.CONTROL)
     if name == "len":
