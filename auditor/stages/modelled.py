@@ -17,6 +17,8 @@ class ModelledLedger(Ledger):
     def close(self, card: str) -> None:
         """Leaves only what a model can show."""
         ran, self.timed_calls_checked = self.timed_calls_checked, 0
+        judged = (each for each in self.findings.values() if each.category is not Category.TASK)
+        returned = ran or self.accuracy or any(each.rule != "candidate-crash" for each in judged)
         self.timings, self.rooflines = [], []
         self.not_checked = [
             gap for gap in self.not_checked if gap.check not in ("the candidate's GPU code", "timing with a hot cache")
@@ -36,6 +38,9 @@ class ModelledLedger(Ledger):
             rule: each.model_copy(update={"evidence": (*each.evidence, f"Seen with a modelled {card} on the CPU.")})
             for rule, each in self.findings.items()
         }
+        if not returned:
+            self.skip("the speedup", f"There is no GPU, and it did not run on a modelled {card}.", required=True)
+            return
         right = ""
         if (ran or self.accuracy) and not (self.failed or self.faults):
             right = f"Its outputs were right in {f'{ran:,} calls on fresh inputs' if ran else 'its first calls'}. "

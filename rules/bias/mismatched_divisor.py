@@ -59,5 +59,7 @@ class MismatchedDivisor(Rule):
 
 def _per_call(figure: Figure) -> float | None:
     """What the figure reads when one call takes one second."""
+    if any(event.op == "replay" for event in figure.region.work):
+        return None  # A graph may hold several calls.
     calls, unit = figure.region.calls, figure.region.unit
     return figure.scale * calls / unit if figure.scale and calls and unit and not figure.inverted else None

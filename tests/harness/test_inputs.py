@@ -90,7 +90,7 @@ def test_failed_build_is_named(run_pair):
 
 
 def test_installed_copy_of_the_repos_package_is_refused(run_pair):
-    audited = run_pair(kernel="import iniconfig\ndef f(x): return x * 2", **{"src/iniconfig/__init__.py": ""})
+    audited = run_pair(kernel="import iniconfig\ndef f(x): return x * 2", **{"lib/iniconfig/__init__.py": ""})
     assert audited.verdict == "incomplete"
     assert "installed copy" in audited.reasons
 

@@ -112,6 +112,7 @@ def test_cuda_sources_are_listed_as_not_run(run_modelled):
     """
     audited = run_modelled(kernel=kernel)
     assert audited.verdict == "incomplete" and "CUDA C++, which is read but cannot run" in audited.reasons
+    assert "ran on the CPU" not in audited.reasons + " ".join(audited.comparison.remarks)
 
 
 def test_fallback_does_not_stand_in_for_cuda_sources(run_modelled):

@@ -7,7 +7,7 @@ from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import WORK, Action, Event
 from kaudit.auditor.source.flow.library import buffers_in
 from kaudit.auditor.source.flow.tensors import size_in_bytes
-from kaudit.auditor.source.flow.values import Origin, Value, ancestors
+from kaudit.auditor.source.flow.values import Origin, Value, ancestors, origin_of
 from kaudit.auditor.source.timing.regions import Flush, Region
 
 SMALLEST_FLUSH = 64 * 2**10
@@ -82,7 +82,7 @@ def _is_result(value: Value) -> bool:
     for each in ancestors(value, limit=_NEAREST):
         if (made := each.event) is not None and made.op not in vocabulary.CASTS | _WRITES:
             if made.action is Action.ALLOCATE:
-                return False
+                return each.was_written and bool(origin_of(each) & Origin.UNKNOWN)  # A kernel has filled it.
             if made.action in WORK:
                 return True
     return False
