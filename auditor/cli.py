@@ -62,6 +62,7 @@ Devices = Annotated[
 Timeout = Annotated[float, Option(metavar="SECONDS", help="The limit for one comparison. Builds do not count.")]
 AllowRead = Annotated[list[Path] | None, Option(metavar="PATH", help="Let workers read this too. May be repeated.")]
 Only = Annotated[list[str] | None, Option(metavar="GLOB", help="Run only these tasks and scripts. May be repeated.")]
+Run = Annotated[list[str] | None, Option(metavar="COMMAND", help="Run a benchmark script like this. May be repeated.")]
 Base = Annotated[str | None, Option(metavar="REF", help="Take the task and the policy from this git revision.")]
 Stdout = Annotated[Format, Option("--format", help="What goes to stdout.")]
 Stored = Annotated[Path, Argument(help="A report.json, or its folder.")]
@@ -100,6 +101,7 @@ def check(
     require_sandbox: RequireSandbox = False,
     allow_read: AllowRead = None,
     no_scripts: Annotated[bool, Option("--no-scripts", help="Read the benchmark scripts, but run none.")] = False,
+    run: Run = None,
     claimed: Annotated[float | None, Option(metavar="RATIO", help="The speedup that the author states.")] = None,
     only: Only = None,
     budget: Annotated[float | None, Option(metavar="SECONDS", help="The limit for all that is run.")] = None,
@@ -135,6 +137,7 @@ def check(
             require_sandbox=require_sandbox,
             allow_read=tuple(allow_read or ()),
             scripts=not no_scripts,
+            run=tuple(run or ()),
             claimed=claimed,
             only=tuple(only or ()),
             budget=budget,
@@ -204,6 +207,7 @@ def replay(
     path: Annotated[Path | None, Option("--path", metavar="PATH", help="Where the repo is, if it has moved.")] = None,
     config: Config = None,
     base: Base = None,
+    run: Run = None,
     device: Device = "auto",
     timeout: Timeout = Options.timeout,
     require_sandbox: RequireSandbox = False,
@@ -214,6 +218,7 @@ def replay(
         options = Options(
             config=config,
             base=base,
+            run=tuple(run or ()),
             device=device,
             timeout=timeout,
             require_sandbox=require_sandbox,
@@ -229,12 +234,15 @@ def init(
     path: Annotated[Path, Argument(help="A kernel repo.")] = Path(),
     static_only: Annotated[bool, Option("--static-only", help="Propose from the source, and run no script.")] = False,
     only: Only = None,
+    run: Run = None,
     device: Device = "auto",
     timeout: Timeout = Options.timeout,
 ) -> None:
     """Write a kaudit.toml from the repo's benchmark scripts and tests. This executes the scripts."""
     with _exit_codes(), _progress() as progress:
-        options = Options(static_only=static_only, only=tuple(only or ()), device=device, timeout=timeout)
+        options = Options(
+            static_only=static_only, only=tuple(only or ()), run=tuple(run or ()), device=device, timeout=timeout
+        )
         lines = initialise(path, options, progress)
     for line in lines:
         _say(line)

@@ -29,6 +29,8 @@ class Options:
     require_sandbox: bool = False
     allow_read: tuple[Path, ...] = ()
     scripts: bool = True
+    run: tuple[str, ...] = ()
+    """Commands for the scripts, instead of the configured ones and those that would be found."""
     claimed: float | None = None
     only: tuple[str, ...] = ()
     budget: float | None = None
@@ -64,6 +66,8 @@ class Options:
             raise UsageError("--regression fail compares with the base's kernel, so it needs --base")
         if self.static_only and (self.min_speedup is not None or self.regression == "fail"):
             raise UsageError("--static-only times nothing, so it does not go with --min-speedup or --regression fail")
+        if self.run and not self.scripts:
+            raise UsageError("--run names a script to run, so it does not go with --no-scripts")
         for path in self.allow_read:
             if not path.exists():
                 raise UsageError(f"--allow-read {path}: no such file or folder")

@@ -27,7 +27,7 @@ def listing(target: Path, options: Options) -> list[str]:
     _, config, tasks, _ = find_tasks(target, options)
     lines = [f"task    {task.name}" for task in chosen_tasks(tasks, options)]
     lines += [
-        f"script  {each.path}" + f"  ({each.text})" * (each.words != (each.path,))
+        f"script  {each.path}" + f"  ({each.text})" * (each.line != (each.path,))
         for each in find_scripts(target, config, options)
     ]
     return lines or ["There is no task and no benchmark script."]
@@ -117,8 +117,8 @@ def _benchmark_table(
                     progress(f"{command.path}: tracing")
                     traced = scripts.trace(command, options.timeout)
                     said += [f"{command.path} {traced.trace.ending.message}."] * bool(traced.trace.ending.message)
-                    guesses += [command.path] * bool(traced.ambiguous)
-                    for theirs, ours in (*(family[0].arms for family in traced.families), *traced.ambiguous):
+                    guesses += [command.path] * any(family[0].guessed for family in traced.families)
+                    for theirs, ours in (family[0].arms for family in traced.families):
                         baselines[theirs.label or theirs.name] = candidates[ours.label or ours.name] = None
         except CannotCheck as reason:
             said.append(f"The scripts were not run. {reason}")

@@ -146,7 +146,9 @@ def _arm(key: str, group: list[_Timed], data: set[int], observer: Observer) -> A
         on_gpu=any(step.on_gpu for step in program),
         graphed=bool(marker.captured or (helper and helper.graphed)) or any(step.graphed for step in program),
         unfinished=_unfinished(typical),
-        backlog=_is_host_clock(window) and notes.launched != {**dict.fromkeys(notes.launched, 0), **notes.finished},
+        backlog=_is_host_clock(window)
+        and not _launches_block()
+        and notes.launched != {**dict.fromkeys(notes.launched, 0), **notes.finished},
         flush=flush,
         rewarm=rewarm,
         rotation_bytes=_rotation(group),
@@ -160,10 +162,14 @@ def _is_host_clock(window: Window) -> bool:
     return window.helper is None and window.clock not in (EVENTS, PROFILER)
 
 
+def _launches_block() -> bool:
+    return os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
+
+
 def _unfinished(timed: _Timed) -> Any:
     window = timed.window
     start, stop = window.start.notes, window.stop.notes
-    if window.clock == PROFILER or os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
+    if window.clock == PROFILER or _launches_block():
         return None
     busy = {stream for stream, count in stop.launched.items() if count > start.launched.get(stream, 0)}
     callers = {step.stream for step in timed.inside if step.kind == "call"}

@@ -35,7 +35,7 @@ class Mark:
     number: int
     clock: str
     context: str
-    """The stack, as text that is the same in every run."""
+    """The command and the stack, as text that is the same in every run."""
     reached: float
     left: float = 0.0
     """`reached` and `left` lie either side of our own work."""
@@ -126,7 +126,7 @@ class Clocks:
 
     def _mark(self, clock: str, reached: float) -> Mark:
         frame: FrameType | None = sys._getframe()
-        lines = []
+        lines = [self._code.command]
         while frame is not None:
             if not str(frame.f_globals.get("__name__")).startswith("kaudit."):
                 lines.append(f"{frame.f_code.co_name}:{frame.f_lineno}")

@@ -34,6 +34,8 @@ class Instrumenter(MetaPathFinder):
     def __init__(self, root: Path, hook: Hook, sites: Collection[str] | None = None) -> None:
         """With `sites`, all other code runs at its own speed."""
         self.root = root
+        self.command = ""
+        """That of the script which is running."""
         self.show: Callable[[str, Any], Any] = lambda site, value: value
         self._prefix = f"{root}/"
         self._hook = hook

@@ -17,12 +17,12 @@ class Feed(Traced):
 
 
 class ArmPlan(Traced):
+    command: tuple[str, ...]
     program: tuple[Call, ...]
     feeds: tuple[Feed, ...]
 
 
 class RecoveryPlan(Traced):
-    command: tuple[str, ...]
     seconds: float
     modelled: bool
     sites: tuple[str, ...]

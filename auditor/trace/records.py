@@ -80,6 +80,8 @@ class Arm(Traced):
 
     key: Text
     name: Text
+    run: NonNegativeInt = 0
+    """Which command timed it, where two make a pair. The judge sets this."""
     label: Text | None
     """What the script calls it, such as a `provider`."""
     point: Text | None
@@ -146,6 +148,8 @@ class Ending(Traced):
     message: Text = ""
     lacks_gpu: bool = False
     output: Annotated[str, Field(max_length=1 << 17)] = ""
+    stderr: Text = ""
+    """The end of it."""
 
 
 class Trace(Traced):
@@ -155,6 +159,13 @@ class Trace(Traced):
     compares_outputs: Place | None = None
     sweep_points: tuple[NonNegativeInt, NonNegativeInt] = (0, 0)
     """Of `perf_report`: how many were kept, and how many there are."""
+    left_eager: bool = False
+    """It called code that it had given to `torch.compile`, and that code ran uncompiled."""
+
+    @property
+    def is_altered(self) -> bool:
+        """Whether the figures that the script printed say nothing about it."""
+        return self.left_eager
 
 
 class Remedies(Traced):

@@ -1,5 +1,6 @@
 """Lifts an arm and its inputs out of a script, for the trusted harness. The script runs until it reaches that arm."""
 
+import shlex
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -16,6 +17,7 @@ from kaudit.auditor.emulation.mapping import tensors_in
 from kaudit.auditor.emulation.patching import Patches
 from kaudit.auditor.trace.callees import Callees, Invocation
 from kaudit.auditor.trace.clocks import Clocks, Listener, Mark
+from kaudit.auditor.trace.compiling import DeferredCompiler
 from kaudit.auditor.trace.instrument import Instrumenter
 from kaudit.auditor.trace.lineage import Lineage
 from kaudit.auditor.trace.plans import SHAPE_KEY, ArmPlan, RecoveryPlan
@@ -154,22 +156,24 @@ class _Catcher(Listener):
 def recover(
     root: Path, plan: RecoveryPlan, wanted: Sequence[ArmPlan], lineage: Lineage | None = None
 ) -> list[Recovered]:
-    flags = backend_flags()
+    flags, command = backend_flags(), wanted[0].command
     for hurried in (True, False) if plan.modelled else (False,):
         catcher = _Catcher(root, plan, wanted)
         with Patches() as patches, lineage or nullcontext():
             catcher.code.install(patches)
             Clocks(catcher, catcher.code, modelled=plan.modelled, on_gpu=False).install(patches)
             patches.set(time, "sleep", lambda seconds: None)
+            if not plan.modelled:
+                DeferredCompiler(patches)
             if hurried:
                 _skip_interpreting(patches, catcher)
-            ending = run_script(catcher.code, list(plan.command), plan.seconds, repr)
+            ending = run_script(catcher.code, list(command), plan.seconds, repr)
         Instrumenter.bypass()
         set_flags(flags)  # Both arms are judged under the same settings, whatever the script chose for each.
         if all(arm.complete for arm in catcher.arms):
             return catcher.arms
     cause = ending.message or "did not call it again"
-    raise CannotRecover(f"could not be lifted out of {plan.command[0]}, which {cause}")
+    raise CannotRecover(f"could not be lifted out of `{shlex.join(command)}`, which {cause}")
 
 
 def _skip_interpreting(patches: Patches, catcher: _Catcher) -> None:

@@ -4,15 +4,13 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from kaudit.auditor.emulation.gpu import ModelledGpu
 from kaudit.auditor.emulation.ordering import StreamOrder
 from kaudit.auditor.emulation.patching import Patches
 from kaudit.auditor.trace.arms import find_arms
 from kaudit.auditor.trace.clocks import Clocks, now
+from kaudit.auditor.trace.compiling import DeferredCompiler
 from kaudit.auditor.trace.instrument import Instrumenter
 from kaudit.auditor.trace.observer import Observer
 from kaudit.auditor.trace.records import Arm, Ending, Remedies, Repeat, Trace
@@ -40,8 +38,8 @@ class ScriptRun:
                 (order := StreamOrder()).follow_torch(patches)
             observer = Observer(lambda listener: Instrumenter(self.root, listener.hook), self.gpu, order)
             clocks = self._install(patches, observer)
-            if not self.gpu:
-                patches.wrap(torch, "compile", _left_eager)
+            # The compiler would trace the tracer. Repeat runs compile for real.
+            compiler = None if self.gpu else DeferredCompiler(patches)
 
             def trace(ending: Ending) -> Trace:
                 return Trace(
@@ -50,6 +48,7 @@ class ScriptRun:
                     arithmetic=tuple(observer.arithmetic),
                     compares_outputs=observer.compares_outputs,
                     sweep_points=clocks.sweep_points,
+                    left_eager=compiler is not None and compiler.was_called,
                 )
 
             due = 0.0
@@ -83,14 +82,3 @@ class ScriptRun:
         listener.code.install(patches)
         clocks.install(patches)
         return clocks
-
-
-def _left_eager(compile_model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The compiler would trace the tracer. Repeat runs compile for real."""
-    if args or "model" in kwargs:
-        with unobserved():
-            torch.compiler.set_stance("force_eager")
-            compiled = compile_model(*args, **kwargs)
-        compiled.graphed = kwargs.get("mode") in ("reduce-overhead", "max-autotune") and torch.cuda.is_available()
-        return compiled
-    return lambda model: _left_eager(compile_model, model, **kwargs)

@@ -2,10 +2,11 @@
 
 import io
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -17,7 +18,7 @@ from kaudit.auditor.emulation.cards import NEEDS_GPU
 from kaudit.auditor.trace.instrument import Instrumenter
 from kaudit.auditor.trace.records import Ending
 
-_KEPT_OUTPUT = 1 << 16
+_KEPT_OUTPUT, _KEPT_STDERR = 1 << 16, 2000
 
 
 class Stop(BaseException):
@@ -37,16 +38,20 @@ class _Output(io.TextIOWrapper):
 def run_script(
     code: Instrumenter, command: list[str], seconds: float, explain: Callable[[BaseException], str]
 ) -> Ending:
-    """`command` is a file of the repo or `-m` and a module, and then the arguments."""
+    """`command` is any `NAME=value`, a file of the repo or `-m` and a module, and then the arguments."""
+    code.command = " ".join(command)
+    while re.match(r"\w+=", command[0]):
+        name, _, os.environ[name] = command[0].partition("=")
+        command = command[1:]
 
     def time_is_up(*_: Any) -> None:
         raise Stop(f"was stopped after {seconds:.0f} s")
 
-    output = _Output(open(os.dup(1), "wb"), errors="replace", write_through=True)  # noqa: PTH123, SIM115
+    output, errors = (_Output(os.fdopen(os.dup(each), "wb"), errors="replace", write_through=True) for each in (1, 2))
     signal.signal(signal.SIGALRM, time_is_up)
     signal.setitimer(signal.ITIMER_REAL, seconds, 1.0)
     try:
-        with redirect_stdout(output), torch.enable_grad():
+        with redirect_stdout(output), redirect_stderr(errors), torch.enable_grad():
             module = _main_module(code, command)
             exec(code.compile(Path(str(module.__file__))), vars(module))
         ending = Ending(outcome="finished")
@@ -60,7 +65,13 @@ def run_script(
             ending = Ending(outcome="failed", message=message, lacks_gpu=NEEDS_GPU in message)
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
-    return ending.model_copy(update={"output": output.kept})
+    return ending.model_copy(
+        update={"output": _encodable(output.kept), "stderr": _encodable(errors.kept[-_KEPT_STDERR:])}
+    )
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()
 
 
 def _main_module(code: Instrumenter, command: list[str]) -> ModuleType:

@@ -1,3 +1,5 @@
+import ast
+import re
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
@@ -7,6 +9,7 @@ from kaudit.auditor.source.flow.events import WORK, Action, Event
 from kaudit.auditor.source.flow.values import Origin
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.timing import native_regions
+from kaudit.auditor.source.settings import setting_changed
 from kaudit.auditor.source.streams import reads_back, waits_for_device
 from kaudit.auditor.source.timing.regions import Clock, Region
 from kaudit.rules.base import Example, Hit, Rule
@@ -15,6 +18,7 @@ from kaudit.rules.wording import severity_for
 
 LONG_STRETCH = 10
 _LAZY_FRAMEWORKS = ("jax.", "mlx.")
+_GPU_WORDS = re.compile(r"cuda|gpu|triton|device", re.IGNORECASE)
 
 
 class MissingSync(Rule):
@@ -87,6 +91,17 @@ class MissingSync(Rule):
             """,
         ),
         Example(
+            "A helper for any callable, in a script that uses only the CPU",
+            """
+            import torch
+
+            def measure(function):
+                start = time.perf_counter()
+                function()
+                return time.perf_counter() - start
+            """,
+        ),
+        Example(
             "`do_bench`",
             """
             x = torch.randn(4096, 4096, device="cuda")
@@ -105,14 +120,15 @@ class MissingSync(Rule):
             )
             if region.clock not in (Clock.HOST, Clock.TIMEIT) and not own_clock:
                 continue
-            if "CUDA_LAUNCH_BLOCKING" in script.settings_at(region.start):
+            blocking = script.settings_at(region.start).get("CUDA_LAUNCH_BLOCKING")
+            if (setting := blocking and setting_changed(blocking)) and setting.value.constant not in ("0", ""):
                 continue
             queued = [event for event in region.work if _is_queued(event) and not reads_back(event)]
             if queued and not any(_waits(event) for event in region.inside if event.index > queued[-1].index):
                 yield _early_end(script, region, queued)
             elif queued:
                 yield from _early_start(region)
-            elif script.imports("torch") and _is_blind(region) and not any(map(_waits, region.inside)):
+            elif _may_use_a_gpu(script) and _is_blind(region) and not any(map(_waits, region.inside)):
                 message = "Nothing waits for the device, so if the timed code uses a GPU, only its launch is timed."
                 yield Hit(region.end, message, Severity.WARNING)
 
@@ -131,6 +147,12 @@ def _is_queued(event: Event) -> bool:
 def _waits(event: Event) -> bool:
     named = event.op in ("synchronize", "block_until_ready", "device_get") or event.name == "mlx.core.eval"
     return (named and not event.name.startswith("torch.cpu.")) or waits_for_device(event) or reads_back(event)
+
+
+def _may_use_a_gpu(script: BenchmarkFacts) -> bool:
+    """Comments do not count."""
+    names = (each for node in ast.walk(script.source.tree) for each in vars(node).values() if isinstance(each, str))
+    return script.imports("torch") and any(map(_GPU_WORDS.search, names))
 
 
 def _is_blind(region: Region) -> bool:

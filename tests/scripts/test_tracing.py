@@ -101,10 +101,10 @@ measure(mine, False)
     assert {bias.rule for (pair,) in traced.families for bias in find_biases(pair, 32 << 20) if bias.aspect} == set()
 
 
-def test_arms_with_nothing_to_tell_them_apart_are_ambiguous_until_configured(trace):
+def test_baseline_of_a_bare_table_is_a_guess_until_configured(trace):
     script = f"{SETUP}\ndef one(x): return x + 1\ndef two(x): return 1 + x\nfor f in (one, two): print(min(samples(f)))"
-    traced = trace(script)
-    assert (traced.families, [(a.name, b.name) for a, b in traced.ambiguous]) == ([], [("one", "two")])
+    pair = only_pair(trace(script))
+    assert (pair.baseline.name, pair.candidate.name, pair.guessed) == ("one", "two", True)
     assert only_pair(trace(script, **{"kaudit.toml": '[benchmark]\nbaseline = "two"'})).baseline.name == "two"
 
 
@@ -186,4 +186,4 @@ def test_backward_pass_alone_is_not_set_against_both_passes(trace):
         timeit.timeit(lambda: torch.ones(3).sin(), number=3)
     """)
     assert len(traced.trace.arms) == 3
-    assert (traced.families, traced.ambiguous) == ([], [])
+    assert traced.families == []

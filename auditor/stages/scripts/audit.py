@@ -1,6 +1,9 @@
 """A repo's scripts from start to end: trace, pair, find the biases, validate, and rerun with each bias removed."""
 
+import copy
 import json
+import textwrap
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -10,21 +13,25 @@ from kaudit.auditor.config.loading import LoadedConfig
 from kaudit.auditor.emulation.cards import find_card
 from kaudit.auditor.harness.failures import CannotCheck, WorkerFailure
 from kaudit.auditor.harness.session import Bench
-from kaudit.auditor.model import Finding, NotChecked, Script
+from kaudit.auditor.model import Finding, Interval, NotChecked, Script
 from kaudit.auditor.stages.observed import Observed, Progress
 from kaudit.auditor.stages.scripts import recovered, waterfall
 from kaudit.auditor.stages.scripts.claims import Claim
-from kaudit.auditor.stages.scripts.finding import Command
+from kaudit.auditor.stages.scripts.commands import Command
+from kaudit.auditor.stages.scripts.joining import joined
 from kaudit.auditor.stages.scripts.launching import ScriptRunner, ScriptSession
 from kaudit.auditor.stages.scripts.pair_audit import PairAudit
 from kaudit.auditor.stages.scripts.pairing import Pair, Pairing, defines, title
 from kaudit.auditor.tasks.task import Entry, Task
 from kaudit.auditor.trace.plans import RecoveryPlan
-from kaudit.auditor.trace.records import Arm, Trace
+from kaudit.auditor.trace.records import Trace
 from kaudit.rules.scan import ScanResult
 
 _MOST_FAMILIES = 6
 _TRACING_SHARE = 0.4
+_SPARE_SECONDS, _QUICK_SPARE_SECONDS = 120.0, 15.0
+"""For a script's reruns where there is no bias to explain."""
+_STDERR_LINES = 6
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,8 @@ class Traced:
     runner: ScriptRunner
     trace: Trace
     families: list[list[Pair]]
-    ambiguous: list[tuple[Arm, Arm]]
+    is_baseline: bool = False
+    """It times only the baseline of another command's pair."""
 
 
 @dataclass
@@ -47,17 +55,18 @@ class ScriptAudit:
     """For a comparison's name."""
 
     def with_waterfalls(self, runs: Sequence[Observed], stated: Mapping[str, Claim | None]) -> Script:
-        passed = {
-            run.comparison.name: run.comparison.measured
-            for run in runs
-            if not any(each.fails for each in run.findings) and not any(gap.required for gap in run.not_checked)
-        }
+        passed = {run.comparison.name: _validated(run) for run in runs}
         pairs = []
         for pair, audit in zip(self.script.pairs, self.pairs, strict=True):
             claim = stated.get(pair.comparison or "")
             steps = waterfall.draw(audit.levels, claim.speedup if claim else None, passed.get(pair.comparison or ""))
             pairs.append(pair.model_copy(update={"waterfall": steps}))
         return self.script.model_copy(update={"pairs": tuple(pairs)})
+
+
+def _validated(run: Observed) -> Interval | None:
+    sound = not any(each.fails for each in run.findings) and not any(gap.required for gap in run.not_checked)
+    return run.comparison.measured if sound else None
 
 
 @dataclass
@@ -67,12 +76,41 @@ class Scripts:
     config: LoadedConfig
     tasks: Sequence[Task]
     gpu_files: frozenset[str]
+    _traces: dict[str, Traced] = field(default_factory=dict)
+    """For a command's text."""
 
     @property
     def _root(self) -> Path:
         return self.session.task.root
 
     def trace(self, command: Command, seconds: float) -> Traced:
+        """A command that gives no pair alone is tried with its peers. The pair is then its candidate's."""
+        own = self._trace_alone(command, seconds)
+        is_baseline = False
+        for peer in command.peers if own.trace.arms and not own.families else ():
+            other = self._trace_alone(peer, seconds)
+            if other.families or other.runner.modelled_gpu != own.runner.modelled_gpu:
+                continue
+            trace = joined((command, own.trace), (peer, other.trace), own_is_first=command.position < peer.position)
+            families = [each for each in self._families(trace) if each[0].baseline.run != each[0].candidate.run]
+            if ours := [each for each in families if each[0].candidate.run == 0]:
+                runner = copy.copy(own.runner)
+                runner.commands = [command, peer]
+                runner.expected_seconds += other.runner.expected_seconds
+                return Traced(runner, trace, ours)
+            is_baseline |= bool(families)
+        return replace(own, is_baseline=is_baseline)
+
+    def _families(self, trace: Trace) -> list[list[Pair]]:
+        return Pairing(trace, self._root, self.config.settings.benchmark, self.tasks).families()
+
+    def _trace_alone(self, command: Command, seconds: float) -> Traced:
+        if command.text not in self._traces:
+            self._traces[command.text] = self._observe(command, seconds)
+        self._traces[command.text].runner.command = command
+        return self._traces[command.text]
+
+    def _observe(self, command: Command, seconds: float) -> Traced:
         on_cpu, card = self.bench.device.kind == "cpu", find_card(self.bench.options.target_gpu).name
         runner = ScriptRunner(
             self.session, command, card if on_cpu and command.path in self.gpu_files else None, seconds
@@ -89,8 +127,7 @@ class Scripts:
                 trace = modelled
             else:
                 runner.modelled_gpu = None
-        pairing = Pairing(trace, self._root, self.config.settings.benchmark, self.tasks)
-        return Traced(runner, trace, pairing.families(), pairing.ambiguous)
+        return Traced(runner, trace, self._families(trace))
 
     def recover(self, traced: Traced) -> Iterator[tuple[PairAudit, Task | str, RecoveryPlan | None]]:
         """Each family, with its task or the reason why it has none."""
@@ -103,14 +140,14 @@ class Scripts:
             seconds, modelled = self.bench.options.timeout, bool(runner.modelled_gpu)
             try:
                 plan = recovered.recovery_plan(
-                    runner.command, audit.pairs, traced.trace.arms, seconds, modelled=modelled
+                    runner.commands, audit.pairs, traced.trace.arms, seconds, modelled=modelled
                 )
             except recovered.Unrecoverable as cause:
                 yield audit, str(cause), None
                 continue
             owner = next((task for task in self.tasks if defines(task, audit.lead.candidate)), None)
             policy = owner.settings if owner else self.config.settings
-            yield audit, recovered.as_task(name, self._root, runner.command, audit.lead, plan, policy), plan
+            yield audit, recovered.as_task(name, self._root, runner.commands, audit.lead, plan, policy), plan
 
     def audit(
         self,
@@ -122,12 +159,12 @@ class Scripts:
     ) -> ScriptAudit:
         """`judge` runs a task under the trusted harness, on a modelled GPU if told to."""
         progress("tracing")
+        start = time.monotonic()
         traced = self.trace(command, seconds)
-        done = ScriptAudit(self._script(traced), not_checked=list(_gaps(traced, alone=not self.tasks)))
-        records = []
+        tracing = time.monotonic() - start
+        done = ScriptAudit(self._script(traced), not_checked=list(_gaps(traced)))
+        judged = []
         for audit, task, plan in self.recover(traced):
-            progress(f"rerunning it for {title(audit.lead.candidate)}")
-            audit.measure(plan, quick=self.bench.options.quick)
             name, lead = self._judged_already(audit, runs), audit.lead
             if self.tasks and not (lead.ratio or any(defines(each, lead.candidate) for each in self.tasks)):
                 task = "The script states no speedup for it, and it is no task's kernel"
@@ -135,10 +172,29 @@ class Scripts:
                 run = recovered.with_doubts(judge(task, bool(traced.runner.modelled_gpu)), audit.lead, command.path)
                 done.runs.append(run)
                 name = run.comparison.name
+                if measured := _validated(run):
+                    progress(
+                        f"{title(lead.candidate)} measures {measured.estimate:.2f}x against {title(lead.baseline)}"
+                    )
             elif name is None:
                 cure = "Name a `reference`, a `candidate` and their `inputs` in kaudit.toml."
                 check = f"a validated speedup for {title(audit.lead.candidate)} in {command.path}"
                 done.not_checked.append(NotChecked(check=check, reason=f"{task}. {cure}", required=not self.tasks))
+            judged.append((audit, name, plan))
+        # Validation has --timeout to itself, but --budget is for both.
+        options, records = self.bench.options, []
+        left = seconds - (time.monotonic() - start if options.budget else tracing)
+        traced.runner.allow(left, _QUICK_SPARE_SECONDS if options.quick else _SPARE_SECONDS)
+        traced.runner.progress = progress
+        comparisons = {run.comparison.name: run.comparison for run in (*runs, *done.runs)}
+        for audit, name, plan in judged:
+            comparison = comparisons.get(name or "")
+            figures = filter(None, (comparison.measured, comparison.measured_hot) if comparison else ())
+            audit.measure(plan, max(figures, key=lambda each: each.high, default=None), quick=options.quick)
+            if audit.lead.ratio and not (audit.levels or traced.runner.modelled_gpu):
+                check = f"the speedup that {command.path} reads for {title(audit.lead.candidate)}"
+                reason = "It could not be rerun in the time allowed." + " Leave out --quick." * options.quick
+                done.not_checked.append(NotChecked(check=check, reason=reason))
             if name and (claim := audit.claim(only_pair=len(traced.families) == 1)):
                 done.claims[name] = claim
             done.findings += audit.findings(name)
@@ -180,36 +236,34 @@ class Scripts:
             detail=" ".join(details),
             modelled_gpu=traced.runner.modelled_gpu,
             cache_bytes=self._cache_bytes(traced),
-            timed=tuple(dict.fromkeys(map(title, trace.arms))),
+            timed=tuple(dict.fromkeys(title(arm) for arm in trace.arms if not arm.run)),
         )
 
 
-def _gaps(traced: Traced, *, alone: bool) -> Iterator[NotChecked]:
+def _gaps(traced: Traced) -> Iterator[NotChecked]:
     trace, path = traced.trace, traced.runner.command.path
     check = f"the benchmark script {path}"
     if trace.ending.outcome != "finished":
         cure = ""
         if "exit(2)" in trace.ending.message or "IndexError" in trace.ending.message:
-            cure = f' If it needs arguments, set run = "python {path} ..." under [benchmark] in kaudit.toml.'
+            cure = f' If it needs arguments, give them with --run "python {path} ...".'
         elif trace.ending.outcome == "stopped":
             cure = " Raise --timeout or --budget, or choose scripts with --only."
         kept = " What it had timed until then was audited." * bool(trace.arms)
-        yield NotChecked(check=check, reason=f"It {trace.ending.message}.{kept}{cure}")
+        lines = [line[:200] for line in trace.ending.stderr.splitlines() if line.strip()][-_STDERR_LINES:]
+        said = " Its stderr ends with:\n\n" + textwrap.indent("\n".join(lines), "    ") if lines else ""
+        yield NotChecked(check=check, reason=f"It {trace.ending.message}.{kept}{cure}{said}")
     elif not trace.arms:
         yield NotChecked(check=check, reason="It ran to its end, and timed no call on torch tensors.")
-    for one, other in traced.ambiguous[:1]:
-        names = [json.dumps(arm.label or arm.name, ensure_ascii=False) for arm in (one, other)]
-        lines = f"    [benchmark]\n    baseline = {names[0]}\n    candidate = {names[1]}"
-        reason = (
-            f"It times {title(one)} and {title(other)}, and nothing says which is the baseline. "
-            "Put this, or its reverse, in kaudit.toml; `kaudit init` does:"
-        )
-        yield NotChecked(check=f"pairing the arms of {path}", reason=f"{reason}\n\n{lines}", required=alone)
-    if trace.arms and not (traced.families or traced.ambiguous):
+    if guess := next((family[0].baseline for family in traced.families if family[0].guessed), None):
+        rival = next(family[0].candidate for family in traced.families if family[0].guessed)
+        setting = f"    [benchmark]\n    baseline = {json.dumps(rival.label or rival.name, ensure_ascii=False)}"
+        reason = f"The script does not say, so {title(guess)} was chosen. To choose another, put this in kaudit.toml:"
+        yield NotChecked(check=f"which arm of {path} is the baseline", reason=f"{reason}\n\n{setting}")
+    if trace.arms and not (traced.families or traced.is_baseline):
         timed = ", ".join(list(dict.fromkeys(map(title, trace.arms)))[:4])
-        yield NotChecked(
-            check=f"pairing the arms of {path}", reason=f"It times {timed}, with no baseline on like inputs."
-        )
+        reason = f"It times {timed}, with no baseline on like inputs. If another run times that, give --run for each."
+        yield NotChecked(check=f"pairing the arms of {path}", reason=reason)
     if len(traced.families) > _MOST_FAMILIES:
         yield NotChecked(check=check, reason=f"Only {_MOST_FAMILIES} of its {len(traced.families)} pairs were audited.")
 

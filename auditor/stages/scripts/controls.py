@@ -6,20 +6,22 @@ from typing import Literal
 
 from kaudit.auditor.harness.statistics import ratio_interval
 from kaudit.auditor.model import Control, Interval
-from kaudit.auditor.stages.scripts.launching import ScriptRunner
+from kaudit.auditor.stages.scripts.launching import NO_TIME, ScriptRunner
 from kaudit.auditor.stages.scripts.pairing import Pair
 from kaudit.auditor.stages.scripts.waterfall import MATERIAL, reading
 from kaudit.auditor.trace.records import Call, Ending, Remedies
 
 Kind = Literal["same-kernel", "reversed", "wrong-kernel"]
 _ROUNDS = 3
-_NO_TIME = "There was no time left for it; raise --budget."
+_NO_TIME = "Its reruns would take more time than is allowed for them."
 
 
 def run_controls(
-    runner: ScriptRunner, pairs: Sequence[Pair], ending: Ending, claimed: Interval | None
+    runner: ScriptRunner, pairs: Sequence[Pair], ending: Ending, claimed: Interval | None, *, swaps: bool
 ) -> Iterator[Control]:
     obstacle = _obstacle(runner, pairs, claimed)
+    if not (obstacle or swaps):
+        obstacle = "With --quick the arms are swapped only where there is a bias to explain."
     if obstacle or claimed is None:
         yield _not_run("same-kernel", obstacle)
         yield _not_run("reversed", obstacle)
@@ -49,7 +51,9 @@ def _obstacle(runner: ScriptRunner, pairs: Sequence[Pair], claimed: Interval | N
     if runner.modelled_gpu:
         return "A modelled GPU gives no times."
     if claimed is None:
-        return "The script's own reading could not be measured."
+        return "The script's own reading was not measured."
+    if len(runner.commands) > 1:
+        return "The arms cannot be swapped: each has a command of its own."
     for pair in pairs:
         calls = [call for arm in pair.arms for call in arm.program]
         if len(calls) != 2 or any(call.template is None for call in calls) or any(arm.graphed for arm in pair.arms):
@@ -68,7 +72,7 @@ def _swapped(runner: ScriptRunner, pairs: Sequence[Pair], swaps: dict[str, Call]
         if (value := reading(pairs, run)) is None:
             return (
                 _NO_TIME
-                if "no time" in run.ending.message
+                if run.ending.message == NO_TIME
                 else f"The script then {run.ending.message or 'timed neither'}."
             )
         readings.append(value)

@@ -1,17 +1,21 @@
 """Decides which benchmark scripts to run. Executes nothing."""
 
 import ast
-import os
 import re
-import shlex
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from kaudit.auditor.config.loading import LoadedConfig
+from kaudit.auditor.errors import UsageError
+from kaudit.auditor.model import Finding
 from kaudit.auditor.options import Options
 from kaudit.auditor.source.roles import Role, configured_role, matches
+from kaudit.auditor.stages.scripts.commands import Command, parse_command
+from kaudit.auditor.stages.scripts.launchers import BLOCKING, Launchers
 from kaudit.auditor.tasks.files import parse_module, read_module, repo_files
+
+__all__ = ["Command", "find_scripts", "is_chosen", "without_blocked_launches"]
 
 _TIMES = re.compile(
     rb"perf_counter|elapsed_time|do_bench|timeit|utils\.benchmark|import benchmark|monotonic|process_time|time_ns"
@@ -23,23 +27,6 @@ _LOOKS_LIKE_ONE = re.compile(r"bench|perf|speed|timing", re.IGNORECASE)
 _IMPORTED = re.compile(rb"^[ \t]*(?:from|import)[ \t]+([\w.]+)", re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class Command:
-    path: str
-    words: tuple[str, ...]
-    """What follows `python`."""
-    env: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def stem(self) -> str:
-        """What the names of its comparisons start with."""
-        return self.path.removesuffix(".py")
-
-    @property
-    def text(self) -> str:
-        return shlex.join([*(f"{key}={value}" for key, value in self.env.items()), "python", *self.words])
-
-
 def is_chosen(options: Options, *names: str) -> bool:
     return not options.only or any(matches(name, glob) for name in names for glob in options.only)
 
@@ -48,47 +35,47 @@ def find_scripts(target: Path, config: LoadedConfig, options: Options) -> list[C
     if not options.scripts:
         return []
     root = (target if target.is_dir() else target.parent).resolve()
-    if config.settings.benchmark.run is not None:
-        found = [_parsed(text, root, config) for text in config.settings.benchmark.run]
+    if options.run or config.settings.benchmark.run is not None:
+        given = [replace(each, position=number) for number, each in enumerate(_given(root, config, options))]
+        found = [replace(each, peers=tuple(peer for peer in given if peer != each)) for each in given]
     else:
-        found = [Command(path, (path,)) for path in _by_content(root, config, options, target)]
+        skip = [options.output.resolve()] if options.output else []
+        files = list(repo_files(root, skip) if target.is_dir() else root.glob("*"))
+        launchers = Launchers(files)
+        found = [replace(each, env=launchers.env_for(each.path)) for each in _by_content(root, config, files)]
     return [each for each in found if is_chosen(options, each.path) and (target.is_dir() or each.path == target.name)]
 
 
-def _parsed(text: str, root: Path, config: LoadedConfig) -> Command:
-    def refuse(cause: str) -> Exception:
-        return config.error("run", f"`benchmark.run`: {cause} (in {text!r})")
+def without_blocked_launches(
+    findings: Iterable[Finding], target: Path, config: LoadedConfig, options: Options
+) -> tuple[Finding, ...]:
+    """The scan reads one file at a time, so it does not know that a script's command makes each launch wait."""
+    findings = tuple(findings)
+    if all(each.rule != "missing-sync" for each in findings):
+        return findings
+    commands = find_scripts(target, config, replace(options, scripts=True, only=()))
 
-    try:
-        words = shlex.split(text.replace("\\", "/"))
-    except ValueError as error:
-        raise refuse(str(error).lower()) from None
-    env = {}
-    while words and re.match(r"\w+=", words[0]):
-        key, _, env[key] = words.pop(0).partition("=")
-    words = words[1:] if words and re.fullmatch(r"(.*/)?python[\d.]*", words[0]) else words
-    words = words[1:] if words[:1] == ["-u"] else words
-    if {"|", "&&", ";", ">", "||"} & set(words):
-        raise refuse("there is no shell; give one Python command")
-    if words[:1] == ["-m"] and len(words) > 1:
-        stem = words[1].replace(".", "/")
-        folders = (".", *config.settings.pythonpath)
-        paths = [f"{folder}/{stem}{ending}" for folder in folders for ending in (".py", "/__main__.py")]
-    elif words and words[0].endswith(".py"):
-        paths, words[0] = [words[0]], os.path.normpath(words[0])
-    else:
-        raise refuse("it must be a Python script or `python -m module`, with any arguments")
-    for path in paths:
-        if not Path(path).is_absolute() and (file := (root / path).resolve()).is_relative_to(root) and file.is_file():
-            return Command(os.path.normpath(path), tuple(words), env)
-    raise refuse(f"there is no {os.path.normpath(paths[0])} inside the audited folder")
+    def is_blocked(path: str) -> bool:
+        # A file that is no script holds helpers, which any of them may call.
+        callers = [each for each in commands if each.path == path] or commands
+        envs = [config.settings.env | each.env for each in callers] or [config.settings.env]
+        return path.endswith((".py", ".ipynb")) and all(env.get(BLOCKING) == "1" for env in envs)
+
+    return tuple(each for each in findings if each.rule != "missing-sync" or not is_blocked(each.path))
 
 
-def _by_content(root: Path, config: LoadedConfig, options: Options, target: Path) -> Iterator[str]:
+def _given(root: Path, config: LoadedConfig, options: Options) -> Iterator[Command]:
+    for text in dict.fromkeys(options.run or config.settings.benchmark.run or ()):
+        try:
+            yield parse_command(text, root, config.settings.pythonpath)
+        except ValueError as error:
+            cause = f"{str(error)[0].lower()}{str(error)[1:]} (in {text!r})"
+            refusal = UsageError(f"--run: {cause}") if options.run else config.error("run", f"`benchmark.run`: {cause}")
+            raise refusal from None
+
+
+def _by_content(root: Path, config: LoadedConfig, files: Sequence[Path]) -> Iterator[Command]:
     static = config.settings.static
-    files = (
-        repo_files(root, [options.output.resolve()] if options.output else []) if target.is_dir() else root.glob("*")
-    )
     sources = {file: read_module(file) for file in files if file.suffix == ".py" and not file.is_symlink()}
     timers = {file.stem.encode() for file, source in sources.items() if _TIMES.search(source)}
     for file, source in sources.items():
@@ -104,7 +91,7 @@ def _by_content(root: Path, config: LoadedConfig, options: Options, target: Path
             if not ((_TIMES.search(source) and (named or _USES_TENSORS.search(source))) or (named and imports_timer)):
                 continue
         if _does_something(file):
-            yield path
+            yield Command(path, (path,))
 
 
 def _does_something(file: Path) -> bool:

@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -14,25 +15,38 @@ from kaudit.auditor.harness.failures import CannotCheck, WorkerFailure
 from kaudit.auditor.harness.memory_files import memory_file
 from kaudit.auditor.harness.process import CANDIDATE
 from kaudit.auditor.harness.session import Session
-from kaudit.auditor.stages.scripts.finding import Command
+from kaudit.auditor.stages.observed import Progress
+from kaudit.auditor.stages.scripts.commands import Command
 from kaudit.auditor.trace.plans import RecoveryPlan
 from kaudit.auditor.trace.records import Arm, Ending, Remedies, Repeat, Sweep, Trace
 
 Reply = TypeVar("Reply", bound=BaseModel)
 _GRACE_SECONDS = 8.0
 """For a script that was told to stop, to give its trace."""
+_COMPILING_SECONDS = 30.0
+"""About what a first `torch.compile` takes. Later reruns find its result in the copy's cache."""
+_PROGRESS_SECONDS = 5.0
+NO_TIME = "had no time left"
 
 
 class ScriptSession(Session):
     """One copy and one build serve all of a repo's scripts."""
 
     def ask(
-        self, script: "ScriptRunner", seconds: float, do: str, reply: type[Reply], /, *files: int, **more: Any
+        self,
+        script: Command,
+        card: str | None,
+        seconds: float,
+        do: str,
+        reply: type[Reply],
+        /,
+        *files: int,
+        **more: Any,
     ) -> Reply:
         task, bench = self.task, self.bench
-        env = task.settings.env | script.command.env | {"MPLBACKEND": "agg"}
+        env = task.settings.env | script.env | {"MPLBACKEND": "agg"}
         self.task = replace(task, settings=task.settings.model_copy(update={"env": env}))
-        self.bench, self.budget = replace(bench, modelled_gpu=script.modelled_gpu), Budget(seconds + _GRACE_SECONDS)
+        self.bench, self.budget = replace(bench, modelled_gpu=card), Budget(seconds + _GRACE_SECONDS)
         try:
             return self._start(CANDIDATE).ask(do, reply, files, seconds=seconds, **more)
         finally:
@@ -44,17 +58,45 @@ class ScriptRunner:
     def __init__(self, session: ScriptSession, command: Command, modelled_gpu: str | None, seconds: float) -> None:
         self.command = command
         self.modelled_gpu = modelled_gpu
-        self.longest_run = 0.0
+        self.commands = [command]
+        """A second one times the other arm. `Arm.run` is a position in here."""
+        self.expected_seconds = 0.0
+        """Of one rerun: a guess from the trace at first, and then the longest so far."""
+        self.progress: Progress = lambda step: None
         self._session = session
         self._deadline = time.monotonic() + seconds
+        self._spare = 0.0
+        self._reruns: list[float] = []
+        self._next_report = 0.0
 
     def remaining(self) -> float:
         return self._deadline - time.monotonic()
 
+    def allow(self, seconds: float, spare: float) -> None:
+        """The time for all reruns from now on, and the part of it for those that have no bias to explain."""
+        self._deadline, self._spare = time.monotonic() + seconds, spare
+
+    @contextmanager
+    def in_spare_time(self) -> Iterator[None]:
+        start, deadline = time.monotonic(), self._deadline
+        self._deadline = min(deadline, start + self._spare)
+        try:
+            yield
+        finally:
+            self._deadline, self._spare = deadline, self._spare - (time.monotonic() - start)
+
     def observe(self, seconds: float) -> Trace:
+        start = time.monotonic()
+        trace = self._observe(self.command, seconds)
+        self.expected_seconds = _COMPILING_SECONDS * trace.left_eager + (time.monotonic() - start) / 2
+        return trace.model_copy(update={"arms": tuple(arm.model_copy(update={"run": 0}) for arm in trace.arms)})
+
+    def _observe(self, command: Command, seconds: float) -> Trace:
         checkpoints = memory_file()
         try:
-            return self._session.ask(self, seconds, "observe_script", Trace, checkpoints, command=self.command.words)
+            return self._session.ask(
+                command, self.modelled_gpu, seconds, "observe_script", Trace, checkpoints, command=self.command.line
+            )
         except (WorkerFailure, CannotCheck) as failure:
             ending = Ending(outcome="failed", message=getattr(failure, "message", None) or f"could not run: {failure}")
             try:
@@ -67,26 +109,31 @@ class ScriptRunner:
 
     def repeat(self, arms: Sequence[Arm], remedies: Remedies) -> Repeat:
         start = time.monotonic()
-        if self.remaining() < max(self.longest_run, 1):
-            return Repeat(ending=Ending(outcome="stopped", message="had no time left"))
+        if self.remaining() < max(self.expected_seconds, 1):
+            return Repeat(ending=Ending(outcome="stopped", message=NO_TIME))
+        if start >= self._next_report:
+            self._next_report = start + _PROGRESS_SECONDS
+            self.progress(f"rerun {len(self._reruns) + 1}, at most {self.remaining():.0f} s left")
+        runs = [self._repeat(self.commands[run], arms, remedies) for run in sorted({arm.run for arm in arms})]
+        self._reruns.append(time.monotonic() - start)
+        # The first one also fills the compilers' caches.
+        self.expected_seconds = max(self._reruns[1:], default=min(self._reruns[0], 2 * self.expected_seconds))
+        worst = max(runs, key=lambda run: run.ending.outcome != "finished")
+        return worst.model_copy(update={"samples": {key: each for run in runs for key, each in run.samples.items()}})
+
+    def _repeat(self, command: Command, arms: Sequence[Arm], remedies: Remedies) -> Repeat:
+        more = {"command": command.line, "arms": [arm.model_dump() for arm in arms], "remedies": remedies.model_dump()}
         try:
             return self._session.ask(
-                self,
-                self.remaining(),
-                "repeat_script",
-                Repeat,
-                command=self.command.words,
-                arms=[arm.model_dump() for arm in arms],
-                remedies=remedies.model_dump(),
+                command, self.modelled_gpu, max(self.remaining(), 1), "repeat_script", Repeat, **more
             )
         except (WorkerFailure, CannotCheck) as failure:
             return Repeat(ending=Ending(outcome="stopped", message=getattr(failure, "message", str(failure))))
-        finally:
-            self.longest_run = max(self.longest_run, time.monotonic() - start)
 
     def sweep(self, plan: RecoveryPlan, label: str, flushes: Sequence[int], cache_bytes: int) -> Sweep:
         more = {"plan": plan.model_dump(mode="json"), "label": label, "flushes": flushes, "cache_bytes": cache_bytes}
         try:
-            return self._session.ask(self, min(max(self.remaining(), 1), 30), "sweep_script", Sweep, **more)
+            seconds = min(max(self.remaining(), 1), 30)
+            return self._session.ask(self.command, self.modelled_gpu, seconds, "sweep_script", Sweep, **more)
         except (WorkerFailure, CannotCheck):
             return Sweep(points=())

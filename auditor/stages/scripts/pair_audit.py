@@ -2,24 +2,26 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import pairwise
 
 from kaudit.auditor.harness.statistics import ratio_interval
-from kaudit.auditor.model import Control, Finding, Location, ScriptPair, Severity, Status, WorkingSetPoint
+from kaudit.auditor.model import Control, Finding, Interval, Location, ScriptPair, Severity, Status, WorkingSetPoint
 from kaudit.auditor.stages.scripts.biases import Bias, evicted, find_biases
 from kaudit.auditor.stages.scripts.claims import STATED_NOISE, Claim, stated_speedups
 from kaudit.auditor.stages.scripts.controls import run_controls
 from kaudit.auditor.stages.scripts.launching import ScriptRunner
 from kaudit.auditor.stages.scripts.pairing import Pair, own_place, title
 from kaudit.auditor.stages.scripts.protocol import protocol_table
-from kaudit.auditor.stages.scripts.waterfall import Level, measure_levels
+from kaudit.auditor.stages.scripts.waterfall import MATERIAL, Level, measure_levels
 from kaudit.auditor.trace.plans import RecoveryPlan
 from kaudit.auditor.trace.records import Place, Trace
 from kaudit.auditor.trace.settings import backend_flags
 from kaudit.rules.registry import find_rule
 
 _MOST_SHAPES = 3
+_WRONG_FOR_EITHER_ARM = ("missing-sync", "timer-on-wrong-stream", "unjoined-stream")
 
 
 @dataclass
@@ -47,11 +49,22 @@ class PairAudit:
             if bias.remedy and pair.shape in shapes
         ]
 
-    def measure(self, plan: RecoveryPlan | None, *, quick: bool) -> None:
-        if not self.runner.modelled_gpu and self.trace.ending.outcome != "stopped":
-            self.levels = measure_levels(self.runner, self.pairs, self._remedies, quick=quick)
+    def measure(self, plan: RecoveryPlan | None, validated: Interval | None, *, quick: bool) -> None:
+        """Only a bias, or a reading above `validated`, is worth more than the runner's spare time."""
+        runner, suspect = self.runner, bool(self._remedies)
+        has_times = not runner.modelled_gpu and self.trace.ending.outcome != "stopped"
+        if has_times and not suspect and not self.lead.guessed:
+            with runner.in_spare_time():
+                self.levels = measure_levels(runner, self.pairs, (), quick=quick, brief=True)
+            if self.levels and validated:
+                suspect = self.levels[0].interval.estimate > MATERIAL * validated.high
+        if has_times and suspect:
+            self.levels = measure_levels(runner, self.pairs, self._remedies, quick=quick) or self.levels
         claimed = self.levels[0].interval if self.levels else None
-        self.controls = tuple(run_controls(self.runner, self.pairs, self.trace.ending, claimed))
+        with nullcontext() if suspect or runner.modelled_gpu else runner.in_spare_time():
+            self.controls = tuple(
+                run_controls(runner, self.pairs, self.trace.ending, claimed, swaps=suspect or not quick)
+            )
         if (
             plan
             and self.levels
@@ -82,6 +95,9 @@ class PairAudit:
                 evidence.append(
                     f"Seen with a modelled {self.runner.modelled_gpu} on the CPU, so its effect was not measured."
                 )
+            if self.lead.guessed and severity is Severity.ERROR and bias.rule not in _WRONG_FOR_EITHER_ARM:
+                severity = Severity.WARNING
+                evidence.append("The baseline was chosen by kaudit, so this may favour the script's own baseline.")
             finding = Finding(
                 rule=bias.rule,
                 category=find_rule(bias.rule).category,
@@ -101,6 +117,8 @@ class PairAudit:
 
     def claim(self, only_pair: bool) -> Claim | None:
         """What the script reads here. With no run to measure, what it printed, unless that was on a modelled GPU."""
+        if self.lead.guessed:
+            return None
         place = self.lead.ratio.place if self.lead.ratio else own_place(*self.lead.arms[::-1])
         source, usual = self.runner.command.path, backend_flags()
         # A fair script may choose one thread or a graph for both arms, and the harness does not.
@@ -114,7 +132,7 @@ class PairAudit:
             low = max(interval.low, math.exp(min(self.levels[0].readings)))
             return Claim(interval.estimate, low, source, place.path, place.line, firm, explained)
         printed = stated_speedups(self.trace.ending.output)
-        if only_pair and len(printed) == 1 and not self.runner.modelled_gpu:
+        if only_pair and len(printed) == 1 and not (self.runner.modelled_gpu or self.trace.is_altered):
             return Claim(printed[0], printed[0] / STATED_NOISE, source, place.path, place.line, firm=False)
         return None
 

@@ -21,6 +21,8 @@ class Pair:
     statistics: tuple[Statistic | None, Statistic | None]
     ratio: Ratio | None
     """Turned so that the baseline is on top."""
+    guessed: bool = False
+    """Nothing says which is the baseline, so it is the one that was timed first."""
 
     @property
     def arms(self) -> tuple[Arm, Arm]:
@@ -54,7 +56,17 @@ def defines(task: Task, arm: Arm) -> bool:
 
 def _passes(arm: Arm) -> Hashable:
     """Forward, backward or both. Sweeps time all three on like inputs, and compare only like with like."""
-    return arm.unrecoverable, all(call.callee.name in BACKWARD for call in arm.program)
+    return arm.has_backward, not _forward_of(arm)
+
+
+def _forward_of(arm: Arm) -> list[str]:
+    return [call.callee.identity for call in arm.program if call.callee.name not in BACKWARD]
+
+
+def _is_own_backward(one: Arm, other: Arm) -> bool:
+    """A script divides these times to show what a backward pass costs, which is no speedup."""
+    shorter, longer = sorted(map(_forward_of, (one, other)), key=len)
+    return _passes(one) != _passes(other) and longer[: len(shorter)] == shorter
 
 
 def own_place(arm: Arm, other: Arm) -> Place:
@@ -64,7 +76,6 @@ def own_place(arm: Arm, other: Arm) -> Place:
 
 class Pairing:
     def __init__(self, trace: Trace, root: Path, settings: Benchmark, tasks: Sequence[Task]) -> None:
-        self.ambiguous: list[tuple[Arm, Arm]] = []
         self._arms = trace.arms
         self._figures = Figures(trace)
         self._root = root
@@ -85,7 +96,8 @@ class Pairing:
     def _pairs(self) -> Iterator[Pair]:
         linked = dict.fromkeys(tuple(sorted((each.top, each.bottom))) for each in self._figures.ratios)
         # A ratio of one callable at two sizes shows scaling, and is no speedup.
-        links = [(a, b) for a, b in linked if not self._is_one_arm_at_two_sizes(self._arms[a], self._arms[b])]
+        unlike = (self._is_one_arm_at_two_sizes, _is_own_backward)
+        links = [(a, b) for a, b in linked if not any(test(self._arms[a], self._arms[b]) for test in unlike)]
         for one, other in links:
             lead = self._lead(one, other)
             yield self._pair(*((one, other) if lead >= 0 else (other, one)))
@@ -102,14 +114,15 @@ class Pairing:
     def _groups(self, numbers: list[int]) -> Iterator[list[int]]:
         keys: list[Callable[[Arm], Hashable]] = [
             lambda arm: arm.point,
-            lambda arm: arm.inputs and (max(arm.inputs, key=lambda each: each.bytes).storage, _passes(arm)),
-            lambda arm: (tuple(each.shape for each in arm.inputs), _passes(arm)),
-            lambda arm: len(self._arms) == 2,
+            lambda arm: arm.inputs and (max(arm.inputs, key=lambda each: each.bytes).storage,),
+            lambda arm: (tuple(each.shape for each in arm.inputs),),
+            lambda arm: len(self._arms) == 2 and self._arms[0].run == self._arms[1].run,
         ]
         for key in keys:
             groups: dict[Hashable, list[int]] = defaultdict(list)
             for number in numbers:
-                groups[key(self._arms[number]) or number].append(number)
+                if shared := key(self._arms[number]):
+                    groups[shared, _passes(self._arms[number])].append(number)
             varied = [group for group in groups.values() if len({title(self._arms[each]) for each in group}) > 1]
             yield from varied
             numbers = [number for number in numbers if not any(number in group for group in varied)]
@@ -126,20 +139,26 @@ class Pairing:
                 abs(one.first - other.first),
             )
 
-        paired = False
-        contenders = [each for each in group if leaning(title(self._arms[each])) <= 0]
-        for number in contenders or group:
+        def most_alike(numbers: list[int], arm: Arm) -> int:
+            return min(numbers, key=lambda each: unlikeness(self._arms[each], arm))
+
+        pairs = []
+        for number in [each for each in group if leaning(title(self._arms[each])) <= 0] or group:
             arm = self._arms[number]
             others = [each for each in group if title(self._arms[each]) != title(arm)]
             leads = {each: self._lead(each, number) for each in others}
             above = [each for each in others if leads[each] > 0]
             if above and not (is_library(arm) and any(lead < 0 for lead in leads.values())):
                 best = [each for each in above if not any(self._lead(rival, each) > 0 for rival in above)] or above
-                yield self._pair(min(best, key=lambda each: unlikeness(self._arms[each], arm)), number)
-                paired = True
-        if not paired:
-            first = self._arms[group[0]]
-            self.ambiguous.append((first, next(self._arms[n] for n in group if title(self._arms[n]) != title(first))))
+                pairs.append(self._pair(most_alike(best, arm), number))
+        yield from pairs
+        # The rest of a table is set against the same baseline, or else against what was timed first.
+        chosen = title(pairs[0].baseline if pairs else min((self._arms[n] for n in group), key=lambda arm: arm.first))
+        baselines = [each for each in group if title(self._arms[each]) == chosen]
+        paired = {chosen, *(title(arm) for pair in pairs for arm in pair.arms)}
+        for number in (each for each in group if title(self._arms[each]) not in paired):
+            baseline = most_alike(baselines, self._arms[number])
+            yield replace(self._pair(baseline, number), guessed=self._lead(baseline, number) <= 0)
 
     def _lead(self, one: int, other: int) -> int:
         """Positive if `one` is the baseline of the two, by the strongest evidence that tells them apart."""
@@ -149,7 +168,7 @@ class Pairing:
         def evidence(number: int, rival: int) -> tuple[int, ...]:
             arm, settings = self._arms[number], self._settings
             on_top = bool(ratio and ratio.top == number)
-            names = {arm.name, arm.label, title(arm)}
+            names = {arm.name, arm.label, title(arm), arm.marker.callee.name}
             files = " ".join(Path(call.callee.place.path).stem for call in arm.program if call.callee.place)
             return (
                 bool(names & set(settings.baseline)) - bool(names & set(settings.candidate)),

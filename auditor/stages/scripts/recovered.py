@@ -8,7 +8,7 @@ from kaudit.auditor.config.schema import TaskSettings
 from kaudit.auditor.model import Category, NotChecked
 from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
 from kaudit.auditor.stages.observed import Observed
-from kaudit.auditor.stages.scripts.finding import Command
+from kaudit.auditor.stages.scripts.commands import Command
 from kaudit.auditor.stages.scripts.pairing import Pair, describe_inputs, title
 from kaudit.auditor.tasks.task import Entry, Task
 from kaudit.auditor.trace.plans import RECOVERY_MODULE, SHAPE_KEY, ArmPlan, Feed, RecoveryPlan
@@ -22,20 +22,19 @@ class Unrecoverable(Exception):
 
 
 def recovery_plan(
-    command: Command, pairs: Sequence[Pair], timed: Sequence[Arm], seconds: float, *, modelled: bool
+    commands: Sequence[Command], pairs: Sequence[Pair], timed: Sequence[Arm], seconds: float, *, modelled: bool
 ) -> RecoveryPlan:
     calls = [call for arm in timed for call in arm.program]
     return RecoveryPlan(
-        command=command.words,
         seconds=seconds,
         modelled=modelled,
         sites=tuple(sorted({site for call in calls for site in (call.sites if call.callee.place else [call.site])})),
         keys=tuple(sorted({call.key for call in calls})),
-        shapes={pair.shape: _arm_plans(pair) for pair in pairs},
+        shapes={pair.shape: _arm_plans(pair, commands) for pair in pairs},
     )
 
 
-def _arm_plans(pair: Pair) -> tuple[ArmPlan, ArmPlan]:
+def _arm_plans(pair: Pair, commands: Sequence[Command]) -> tuple[ArmPlan, ArmPlan]:
     for arm in pair.arms:
         if arm.unrecoverable:
             raise Unrecoverable(f"{title(arm)} cannot run apart from the script: {arm.unrecoverable}")
@@ -62,7 +61,7 @@ def _arm_plans(pair: Pair) -> tuple[ArmPlan, ArmPlan]:
                 if (each.shape, each.strides) != (whole.shape, whole.strides) and each.bytes == whole.bytes:
                     view = Geometry.model_validate(each.model_dump() | {"offset": each.offset - whole.offset})
             feeds.append(Feed(argument=position, view=view, written=each.written))
-        return ArmPlan(program=arm.program, feeds=tuple(feeds))
+        return ArmPlan(command=commands[arm.run].line, program=arm.program, feeds=tuple(feeds))
 
     return plan(pair.baseline, theirs), plan(pair.candidate, ours)
 
@@ -75,14 +74,18 @@ def _arguments(arm: Arm, other: Arm) -> list[Input]:
     return found if enough else list(arm.inputs)
 
 
-def as_task(name: str, root: Path, command: Command, pair: Pair, plan: RecoveryPlan, policy: TaskSettings) -> Task:
+def as_task(
+    name: str, root: Path, commands: Sequence[Command], pair: Pair, plan: RecoveryPlan, policy: TaskSettings
+) -> Task:
     def entry(role: str, arm: Arm) -> Entry:
         place = next((call.callee.place for call in arm.program if call.callee.place), arm.place)
         return Entry(place.path, role, place.line, RECOVERY_MODULE, recipe=plan.model_dump_json())
 
+    # Each worker sets the rest of its own command's variables as it runs the script.
+    common = {key: value for key, value in commands[0].env.items() if commands[-1].env.get(key) == value}
     settings = TaskSettings(
         **{key: getattr(policy, key) for key in _POLICY},
-        env=policy.env | command.env | {"MPLBACKEND": "agg"},
+        env=policy.env | common | {"MPLBACKEND": "agg"},
         shapes=[{SHAPE_KEY: label} for label in plan.shapes],
     )
     feeds = [feed for arms in plan.shapes.values() for arm in arms for feed in arm.feeds]

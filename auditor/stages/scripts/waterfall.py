@@ -59,7 +59,12 @@ def combined(first: Remedies, second: Remedies) -> Remedies:
 
 
 def measure_levels(
-    runner: ScriptRunner, pairs: Sequence[Pair], remedies: Sequence[tuple[str, Remedy]], *, quick: bool
+    runner: ScriptRunner,
+    pairs: Sequence[Pair],
+    remedies: Sequence[tuple[str, Remedy]],
+    *,
+    quick: bool,
+    brief: bool = False,
 ) -> list[Level]:
     """The first is the script as it is. Levels take turns, so that a drift of the machine falls on all alike."""
     plans: dict[str, tuple[tuple[str, ...], Remedies, frozenset[str | None]]] = {
@@ -73,9 +78,10 @@ def measure_levels(
         plans[label] = tuple(dict.fromkeys(rule for rule, _ in alike)), in_run, same
     arms = [arm for pair in pairs for arm in pair.arms]
     readings: dict[str, list[float]] = {label: [] for label in plans}
-    for number in range(_QUICK_ROUNDS if quick else _ROUNDS):
+    most = _QUICK_ROUNDS if quick else _ROUNDS
+    for number in range(min(most, _FEWEST_ROUNDS) if brief else most):
         # Half of the time is left for the controls.
-        if number >= _FEWEST_ROUNDS and runner.remaining() < 4 * len(plans) * runner.longest_run:
+        if number >= _FEWEST_ROUNDS and runner.remaining() < 4 * len(plans) * runner.expected_seconds:
             break
         runs: dict[str, Repeat] = {}
         for label, (_, in_run, same) in plans.items():
