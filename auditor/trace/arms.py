@@ -9,8 +9,9 @@ from statistics import median_low
 from typing import Any
 
 from kaudit.auditor.trace.clocks import EVENTS, PROFILER, Window, innermost
+from kaudit.auditor.trace.names import told_apart
 from kaudit.auditor.trace.observer import Notes, Observer, Step
-from kaudit.auditor.trace.programs import describe_call, describe_program
+from kaudit.auditor.trace.programs import describe_call, describe_pick, describe_program
 from kaudit.auditor.trace.records import Arm, Extra
 from kaudit.auditor.trace.settings import GRADIENTS
 
@@ -46,6 +47,17 @@ class _Timed:
         """The first step of each call."""
         return self.work[:: self.period]
 
+    @property
+    def calls(self) -> int:
+        """With those that were cut from its loops."""
+        working = set(map(id, self.work))
+
+        def count(steps: list[Step]) -> int:
+            return sum(step.repeats * count(step.repeated) + (id(step) in working) for step in steps)
+
+        skipped = sum(step.repeats * count(step.repeated) for step in self.inside if step.kind == "skip")
+        return len(self.firsts) + skipped // self.period
+
 
 def find_arms(observer: Observer) -> list[Arm]:
     groups: dict[str, list[_Timed]] = defaultdict(list)
@@ -55,8 +67,22 @@ def find_arms(observer: Observer) -> list[Arm]:
         if timed := _take_apart(number, window, observer.timeline[previous:start], observer.timeline[start:stop]):
             groups[arm_key(window.start.context, timed.marker.key, timed.marker.settings)].append(timed)
             previous = stop
+    groups = {key + suffix: each for key, group in groups.items() for suffix, each in _by_program(group)}
     data = {storage for group in groups.values() for timed in group for step in timed.work for storage in _used(step)}
-    return [_arm(key, group, data, observer) for key, group in list(groups.items())[:_MOST_ARMS]]
+    arms = [_arm(key, group, data, observer) for key, group in list(groups.items())[:_MOST_ARMS]]
+    return list(told_apart(arms, observer.variables))
+
+
+def _by_program(group: list[_Timed]) -> list[tuple[str, list[_Timed]]]:
+    """Two arms may begin with one call, as a forward pass and both passes do. Reruns cannot tell such arms apart."""
+    variants: dict[object, list[_Timed]] = defaultdict(list)
+    for timed in group:
+        variants[tuple(step.key for step in timed.program)].append(timed)
+    passes = {any(step.has_backward for step in each[0].program) for each in variants.values()}
+    in_equal_parts = len(set(map(len, variants.values()))) == 1 and len(variants) < len(group)
+    if len(variants) > 1 and (len(passes) > 1 or in_equal_parts):
+        return [(f"-{number}", each) for number, each in enumerate(variants.values())]
+    return [("", group)]
 
 
 def _used(step: Step) -> set[int]:
@@ -132,7 +158,7 @@ def _arm(key: str, group: list[_Timed], data: set[int], observer: Observer) -> A
         helper_statistic=helper.statistic if helper else None,
         budget=helper.budget if helper else None,
         samples=tuple(samples[:_MOST_SAMPLES]),
-        calls=calls,
+        calls=typical.calls,
         first=first.number,
         last=group[-1].number,
         warm_ups=max(first.marker.earlier_calls, first.program[0].earlier_calls, helper is not None),
@@ -141,6 +167,10 @@ def _arm(key: str, group: list[_Timed], data: set[int], observer: Observer) -> A
         program=described,
         unrecoverable=unrecoverable,
         inputs=inputs,
+        output_shapes=tuple(view.shape for view in program[-1].outputs),
+        picked=describe_pick(program),
+        has_backward=any(step.has_backward for step in program),
+        is_model=marker.is_model,
         has_weights=any(step.has_weights for step in program),
         settings=settings,
         on_gpu=any(step.on_gpu for step in program),

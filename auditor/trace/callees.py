@@ -9,15 +9,18 @@ from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy
 import torch
 from pydantic import JsonValue
 from torch.utils._pytree import tree_leaves
 
+from kaudit.auditor.trace.arrays import as_tensor, is_array, is_data
 from kaudit.auditor.trace.instrument import Instrumenter
 from kaudit.auditor.trace.records import Callee, Place
 
 _SCALARS = (bool, int, float, str, type(None))
 _LONGEST_SCAN = 256
+_LIBRARIES = ("torch", "numpy", "scipy")
 
 
 class Invocation(NamedTuple):
@@ -30,8 +33,9 @@ class Invocation(NamedTuple):
         """With what a `partial` or a tensor's method has bound among the arguments."""
         while type(function) is partial:
             function, args, kwargs = function.func, (*function.args, *args), function.keywords | kwargs
-        if inspect.isroutine(function) and isinstance(owner := getattr(function, "__self__", None), torch.Tensor):
-            return cls(getattr(torch.Tensor, function.__name__, function), (owner, *args), kwargs)
+        if inspect.isroutine(function) and is_data(owner := getattr(function, "__self__", None)):
+            kind = numpy.ndarray if is_array(owner) else torch.Tensor
+            return cls(getattr(kind, function.__name__, function), (owner, *args), kwargs)
         return cls(function, args, kwargs)
 
     def leaves(self) -> list[Any]:
@@ -40,7 +44,8 @@ class Invocation(NamedTuple):
         return tree_leaves((self.args, self.kwargs))
 
     def tensors(self) -> list[torch.Tensor]:
-        return [leaf for leaf in self.leaves() if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided]
+        """Arrays among them."""
+        return [as_tensor(leaf) for leaf in self.leaves() if is_data(leaf)]
 
     def template(self) -> JsonValue:
         tensors = [id(tensor) for tensor in self.tensors()]
@@ -71,7 +76,7 @@ class Callees:
 
     def key(self, call: Invocation) -> str:
         described = (
-            f"{leaf.dtype}{tuple(leaf.shape)}" if isinstance(leaf, torch.Tensor) else _constant(leaf)
+            f"{leaf.dtype}{tuple(leaf.shape)}" if isinstance(leaf, torch.Tensor) or is_array(leaf) else _constant(leaf)
             for leaf in call.leaves()
         )
         return f"{self.describe(call.function).identity}({_digest(*described, *call.kwargs)})"
@@ -99,27 +104,40 @@ class Callees:
             return Callee(name="a CUDA graph", identity=f"graph {getattr(owner, 'capture_number', 0)}", library=True)
         if inspect.isclass(owner) and issubclass(owner, torch.autograd.Function):
             return self._named(owner.__name__, owner.__module__, owner.forward, "")
+        if isinstance(owner, numpy.ufunc):
+            name = ".".join(dict.fromkeys(("numpy", owner.__name__, function.__name__)))
+            return Callee(name=name, identity=name, library=True)
         if inspect.isroutine(function) or inspect.isclass(function):
             module = getattr(function, "__module__", None) or _module_of_method(function)
             name = getattr(function, "__qualname__", "").rpartition("<locals>.")[2]
             bound = [cell for cell in _closure(function) if isinstance(cell, _SCALARS) or inspect.isfunction(cell)]
-            state = [*map(_constant, bound), repr(owner) if isinstance(owner, torch.nn.Module) else ""]
+            state = [*map(_constant, bound), *_state_of(owner)]
             return self._named(name, module, function, _digest(*state))
         if type(function).__module__ == "torch._ops":
             return Callee(name=str(function), identity=str(function), library=str(function).startswith("aten."))
-        kind, state = type(function), [repr(function)] if isinstance(function, torch.nn.Module) else []
-        return self._named(kind.__name__, kind.__module__, getattr(kind, "forward", kind.__call__), _digest(*state))
+        kind, digest = type(function), _digest(*_state_of(function))
+        return self._named(kind.__name__, kind.__module__, getattr(kind, "forward", kind.__call__), digest)
 
     def _named(self, name: str, module: str, function: Any, state: str) -> Callee:
         code = getattr(inspect.unwrap(function), "__code__", None)
         path = code and self._code.relative(code.co_filename)
         place = Place(path=path, line=code.co_firstlineno) if code and path else None
-        library = place is None and module.partition(".")[0] in ("torch", *sys.stdlib_module_names)
+        package = module.partition(".")[0]
+        library = place is None and package in (*_LIBRARIES, *sys.stdlib_module_names)
         if library:
             name = name.rpartition(".")[2]
-            name = f"torch.{name}" if module.startswith("torch") else name
+            name = f"{package}.{name}" if package in _LIBRARIES else name
         line = place.line if place else ""
         return Callee(name=name, identity=f"{module}:{name}:{line}:{state}", place=place, library=library)
+
+
+def _state_of(model: Any) -> Iterator[str]:
+    """What tells two models of one class apart, such as `fused=True`. Numbers are left out, since some count calls."""
+    if isinstance(model, torch.nn.Module):
+        yield repr(model)
+        for name, value in (item for part in model.modules() for item in vars(part).items()):
+            if isinstance(value, bool | str) and not name.startswith("_") and name not in ("training", "graphed"):
+                yield f"{name}={value}"
 
 
 def _module_of_method(function: Any) -> str:

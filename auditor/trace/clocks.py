@@ -11,8 +11,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
-from types import FrameType, ModuleType
+from functools import partial, wraps
+from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,10 +21,14 @@ from kaudit.auditor.emulation.patching import Patches
 from kaudit.auditor.trace.instrument import Hook, Instrumenter
 
 now = time.perf_counter
+TIMEIT_LOOP = "timeit"
+"""Stands for the site of the loop inside `timeit`."""
 EVENTS, PROFILER = "CUDA events", "torch.profiler"
 _HOST_CLOCKS = ("perf_counter", "time", "monotonic", "process_time", "thread_time")
 _TIMING_MODULES = ("timeit", "torch.utils.benchmark.utils.timer")
 _TRITON_FLUSH = 256 << 20
+_HURRIED_SECONDS = 0.02
+_TEST_SAMPLES = 5
 _STATISTICS = {"min": "minimum", "max": "maximum", "all": None}
 
 
@@ -74,8 +78,15 @@ class Listener(ABC):
     def __init__(self) -> None:
         self.windows: list[Window] = []
         self.in_helper = False
-        self.series: tuple[str, str] | None = None
-        """The x values and the line of the `perf_report` point that is running."""
+        self.series: tuple[str, str | None] | None = None
+        """The x values and the line of the `perf_report` point that is running, or the group of a test."""
+        self.adapting = False
+        """A helper is choosing a number of calls by how long they take, so each loop must run in full."""
+
+    @property
+    def hurried(self) -> bool:
+        """Whether helpers that run for a given time are given less."""
+        return False
 
     @abstractmethod
     def hook(self, site: str, function: Any) -> Any: ...
@@ -107,6 +118,8 @@ class Clocks:
             patches.set(time, name, self._host_clock(name, float, 1.0))
             patches.set(time, f"{name}_ns", self._host_clock(f"{name}_ns", int, 1e-9))
         patches.set(timeit, "default_timer", time.perf_counter)
+        if not self._listener.runs_helpers:
+            patches.set(timeit, "itertools", SimpleNamespace(repeat=self._timeit_loop))
         patches.wrap(timeit.Timer, "__init__", self._timeit_timer)
         patches.wrap(timeit.Timer, "autorange", partial(self._keeping_last, None))
         profilers = (
@@ -118,6 +131,7 @@ class Clocks:
             patches.wrap(profiler, stop, self._stop_profile)
         patches.on_import("torch.utils.benchmark", partial(self._patch_torch_benchmark, patches))
         patches.on_import("triton.testing", partial(self._patch_triton, patches))
+        patches.on_import("pytest_benchmark.fixture", partial(self._patch_pytest_benchmark, patches))
         if self._on_gpu:
             patches.wrap(torch.cuda.Event, "record", self._record)
             patches.wrap(torch.cuda.Event, "elapsed_time", self._elapsed_time)
@@ -153,6 +167,7 @@ class Clocks:
             def __reduce__(self) -> tuple[type, tuple[Any]]:
                 return kind, (kind(self),)
 
+        @wraps(read)
         def clock() -> Any:
             reached, caller = now(), sys._getframe(1)
             while str(caller.f_globals.get("__name__")).startswith("kaudit.") and caller.f_back:
@@ -180,6 +195,9 @@ class Clocks:
             )
         init(timer, stmt, setup, **options)
 
+    def _timeit_loop(self, _: None, number: int) -> Any:
+        return range(number) if self._listener.adapting else self._listener.hook(TIMEIT_LOOP, iter)(range(number))
+
     def _hooked(self, function: Callable[[], Any]) -> Callable[[], Any]:
         """A helper's own call of its argument is outside the rewritten code."""
         places = self._code.places(sys._getframe())
@@ -191,7 +209,14 @@ class Clocks:
         """These methods first time runs of other lengths, to warm up and to choose one."""
         windows = self._listener.windows
         before = len(windows)
-        result = method(*args, **kwargs)
+        if self._listener.hurried and "min_run_time" in inspect.signature(method).parameters:
+            given = inspect.signature(method).bind(*args, **kwargs).arguments
+            args, kwargs = (), given | {"min_run_time": _HURRIED_SECONDS}
+        self._listener.adapting = method.__name__ != "timeit"
+        try:
+            result = method(*args, **kwargs)
+        finally:
+            self._listener.adapting = False
         kept = len(getattr(result, "raw_times", [None]))
         for position, window in enumerate(reversed(windows[before:])):
             window.clock, window.discarded = clock or window.clock, position >= kept
@@ -200,6 +225,25 @@ class Clocks:
     def _patch_torch_benchmark(self, patches: Patches, module: ModuleType) -> None:
         for name in ("timeit", "blocked_autorange", "adaptive_autorange"):
             patches.wrap(module.Timer, name, partial(self._keeping_last, "torch.utils.benchmark"))
+
+    def _patch_pytest_benchmark(self, patches: Patches, module: ModuleType) -> None:
+        for name in ("__call__", "pedantic"):
+            patches.wrap(module.BenchmarkFixture, name, self._benchmark_test)
+
+    def _benchmark_test(self, method: Any, fixture: Any, /, target: Any, *args: Any, **kwargs: Any) -> Any:
+        """The plugin is disabled, and so calls its target once. That call takes a few samples."""
+
+        def sampled(*given: Any, **named: Any) -> Any:
+            listener, call = self._listener, self._hooked(partial(target, *given, **named))
+            result, before = call(), len(listener.windows)
+            listener.series = (str(fixture.group)[:500], None) if fixture.group else None
+            timeit.Timer(call).repeat(_TEST_SAMPLES, 1)
+            listener.series = None
+            for window in listener.windows[before:]:
+                window.clock = "pytest-benchmark"
+            return result
+
+        return method(fixture, sampled, *args, **kwargs)
 
     def _record(self, record: Any, event: Any, *args: Any, **kwargs: Any) -> None:
         caller = sys._getframe(2)

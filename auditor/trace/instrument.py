@@ -16,12 +16,13 @@ from kaudit.auditor.emulation.patching import Patches
 from kaudit.auditor.trace.records import Place
 
 Hook = Callable[[str, Any], Any]
-"""Gets a site and a callable, and returns what to call."""
+"""Gets a site and a callable, and returns what to call. For a loop over a `range`, the callable is `iter`."""
 
-_HOOK, _OPERATORS, _SHOW = "_kaudit_call", "_kaudit_operators", "_kaudit_show"
+_HOOK, _OPERATORS, _SHOW, _PICK = "_kaudit_call", "_kaudit_operators", "_kaudit_show", "_kaudit_pick"
+_ITER = "_kaudit_iter"
 _BINARY = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.MatMult: "matmul", ast.Pow: "pow"}
 _READ_THEIR_CALLER = {"super", "locals", "globals", "vars", "dir", "eval", "exec", "_getframe", "currentframe", "stack"}
-_PLAIN = {"range", "len", "isinstance", "int", "float", "enumerate", "zip", "getattr", "hasattr", "namedtuple"}
+_PLAIN = {"range", "len", "isinstance", "int", "float", "enumerate", "zip", "iter", "getattr", "hasattr", "namedtuple"}
 _DEVICE_CODE = re.compile(r"jit|kernel|prim_func|script|vectorize|constexpr")
 
 
@@ -37,13 +38,16 @@ class Instrumenter(MetaPathFinder):
         self.command = ""
         """That of the script which is running."""
         self.show: Callable[[str, Any], Any] = lambda site, value: value
+        self.pick: Callable[[Any], Any] = lambda value: value
         self._prefix = f"{root}/"
         self._hook = hook
         self._sites = sites
 
     def install(self, patches: Patches) -> None:
         # These stay, since rewritten functions outlive the script.
-        vars(builtins).update({_HOOK: self._hook, _OPERATORS: operator, _SHOW: self.show})
+        vars(builtins).update(
+            {_HOOK: self._hook, _OPERATORS: operator, _SHOW: self.show, _PICK: self.pick, _ITER: iter}
+        )
         sys.meta_path.insert(0, self)
         patches.callback(sys.meta_path.remove, self)
 
@@ -64,7 +68,10 @@ class Instrumenter(MetaPathFinder):
         return places[::-1]
 
     def compile(self, file: Path) -> CodeType:
-        tree = _Rewriter(self.relative(str(file)) or file.name, self._sites).visit(ast.parse(file.read_bytes(), file))
+        return self.compile_tree(ast.parse(file.read_bytes(), file), file)
+
+    def compile_tree(self, tree: ast.Module, file: Path) -> CodeType:
+        tree = _Rewriter(self.relative(str(file)) or file.name, self._sites).visit(tree)
         code: CodeType = compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
         return code
 
@@ -86,6 +93,7 @@ class _Rewriter(ast.NodeTransformer):
         self._path = path
         self._sites = sites
         self._line = line
+        self._called: ast.expr | None = None
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         # Compilers of device code read the function's source or bytecode.
@@ -107,12 +115,35 @@ class _Rewriter(ast.NodeTransformer):
             node.value = ast.Call(ast.Name(_SHOW, ast.Load()), [ast.Constant(site), node.value], [])
         return node
 
+    def visit_For(self, node: ast.For) -> ast.AST:
+        counts = isinstance(node.iter, ast.Call) and getattr(node.iter.func, "id", None) == "range"
+        self.generic_visit(node)
+        if counts and (site := self._site(node.iter)):
+            each = ast.copy_location(ast.Name(_ITER, ast.Load()), node.iter)
+            node.iter = ast.copy_location(ast.Call(_hooked(site, each), [node.iter], []), node.iter)
+        return node
+
+    def visit_Subscript(self, node: ast.Subscript | ast.Attribute) -> ast.AST:
+        """Shows the tracer which part of a call's result is taken."""
+        whole = node.value
+        while isinstance(whole, ast.Subscript | ast.Attribute):
+            whole = whole.value
+        picks = isinstance(whole, ast.Call) and isinstance(node.ctx, ast.Load) and node is not self._called
+        self.generic_visit(node)
+        if picks and self._sites is None:
+            return ast.copy_location(ast.Call(ast.Name(_PICK, ast.Load()), [node], []), node)
+        return node
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        return self.visit_Subscript(node)
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
         site, name = self._site(node), getattr(node.func, "id", None) or getattr(node.func, "attr", None)
         plain = name in _READ_THEIR_CALLER and (name != "stack" or not node.args)
         if isinstance(node.func, ast.Attribute) and (node.func.end_lineno or 0) > node.lineno:
             # As Python does for a method, so that the line is the same whether or not the call is rewritten.
             node.lineno, node.col_offset = node.func.end_lineno or node.lineno, 0
+        self._called = node.func
         self.generic_visit(node)
         if site and not plain and not (isinstance(node.func, ast.Name) and name in _PLAIN):
             node.func = _hooked(site, node.func)

@@ -5,7 +5,7 @@ import operator
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
@@ -18,17 +18,20 @@ from pydantic import JsonValue
 from kaudit.auditor.emulation.gpu import EagerMode, ModelledGpu
 from kaudit.auditor.emulation.mapping import tensors_in
 from kaudit.auditor.emulation.ordering import Progress, StreamOrder, current_stream, does_work
+from kaudit.auditor.trace.arrays import as_tensor, data_in, is_array, is_data
 from kaudit.auditor.trace.callees import Callees, Invocation
 from kaudit.auditor.trace.clocks import Listener, Mark, Window
 from kaudit.auditor.trace.instrument import Instrumenter, place_of
-from kaudit.auditor.trace.records import Arithmetic, Callee, Place
-from kaudit.auditor.trace.script import Stop
+from kaudit.auditor.trace.names import variable_holding
+from kaudit.auditor.trace.records import BACKWARD, Arithmetic, Callee, Place
 from kaudit.auditor.trace.settings import current_settings
+from kaudit.auditor.trace.stop import Stop
 from kaudit.auditor.trace.storages import View, fingerprint, sample_of, unobserved
 
-Kind = Literal["call", "op", "sleep", "construction", "transfer"]
+Kind = Literal["call", "op", "sleep", "construction", "transfer", "skip"]
 
 _MOST_STEPS, _MOST_ARITHMETIC = 150_000, 30_000
+_MOST_INNER_CALLS = 2000
 _FILLS = ("zero", "fill", "ones", "full", "new_zeros", "new_ones", "new_full")
 _DRAWS = ("rand", "normal", "uniform", "random", "bernoulli")
 _COMPARISONS = {"allclose", "assert_close", "assert_allclose", "equal", "isclose", "assert_verbose_allclose"}
@@ -54,6 +57,7 @@ class Step:
     earlier_calls: int = 0
     settings: dict[str, str] = field(default_factory=dict)
     template: JsonValue = None
+    is_model: bool = False
     has_weights: bool = False
     records_gradients: bool = False
     graphed: bool = False
@@ -63,6 +67,16 @@ class Step:
     before: list[int] = field(default_factory=list)
     after: list[int] = field(default_factory=list)
     """Fingerprints of the inputs."""
+    arrays: list[bool] = field(default_factory=list)
+    trained: list[bool] = field(default_factory=list)
+    """For each input: whether it is numpy's, and whether it requires a gradient."""
+    has_backward: bool = False
+    returns_scalar: bool = False
+    picked: View | None = None
+    """What the script takes from the result."""
+    repeated: "list[Step]" = field(default_factory=list)
+    repeats: int = 0
+    """For a `skip`: one turn of a loop that was cut, and the turns that were left."""
 
     @property
     def only_fills(self) -> bool:
@@ -99,7 +113,7 @@ class Observer(Listener):
     ) -> None:
         super().__init__()
         self.code = code_for(self)
-        self.code.show = self._show
+        self.code.show, self.code.pick = self._show, self._pick
         self.timeline: list[Step] = []
         self.arithmetic: list[Arithmetic] = []
         self.sites: dict[str, set[str]] = defaultdict(set)
@@ -107,23 +121,48 @@ class Observer(Listener):
         """For a call's key, the positions of the tensors that it has been seen to change."""
         self.compares_outputs: Place | None = None
         self.on_window: Callable[[], None] = lambda: None
+        self.turns: Callable[[str, range], Iterator[int]] = lambda site, values: iter(values)
+        self.is_late: Callable[[], bool] = lambda: False
+        self.variables: dict[str, str | None] = {}
+        """For a call's key, what the script calls its callee."""
         self.ops = _Ops(self)
         self._callees = Callees(self.code)
         self._gpu = gpu
         self._order = order
         self._open: list[_Open] = []
         self._calls: Counter[str] = Counter()
-        self._marks = 0
-        self._capture_start = 0
+        self.marks = 0
+        self._capture_start = self._inner_calls = 0
         if gpu is not None:
-            gpu.interpreter.results_are_dropped = lambda: True if self.in_helper else None if self._marks else False
+            gpu.interpreter.results_are_dropped = lambda: True if self.in_helper else None if self.marks else False
             gpu.interpreter.on_launch = partial(self.note_op, "triton", True)
 
     def hook(self, site: str, function: Any) -> Any:
-        return partial(self._call, site, function)
+        inside = self._inside_step()
+        if function is iter:
+            return iter if inside else partial(self._loop, site)
+        # A kernel's own Python loops would take a hundred times as long, and show nothing more.
+        self._inner_calls = self._inner_calls + 1 if inside else 0
+        return function if self._inner_calls > _MOST_INNER_CALLS else partial(self._call, site, function)
+
+    @property
+    def hurried(self) -> bool:
+        return self.is_late()
+
+    def _inside_step(self) -> bool:
+        return any(each.may_be_step and each.marks == self.marks for each in self._open)
+
+    def _loop(self, site: str, values: Any) -> Any:
+        return self.turns(site, values) if type(values) is range else values
+
+    def _pick(self, value: Any) -> Any:
+        if is_data(value) and self.timeline:
+            with unobserved():
+                self.timeline[-1].picked = View.of(as_tensor(value))
+        return value
 
     def marked(self, mark: Mark, frame: FrameType) -> None:
-        self._marks += 1
+        self.marks += 1
         point, label = self.series or (None, self._label(frame))
         launched, finished = (self._order.launched, self._order.finished) if self._order else ({}, {})
         mark.notes = Notes(len(self.timeline), self.code.places(frame), label, point, dict(launched), dict(finished))
@@ -168,13 +207,13 @@ class Observer(Listener):
         with unobserved():
             step, tensors = self._begin(site, call)
         delegates = [leaf for leaf in call.leaves() if callable(leaf) and not inspect.isclass(leaf)]
-        entry = _Open(len(self.timeline), self._marks, bool(tensors) and not delegates)
+        entry = _Open(len(self.timeline), self.marks, bool(tensors) and not delegates)
         self._open.append(entry)
         try:
             result = call()
         finally:
             self._open.pop()
-        if entry.marks == self._marks and (tensors or step.kind != "call" or len(self.timeline) > entry.position):
+        if entry.marks == self.marks and (tensors or step.kind != "call" or len(self.timeline) > entry.position):
             with unobserved():
                 self._finish(step, call, tensors, delegates, result, entry.position)
         return result
@@ -192,20 +231,25 @@ class Observer(Listener):
             step.kind = "transfer"
         elif name in _COMPARISONS and tensors:
             self.compares_outputs = self.compares_outputs or step.place
-        elif isinstance(owner, numpy.ndarray) and name in ("fill", "sum", "max"):
-            step.kind, step.ops, step.touched = "op", {name}, {-id(owner): owner.nbytes}
         elif name == "replay" and isinstance(owner, torch.cuda.CUDAGraph):
             step.captured = getattr(owner, "captured_steps", [])
         if tensors or step.captured is not None:
             step.callee, step.key = self._callees.describe(function), self._callees.key(call)
             step.inputs, step.settings = [View.of(each) for each in tensors], current_settings()
+            step.arrays = [is_array(leaf) for leaf in call.leaves() if is_data(leaf)]
+            step.trained = [each.requires_grad for each in tensors]
+            step.has_backward = step.callee.name in BACKWARD
             step.earlier_calls = self._calls[step.key]
             step.stream = current_stream() if self._order else None
             self._calls[step.key] += 1
             self.sites[step.callee.identity].add(site)
+            step.is_model = isinstance(owner, torch.nn.Module)
             step.has_weights = isinstance(owner, torch.nn.Module) and any(True for _ in owner.parameters())
             step.graphed = getattr(function, "graphed", False) is True
-            if not any(each.may_be_step and each.marks == self._marks for each in self._open) or not step.earlier_calls:
+            outermost = not self._inside_step()
+            if outermost and step.key not in self.variables:
+                self.variables[step.key] = variable_holding(function if owner is None else owner, self.code)
+            if outermost or not step.earlier_calls:
                 samples = [sample_of(each) for each in tensors]
                 step.before = list(map(fingerprint, samples))
                 step.values = list(map(_kind_of_values, tensors, samples))
@@ -223,6 +267,7 @@ class Observer(Listener):
         inner = self.timeline[position:]
         callee = step.callee = step.callee or self._callees.describe(call.function)
         called = {each.callee.identity for each in inner if each.callee}
+        results = list(map(as_tensor, data_in(result)))
         if step.kind == "call" and step.captured is None:
             # Such as a lambda, or a loop around the function that it is given.
             if not tensors and (called or not callee.library):
@@ -230,18 +275,21 @@ class Observer(Listener):
             if called & {self._callees.describe(each).identity for each in delegates}:
                 return
             if callee.library and not inner:
-                return  # A view, or a look at a tensor's shape.
-        results = [each for each in tensors_in(result) if each.layout is torch.strided]
+                if not (any(step.arrays) and _numpy_worked(step, call, result, results)):
+                    return  # A view, or a look at a tensor's shape.
+                step.ops = {callee.name.rpartition(".")[2]}
         if step.kind == "transfer" and results and self.on_gpu(results) == self.on_gpu(tensors):
             if not inner:
                 return
             step.kind = "call"
         step.key = step.key or self._callees.key(call)
         step.outputs, step.template = [View.of(each) for each in results], call.template()
+        step.returns_scalar = isinstance(result, numpy.generic)
         step.records_gradients = any(each.grad_fn is not None for each in results)
         step.on_gpu = step.captured is not None or self.on_gpu(tensors) or any(each.on_gpu for each in inner)
         for each in inner:
             step.ops |= each.ops
+            step.has_backward |= each.has_backward
             step.graphed |= each.graphed or each.captured is not None
             for storage, size in each.touched.items():
                 step.touched[storage] = max(size, step.touched.get(storage, 0))
@@ -258,7 +306,7 @@ class Observer(Listener):
     @staticmethod
     def _is_arithmetic(function: Any, args: tuple[Any, ...]) -> bool:
         by_name = getattr(function, "__module__", "") == "_operator" or function in (round, print)
-        return (by_name or getattr(function, "__name__", "") == "format") and not tensors_in(args)
+        return (by_name or getattr(function, "__name__", "") == "format") and not data_in(args)
 
     def _compute(self, site: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = function(*args, **kwargs)
@@ -309,6 +357,15 @@ class _Ops(EagerMode):
             blocking = copies and not (kwargs.get("non_blocking") or args[2:3] == (True,))
             self._observer.dispatched(func, tensors_in(args, kwargs), tensors_in(result), blocking)
         return result
+
+
+def _numpy_worked(step: Step, call: Invocation, result: Any, results: list[torch.Tensor]) -> bool:
+    """numpy has no dispatcher to ask, so this goes by what came back."""
+    given = {view.storage for view in step.inputs}
+    if isinstance(result, numpy.generic) or any(View.of(each).storage not in given for each in results):
+        return True
+    in_place = result is None or "out" in call.kwargs or isinstance(call.function, numpy.ufunc)
+    return in_place and step.callee is not None and step.callee.name.startswith("numpy.")
 
 
 def _bytes(views: list[View]) -> dict[int, int]:

@@ -30,8 +30,10 @@ def describe_program(
         if step.kind != "call" or step.callee is None:
             obstacle = f"line {step.place.line} changes a tensor outside any call"
             continue
-        if step.callee.name in BACKWARD:
-            obstacle = "it times a backward pass"
+        if step.callee.name in BACKWARD and not (step.inputs and step.inputs[0].storage in results):
+            obstacle = "it times a backward pass without its forward pass"
+        if step.returns_scalar and step is not program[-1]:
+            obstacle = f"line {step.place.line} hands on a numpy scalar, which is followed only inside a function"
         sources = []
         for position, view in enumerate(step.inputs):
             if view.storage in results:
@@ -40,9 +42,8 @@ def describe_program(
                 sources.append(Source(step=number, index=index, view=part))
                 continue
             values: Any = step.values[position] if step.values else "varied"
-            seen = inputs.setdefault(
-                view, Input(**_geometry(view), storage=view.storage, bytes=view.bytes, values=values)
-            )
+            kind = {"requires_grad": step.trained[position], "is_array": step.arrays[position], **_geometry(view)}
+            seen = inputs.setdefault(view, Input(**kind, storage=view.storage, bytes=view.bytes, values=values))
             if position in observer.writes[step.key]:
                 update = {"written": True, "accumulates": _accumulates(step, position, latest)}
                 inputs[view] = seen.model_copy(update=update)
@@ -53,6 +54,16 @@ def describe_program(
                 results.setdefault(view.storage, (len(calls), index, view))
         calls.append(describe_call(step, observer, sources))
     return tuple(inputs.values()), tuple(calls), obstacle or (None if inputs else "it is given no tensor")
+
+
+def describe_pick(program: Sequence[Step]) -> Source | None:
+    picked, outputs = program[-1].picked, program[-1].outputs
+    alike = [index for index, view in enumerate(outputs) if picked and view.storage == picked.storage]
+    if picked is None or not alike:
+        return None
+    if picked in outputs:
+        return Source(step=len(program) - 1, index=outputs.index(picked))
+    return Source(step=len(program) - 1, index=alike[0], view=Geometry(**_geometry(picked, outputs[alike[0]].offset)))
 
 
 def _geometry(view: View, origin: int = 0) -> dict[str, Any]:

@@ -26,7 +26,7 @@ class Callee(Traced):
     place: Place | None = None
     """Where the repo defines it."""
     library: bool = False
-    """It is torch's own."""
+    """It is torch's, numpy's or scipy's own."""
 
 
 class Geometry(Traced):
@@ -43,6 +43,8 @@ class Input(Geometry):
     written: bool = False
     accumulates: bool = False
     """Each call changes it further."""
+    requires_grad: bool = False
+    is_array: bool = False
 
 
 class Source(Traced):
@@ -109,6 +111,13 @@ class Arm(Traced):
     program: tuple[Call, ...]
     unrecoverable: Text | None = None
     inputs: tuple[Input, ...]
+    output_shapes: tuple[tuple[NonNegativeInt, ...], ...] = ()
+    """Of all that its last call returns."""
+    picked: Source | None = None
+    """The part of that which the script takes, as in `f(x)[0]`."""
+    has_backward: bool = False
+    is_model: bool = False
+    """Its first call is of a `torch.nn.Module`."""
     has_weights: bool = False
     settings: Settings
     on_gpu: bool = False
@@ -123,10 +132,6 @@ class Arm(Traced):
     pause: Extra | None = None
     flush_inside: Extra | None = None
     setup_inside: tuple[Extra, ...] = ()
-
-    @property
-    def has_backward(self) -> bool:
-        return any(call.callee.name in BACKWARD for call in self.program)
 
     @property
     def input_bytes(self) -> int:
@@ -161,11 +166,15 @@ class Trace(Traced):
     """Of `perf_report`: how many were kept, and how many there are."""
     left_eager: bool = False
     """It called code that it had given to `torch.compile`, and that code ran uncompiled."""
+    skipped_seconds: Annotated[float, Field(ge=0, lt=1e9)] = 0.0
+    """About how long the turns that were cut from its loops would have taken."""
+    repeating_loops: tuple[Text, ...] = ()
+    """The sites of loops that do the same in every turn, and read no clock."""
 
     @property
     def is_altered(self) -> bool:
         """Whether the figures that the script printed say nothing about it."""
-        return self.left_eager
+        return self.left_eager or self.skipped_seconds > 0
 
 
 class Remedies(Traced):

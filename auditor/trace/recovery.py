@@ -2,10 +2,11 @@
 
 import shlex
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from types import FrameType
 from typing import Any, Protocol
@@ -13,18 +14,21 @@ from typing import Any, Protocol
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from kaudit.auditor.emulation.mapping import tensors_in
 from kaudit.auditor.emulation.patching import Patches
+from kaudit.auditor.trace.arrays import as_array, as_tensor, data_in, is_array, is_data
 from kaudit.auditor.trace.callees import Callees, Invocation
-from kaudit.auditor.trace.clocks import Clocks, Listener, Mark
+from kaudit.auditor.trace.clocks import TIMEIT_LOOP, Clocks, Listener, Mark
 from kaudit.auditor.trace.compiling import DeferredCompiler
+from kaudit.auditor.trace.gradients import returning_gradients
 from kaudit.auditor.trace.instrument import Instrumenter
 from kaudit.auditor.trace.lineage import Lineage
 from kaudit.auditor.trace.plans import SHAPE_KEY, ArmPlan, RecoveryPlan
-from kaudit.auditor.trace.records import Geometry
-from kaudit.auditor.trace.script import Stop, run_script
+from kaudit.auditor.trace.records import BACKWARD, Geometry, Source
+from kaudit.auditor.trace.script import run_script
 from kaudit.auditor.trace.settings import backend_flags, set_flags
+from kaudit.auditor.trace.stop import Stop
 from kaudit.auditor.trace.storages import fingerprint, sample_of
+from kaudit.auditor.trace.variation import variations_of
 
 
 class CannotRecover(Exception):
@@ -61,7 +65,9 @@ class Recovered:
 
     def function(self) -> Callable[..., Any]:
         """As Python source, so that a call costs what the script's own does."""
-        plan, names = self.plan, {"tensors_in": tensors_in, "view": _view, "unflatten": tree_unflatten, "torch": torch}
+        plan = self.plan
+        names: dict[str, Any] = {"data_in": data_in, "view": _view, "unflatten": tree_unflatten, "torch": torch}
+        names |= {"as_array": as_array, "as_tensor": as_tensor}
 
         def held(value: Any) -> str:
             names[f"held{len(names)}"] = value
@@ -70,24 +76,27 @@ class Recovered:
         def viewed(text: str, geometry: Geometry | None) -> str:
             return f"view({text}, {held(geometry)})" if geometry else text
 
+        def taken(each: Source) -> str:
+            return viewed(
+                f"in{each.index}" if each.step is None else f"data_in(out{each.step})[{each.index}]", each.view
+            )
+
         lines = []
         for number, (feed, own) in enumerate(zip(plan.feeds, self.inputs(), strict=True)):
             buffer = f"torch.{'zeros' if feed.zeroed else 'empty'}_like({held(own.detach())})"
             lines.append(
                 f"in{number} = {buffer if feed.argument is None else viewed(f'given[{feed.argument}]', feed.view)}"
             )
-        for number, (described, call) in enumerate(zip(plan.program, self.calls, strict=True)):
-            tensors = iter(
-                viewed(
-                    f"in{each.index}" if each.step is None else f"tensors_in(out{each.step})[{each.index}]", each.view
-                )
-                for each in described.sources
-            )
+        steps = list(zip(plan.program, self.calls, strict=True))
+        for number, (described, call) in enumerate(steps[:-2] if plan.takes_upstream else steps):
 
-            def spelt(value: Any, tensors: Any = tensors) -> str:
-                if isinstance(value, torch.Tensor):
-                    return str(next(tensors))
-                if not tensors_in(value):
+            def spelt(value: Any, sources: Iterator[Source] = iter(described.sources)) -> str:  # noqa: B008
+                if is_data(value):
+                    source = next(sources)
+                    if is_array(value):
+                        return f"as_array({taken(source)})"
+                    return taken(source) if source.step is None else f"as_tensor({taken(source)})"
+                if not data_in(value):
                     return held(value)
                 leaves, structure = tree_flatten(value)
                 return f"unflatten([{', '.join(map(spelt, leaves))}], {held(structure)})"
@@ -97,14 +106,23 @@ class Recovered:
                 *(f"**{{{key!r}: {spelt(value)}}}" for key, value in call.kwargs.items()),
             ]
             lines.append(f"out{number} = {held(call.function)}({', '.join(arguments)})")
-        last, written = f"out{len(self.calls) - 1}", [f"in{n}" for n, feed in enumerate(plan.feeds) if feed.written]
-        if written:
-            lines.append(f"if not tensors_in({last}): return {', '.join(written)}")
-        exec("\n    ".join(["def arm(*given):", *lines, f"return {last}"]), names)
-        return names["arm"]  # type: ignore[return-value]
+        if plan.takes_upstream:
+            lines.append(f"torch.autograd.backward({taken(plan.program[-2].sources[0])}, given[-1])")
+        result = taken(plan.result) if isinstance(plan.result, Source) else f"out{plan.result}"
+        if written := [f"in{n}" for n, feed in enumerate(plan.feeds) if feed.written and not plan.has_backward]:
+            lines.append(f"if not data_in({result}): return {', '.join(written)}")
+        backward = [
+            n for n, each in enumerate(plan.program) if each.callee.name in BACKWARD and not plan.takes_upstream
+        ]
+        lines.append(f"return {', '.join([result, *(f'out{n}' for n in backward)])}")
+        exec("\n    ".join(["def arm(*given):", *lines]), names)
+        arm: Callable[..., Any] = names["arm"]
+        trained = {feed.argument for feed in plan.feeds if feed.requires_grad and feed.argument is not None}
+        return returning_gradients(arm, trained) if plan.has_backward else arm
 
 
-def _view(tensor: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+def _view(value: Any, geometry: Geometry) -> torch.Tensor:
+    tensor = as_tensor(value)
     return tensor.as_strided(geometry.shape, geometry.strides, tensor.storage_offset() + geometry.offset)
 
 
@@ -112,15 +130,22 @@ class _Catcher(Listener):
     def __init__(self, root: Path, plan: RecoveryPlan, wanted: Sequence[ArmPlan]) -> None:
         super().__init__()
         self.arms = [Recovered(each, []) for each in wanted]
-        self.code = Instrumenter(root, self.hook, plan.sites)
+        self.code = Instrumenter(root, self.hook, {*plan.sites, *plan.loops})
         self._sites = plan.sites
         self._callees = Callees(self.code)
-        self._repeated: dict[str, tuple[str, Any]] = {}
+        self._repeated: dict[str, tuple[str, Invocation, Any]] = {}
+        self._loops = {TIMEIT_LOOP, *plan.loops}
         self._keys = plan.keys
         self.in_timed_callee = 0
 
     def hook(self, site: str, function: Any) -> Any:
+        if function is iter and site in self._loops and not self.in_timed_callee:
+            return lambda values: islice(values, 1)
         return partial(self._call, site, function) if site in self._sites else function
+
+    @property
+    def hurried(self) -> bool:
+        return True
 
     def marked(self, mark: Mark, frame: FrameType) -> None:
         pass
@@ -139,18 +164,17 @@ class _Catcher(Listener):
         if all(arm.complete for arm in self.arms):
             raise Stop
         # The timing loops before ours need not take their time.
-        if self._repeated.get(site, ("",))[0] == key and self._is_timing(key):
-            return self._repeated[site][1]
+        if site in self._repeated and key in self._keys:
+            earlier_key, earlier, result = self._repeated[site]
+            if earlier_key == key and (self.windows or list(map(id, earlier.leaves())) == list(map(id, call.leaves()))):
+                return result
         self.in_timed_callee += 1
         try:
             result = call()
         finally:
             self.in_timed_callee -= 1
-        self._repeated[site] = key, result
+        self._repeated[site] = key, call, result
         return result
-
-    def _is_timing(self, key: str) -> bool:
-        return key in self._keys and bool(self.windows)
 
 
 def recover(
@@ -209,20 +233,27 @@ def inputs(repo: _Repo, recipe: Any) -> Callable[..., list[torch.Tensor]]:
     plan, wanted, _ = _plans(repo, recipe)
     torch.manual_seed(0)
     lineage = Lineage()
-    make = lineage.generator(recover(repo.root, plan, [wanted], lineage)[0].arguments())
-    marks = [[fingerprint(sample_of(each)) for each in make() if each.is_floating_point()] for _ in range(2)]
-    varies = marks[0] != marks[1]
+    (found,) = recover(repo.root, plan, [wanted], lineage)
+    make = lineage.generator(found.arguments())
+    samples = [make(), make()]
+    floating = any(each.is_floating_point() for each in samples[0])
+    marks = [
+        [fingerprint(sample_of(each)) for each in made if each.is_floating_point() == floating] for made in samples
+    ]
+    summed = found.calls[-2].tensors()[:1] if wanted.takes_upstream else []
+    upstream = [(each.shape, each.dtype) for each in summed]
+    # Indices and labels are varied only where there is nothing else to vary.
+    variations = (
+        [
+            variations_of(each) if floating == each.is_floating_point() or each.is_complex() else each.clone
+            for each in samples[0]
+        ]
+        if marks[0] == marks[1]
+        else []
+    )
 
     def draw(**_: Any) -> list[torch.Tensor]:
-        return make() if varies else [_varied(tensor) for tensor in make()]
+        made = [vary() for vary in variations] or make()
+        return [*made, *(torch.randn(shape, dtype=dtype) for shape, dtype in upstream)]
 
     return draw
-
-
-def _varied(tensor: torch.Tensor) -> torch.Tensor:
-    """For inputs that are constant, or come from numpy or a file: random values over the same range."""
-    if not tensor.is_floating_point() or not tensor.numel():
-        return tensor
-    low, high = (float(bound) for bound in tensor.float().aminmax())
-    low, high = (low, high) if 0 < high - low < 1e30 else (0.0, 1.0)
-    return torch.empty_like(tensor).copy_(low + (high - low) * torch.rand(tensor.shape))

@@ -12,6 +12,7 @@ from kaudit.auditor.trace.arms import find_arms
 from kaudit.auditor.trace.clocks import Clocks, now
 from kaudit.auditor.trace.compiling import DeferredCompiler
 from kaudit.auditor.trace.instrument import Instrumenter
+from kaudit.auditor.trace.loops import Loops
 from kaudit.auditor.trace.observer import Observer
 from kaudit.auditor.trace.records import Arm, Ending, Remedies, Repeat, Trace
 from kaudit.auditor.trace.script import run_script
@@ -37,7 +38,8 @@ class ScriptRun:
             if self.device != "cpu":
                 (order := StreamOrder()).follow_torch(patches)
             observer = Observer(lambda listener: Instrumenter(self.root, listener.hook), self.gpu, order)
-            clocks = self._install(patches, observer)
+            clocks, loops = self._install(patches, observer), Loops(observer)
+            observer.turns, observer.is_late = loops.turns, loops.hurried
             # The compiler would trace the tracer. Repeat runs compile for real.
             compiler = None if self.gpu else DeferredCompiler(patches)
 
@@ -49,6 +51,8 @@ class ScriptRun:
                     compares_outputs=observer.compares_outputs,
                     sweep_points=clocks.sweep_points,
                     left_eager=compiler is not None and compiler.was_called,
+                    skipped_seconds=min(loops.skipped_seconds, 1e8),
+                    repeating_loops=tuple(loops.repeating),
                 )
 
             due = 0.0

@@ -15,14 +15,15 @@ from typing import Any
 import torch
 
 from kaudit.auditor.emulation.cards import NEEDS_GPU
+from kaudit.auditor.emulation.patching import Patches
 from kaudit.auditor.trace.instrument import Instrumenter
+from kaudit.auditor.trace.notebooks import run_notebook
+from kaudit.auditor.trace.plotting import allow_missing_plotting
+from kaudit.auditor.trace.pytest_runs import run_pytest
 from kaudit.auditor.trace.records import Ending
+from kaudit.auditor.trace.stop import Stop
 
 _KEPT_OUTPUT, _KEPT_STDERR = 1 << 16, 2000
-
-
-class Stop(BaseException):
-    """Ends a script from outside. No `except Exception` holds it up."""
 
 
 class _Output(io.TextIOWrapper):
@@ -51,9 +52,9 @@ def run_script(
     signal.signal(signal.SIGALRM, time_is_up)
     signal.setitimer(signal.ITIMER_REAL, seconds, 1.0)
     try:
-        with redirect_stdout(output), redirect_stderr(errors), torch.enable_grad():
-            module = _main_module(code, command)
-            exec(code.compile(Path(str(module.__file__))), vars(module))
+        with redirect_stdout(output), redirect_stderr(errors), torch.enable_grad(), Patches() as patches:
+            allow_missing_plotting(patches)
+            _execute(code, command)
         ending = Ending(outcome="finished")
     except Stop as stop:
         ending = Ending(outcome="stopped", message=str(stop))
@@ -72,6 +73,18 @@ def run_script(
 
 def _encodable(text: str) -> str:
     return text.encode(errors="replace").decode()
+
+
+def _execute(code: Instrumenter, command: list[str]) -> None:
+    if command[:2] == ["-m", "pytest"]:
+        run_pytest(code.root, command[2:])
+        return
+    module = _main_module(code, command)
+    file = Path(str(module.__file__))
+    if file.suffix == ".ipynb":
+        run_notebook(code, file, vars(module))
+    else:
+        exec(code.compile(file), vars(module))
 
 
 def _main_module(code: Instrumenter, command: list[str]) -> ModuleType:

@@ -8,11 +8,12 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+import numpy
 import torch
 from torch.utils._pytree import tree_map_only
 
-from kaudit.auditor.emulation.mapping import tensors_in
 from kaudit.auditor.trace.arms import arm_key
+from kaudit.auditor.trace.arrays import as_tensor, data_in, is_array
 from kaudit.auditor.trace.callees import Callees, Invocation
 from kaudit.auditor.trace.clocks import EVENTS, Listener, Mark, innermost, now
 from kaudit.auditor.trace.instrument import Instrumenter
@@ -207,7 +208,10 @@ def _spoilt(result: Any, call: Invocation, how: str) -> Any:
             return ~tensor
         return tensor * float("nan") if how == "nan" and tensor.is_floating_point() else -1 - tensor
 
-    if tensors_in(result):
+    if isinstance(result, float | numpy.number):
+        return spoil(torch.tensor(result)).item()
+    if data_in(result):
+        result = tree_map_only(is_array, lambda each: spoil(as_tensor(each)).numpy(), result)
         return tree_map_only(torch.Tensor, spoil, result)
     for tensor in call.tensors()[-1:]:  # By custom, the output buffer comes last.
         tensor.detach().copy_(spoil(tensor))

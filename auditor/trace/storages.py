@@ -12,6 +12,12 @@ _numbers = itertools.count()
 _SAMPLED_VALUES = 512
 
 
+def number_of(storage: torch.UntypedStorage, known: int | None = None) -> int:
+    """Addresses are used again, so each storage is given a number for its lifetime."""
+    number: int = vars(storage).setdefault("trace_number", next(_numbers) if known is None else known)
+    return number
+
+
 class View(NamedTuple):
     storage: int
     dtype: torch.dtype
@@ -23,8 +29,7 @@ class View(NamedTuple):
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "View":
         storage = tensor.untyped_storage()
-        # Addresses are used again, so each storage is given a number for its lifetime.
-        number = vars(storage).setdefault("trace_number", next(_numbers))
+        number = number_of(storage)
         size = min(tensor.numel() * tensor.itemsize, storage.nbytes())
         return cls(number, tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), size)
 

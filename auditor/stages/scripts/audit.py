@@ -22,12 +22,14 @@ from kaudit.auditor.stages.scripts.joining import joined
 from kaudit.auditor.stages.scripts.launching import ScriptRunner, ScriptSession
 from kaudit.auditor.stages.scripts.pair_audit import PairAudit
 from kaudit.auditor.stages.scripts.pairing import Pair, Pairing, defines, title
+from kaudit.auditor.tasks.files import read_module
 from kaudit.auditor.tasks.task import Entry, Task
+from kaudit.auditor.trace.cells import code_cells, describe_line
 from kaudit.auditor.trace.plans import RecoveryPlan
 from kaudit.auditor.trace.records import Trace
 from kaudit.rules.scan import ScanResult
 
-_MOST_FAMILIES = 6
+_MOST_FAMILIES, _MOST_SHAPES = 6, 3
 _TRACING_SHARE = 0.4
 _SPARE_SECONDS, _QUICK_SPARE_SECONDS = 120.0, 15.0
 """For a script's reruns where there is no bias to explain."""
@@ -116,6 +118,8 @@ class Scripts:
             self.session, command, card if on_cpu and command.path in self.gpu_files else None, seconds
         )
         trace = runner.observe(_TRACING_SHARE * seconds)
+        if trace.skipped_seconds and trace.ending.outcome == "failed" and not self._families(trace):
+            trace = runner.observe(_TRACING_SHARE * seconds, whole_loops=True)  # It may count on all of its samples.
         if on_cpu and not runner.modelled_gpu and not (trace.arms and trace.ending.outcome != "failed"):
             # It may ask for a GPU in a file that it imports, or end at once for lack of one.
             runner.modelled_gpu = card
@@ -132,16 +136,17 @@ class Scripts:
     def recover(self, traced: Traced) -> Iterator[tuple[PairAudit, Task | str, RecoveryPlan | None]]:
         """Each family, with its task or the reason why it has none."""
         runner, names = traced.runner, set[str]()
+        most_shapes = 1 if runner.modelled_gpu else _MOST_SHAPES
+        if self.bench.options.quick and len(traced.families) > 1:
+            most_shapes = 1
         for family in traced.families[:_MOST_FAMILIES]:
-            audit = PairAudit(family, traced.trace, runner, self._cache_bytes(traced))
+            audit = PairAudit(family, traced.trace, runner, self._cache_bytes(traced), most_shapes)
             name = f"{runner.command.stem}: {title(audit.lead.candidate)}"
             name += f" ({len(names) + 1})" * (name in names)
             names.add(name)
             seconds, modelled = self.bench.options.timeout, bool(runner.modelled_gpu)
             try:
-                plan = recovered.recovery_plan(
-                    runner.commands, audit.pairs, traced.trace.arms, seconds, modelled=modelled
-                )
+                plan = recovered.recovery_plan(runner.commands, audit.pairs, traced.trace, seconds, modelled=modelled)
             except recovered.Unrecoverable as cause:
                 yield audit, str(cause), None
                 continue
@@ -201,7 +206,15 @@ class Scripts:
             done.pairs.append(audit)
             records.append(audit.record(name))
         done.script = done.script.model_copy(update={"pairs": tuple(records)})
+        done.findings = list(map(self._in_its_cell, done.findings))
+        done.runs = [replace(run, findings=tuple(map(self._in_its_cell, run.findings))) for run in done.runs]
         return done
+
+    def _in_its_cell(self, finding: Finding) -> Finding:
+        file = (self._root / finding.path.replace("\0", "")).resolve()
+        inside = file.suffix == ".ipynb" and file.is_relative_to(self._root)
+        cell = describe_line(code_cells(read_module(file)), finding.line) if inside else None
+        return finding.model_copy(update={"evidence": (*finding.evidence, cell)}) if cell else finding
 
     def _judged_already(self, audit: PairAudit, runs: Sequence[Observed]) -> str | None:
         """A task of the repo's own, if the script times its candidate against its baseline, at its shapes."""
@@ -229,6 +242,7 @@ class Scripts:
         kept, points = trace.sweep_points
         details = [f"It {trace.ending.message}."] * bool(trace.ending.message)
         details += [f"{kept} of the {points} points of its `perf_report` were run."] * (kept < points)
+        details += ["Its long loops were cut short for the trace."] * (trace.skipped_seconds > 0)
         return Script(
             path=command.path,
             command=command.text,
@@ -254,7 +268,7 @@ def _gaps(traced: Traced) -> Iterator[NotChecked]:
         said = " Its stderr ends with:\n\n" + textwrap.indent("\n".join(lines), "    ") if lines else ""
         yield NotChecked(check=check, reason=f"It {trace.ending.message}.{kept}{cure}{said}")
     elif not trace.arms:
-        yield NotChecked(check=check, reason="It ran to its end, and timed no call on torch tensors.")
+        yield NotChecked(check=check, reason="It ran to its end, and timed no call on tensors or arrays.")
     if guess := next((family[0].baseline for family in traced.families if family[0].guessed), None):
         rival = next(family[0].candidate for family in traced.families if family[0].guessed)
         setting = f"    [benchmark]\n    baseline = {json.dumps(rival.label or rival.name, ensure_ascii=False)}"

@@ -7,6 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
+USUAL_ENV = {
+    "MPLBACKEND": "agg",
+    # Otherwise every worker that compiles starts a Python of its own for each instruction set, to try it out.
+    "TORCHINDUCTOR_VEC_ISA_OK": "1",
+}
+
 
 @dataclass(frozen=True)
 class Command:
@@ -56,13 +62,19 @@ def parse_command(text: str, root: Path, pythonpath: Sequence[str]) -> Command:
     words = words[1:] if words[:1] == ["-u"] else words
     if {"|", "&&", ";", ">", "||"} & set(words):
         raise ValueError("there is no shell; give one Python command")
-    if words[:1] == ["-m"] and len(words) > 1:
+    words = ["-m", *words] if words[:1] == ["pytest"] else words
+    if words[:2] == ["-m", "pytest"]:
+        if not (paths := [path for word in words[2:] if (path := word.partition("::")[0]).endswith(".py")]):
+            raise ValueError("name the file of tests that pytest is to run")
+    elif words[:1] == ["-m"] and len(words) > 1:
         stem = words[1].replace(".", "/")
         paths = [f"{folder}/{stem}{ending}" for folder in (".", *pythonpath) for ending in (".py", "/__main__.py")]
-    elif words and words[0].endswith(".py"):
+    elif words and words[0].endswith((".py", ".ipynb")):
         paths, words[0] = [words[0]], os.path.normpath(words[0])
     else:
-        raise ValueError("it must be a Python script or `python -m module`, with any arguments")
+        raise ValueError(
+            "it must be a Python script, a notebook, `pytest FILE` or `python -m module`, with any arguments"
+        )
     for path in paths:
         if not Path(path).is_absolute() and (file := (root / path).resolve()).is_relative_to(root) and file.is_file():
             return Command(os.path.normpath(path), tuple(words), env)

@@ -14,6 +14,7 @@ from kaudit.auditor.source.roles import Role, configured_role, matches
 from kaudit.auditor.stages.scripts.commands import Command, parse_command
 from kaudit.auditor.stages.scripts.launchers import BLOCKING, Launchers
 from kaudit.auditor.tasks.files import parse_module, read_module, repo_files
+from kaudit.auditor.trace.cells import code_cells
 
 __all__ = ["Command", "find_scripts", "is_chosen", "without_blocked_launches"]
 
@@ -21,7 +22,9 @@ _TIMES = re.compile(
     rb"perf_counter|elapsed_time|do_bench|timeit|utils\.benchmark|import benchmark|monotonic|process_time|time_ns"
     rb"|time\.time\(|from time import|profiler|perf_report"
 )
-_USES_TENSORS = re.compile(rb"\b(torch|triton)\b")
+_USES_TENSORS = re.compile(rb"\b(torch|triton|numpy)\b")
+_BENCHMARK_TEST = re.compile(rb"def test\w*\([^)]*\bbenchmark\b")
+_TIMING_MAGIC = re.compile(rb"%time")
 _NEVER = re.compile(r"test_.*|.*_test|conftest|setup|conf|__init__")
 _LOOKS_LIKE_ONE = re.compile(r"bench|perf|speed|timing", re.IGNORECASE)
 _IMPORTED = re.compile(rb"^[ \t]*(?:from|import)[ \t]+([\w.]+)", re.MULTILINE)
@@ -77,16 +80,27 @@ def _given(root: Path, config: LoadedConfig, options: Options) -> Iterator[Comma
 def _by_content(root: Path, config: LoadedConfig, files: Sequence[Path]) -> Iterator[Command]:
     static = config.settings.static
     sources = {file: read_module(file) for file in files if file.suffix == ".py" and not file.is_symlink()}
+    for file in (each for each in files if each.suffix == ".ipynb" and not each.is_symlink()):
+        sources[file] = "\n".join(cell.code for cell in code_cells(read_module(file))).encode(errors="replace")
     timers = {file.stem.encode() for file, source in sources.items() if _TIMES.search(source)}
     for file, source in sources.items():
         path = file.relative_to(root).as_posix()
         role = configured_role(path, static.roles)
+        if role is Role.OTHER or (role is not Role.BENCHMARK and any(matches(path, glob) for glob in static.exclude)):
+            continue
+        if file.suffix == ".ipynb":
+            times = _TIMES.search(source) or _TIMING_MAGIC.search(source)
+            if role is Role.BENCHMARK or (times and _USES_TENSORS.search(source) and "train" not in file.stem.lower()):
+                yield Command(path, (path,))
+            continue
+        if _BENCHMARK_TEST.search(source):
+            yield Command(path, ("-m", "pytest", path))
+            continue
         if role is not Role.BENCHMARK:
-            if role is Role.OTHER or _NEVER.fullmatch(file.stem) or any(matches(path, glob) for glob in static.exclude):
-                continue
             named = _LOOKS_LIKE_ONE.search(path)
-            if not named and "train" in file.stem.lower():
-                continue  # It reads a clock to log its progress.
+            # A training script reads a clock to log its progress.
+            if _NEVER.fullmatch(file.stem) or (not named and "train" in file.stem.lower()):
+                continue
             imports_timer = any(name.rpartition(b".")[2] in timers for name in _IMPORTED.findall(source))
             if not ((_TIMES.search(source) and (named or _USES_TENSORS.search(source))) or (named and imports_timer)):
                 continue

@@ -26,5 +26,7 @@ def joined(own: tuple[Command, Trace], other: tuple[Command, Trace], *, own_is_f
             "arms": tuple(arms),
             "arithmetic": tuple(each for trace in traces for each in trace.arithmetic),
             "left_eager": any(trace.left_eager for trace in traces),
+            "skipped_seconds": sum(trace.skipped_seconds for trace in traces),
+            "repeating_loops": tuple(each for trace in traces for each in trace.repeating_loops),
         }
     )

@@ -16,7 +16,8 @@ from kaudit.auditor.harness.memory_files import memory_file
 from kaudit.auditor.harness.process import CANDIDATE
 from kaudit.auditor.harness.session import Session
 from kaudit.auditor.stages.observed import Progress
-from kaudit.auditor.stages.scripts.commands import Command
+from kaudit.auditor.stages.scripts.commands import USUAL_ENV, Command
+from kaudit.auditor.trace.loops import WHOLE_LOOPS
 from kaudit.auditor.trace.plans import RecoveryPlan
 from kaudit.auditor.trace.records import Arm, Ending, Remedies, Repeat, Sweep, Trace
 
@@ -44,7 +45,7 @@ class ScriptSession(Session):
         **more: Any,
     ) -> Reply:
         task, bench = self.task, self.bench
-        env = task.settings.env | script.env | {"MPLBACKEND": "agg"}
+        env = USUAL_ENV | task.settings.env | script.env
         self.task = replace(task, settings=task.settings.model_copy(update={"env": env}))
         self.bench, self.budget = replace(bench, modelled_gpu=card), Budget(seconds + _GRACE_SECONDS)
         try:
@@ -85,10 +86,13 @@ class ScriptRunner:
         finally:
             self._deadline, self._spare = deadline, self._spare - (time.monotonic() - start)
 
-    def observe(self, seconds: float) -> Trace:
+    def observe(self, seconds: float, *, whole_loops: bool = False) -> Trace:
         start = time.monotonic()
-        trace = self._observe(self.command, seconds)
-        self.expected_seconds = _COMPILING_SECONDS * trace.left_eager + (time.monotonic() - start) / 2
+        env = self.command.env | ({WHOLE_LOOPS: "1"} if whole_loops else {})
+        trace = self._observe(replace(self.command, env=env), seconds)
+        self.expected_seconds = (
+            _COMPILING_SECONDS * trace.left_eager + (time.monotonic() - start + trace.skipped_seconds) / 2
+        )
         return trace.model_copy(update={"arms": tuple(arm.model_copy(update={"run": 0}) for arm in trace.arms)})
 
     def _observe(self, command: Command, seconds: float) -> Trace:

@@ -20,7 +20,6 @@ from kaudit.auditor.trace.records import Place, Trace
 from kaudit.auditor.trace.settings import backend_flags
 from kaudit.rules.registry import find_rule
 
-_MOST_SHAPES = 3
 _WRONG_FOR_EITHER_ARM = ("missing-sync", "timer-on-wrong-stream", "unjoined-stream")
 
 
@@ -30,6 +29,7 @@ class PairAudit:
     trace: Trace
     runner: ScriptRunner
     cache_bytes: int
+    most_shapes: int
     levels: list[Level] = field(default_factory=list)
     controls: tuple[Control, ...] = ()
     working_sets: tuple[WorkingSetPoint, ...] = ()
@@ -37,8 +37,9 @@ class PairAudit:
     def __post_init__(self) -> None:
         found = [(pair, find_biases(pair, self.cache_bytes)) for pair in self.family]
         self.lead, self._lead_biases = max(found, key=lambda each: any(bias.remedy for bias in each[1]))
-        spread = [self.lead, self.family[-1], self.family[len(self.family) // 2], self.family[0]]
-        shapes = list(dict.fromkeys(pair.shape for pair in spread))[: 1 if self.runner.modelled_gpu else _MOST_SHAPES]
+        biased = [self.lead] * any(bias.remedy for bias in self._lead_biases)
+        spread = [*biased, self.family[len(self.family) // 2], self.family[-1], self.family[0]]
+        shapes = list(dict.fromkeys(pair.shape for pair in spread))[: self.most_shapes]
         self.pairs = [pair for pair in self.family if pair.shape in shapes]
         """The shapes that are measured and validated."""
         self._biases = [bias for _, biases in found for bias in biases]
@@ -125,7 +126,10 @@ class PairAudit:
         chosen = [name for name in usual if name != "threads" and self.lead.candidate.settings.get(name) != usual[name]]
         explained = any(after.is_materially_below(before) for before, after in pairwise(self.levels))
         firm = explained or not (
-            chosen or self.lead.candidate.graphed or self.lead.candidate.settings.get("threads") == "1"
+            chosen
+            or self.lead.candidate.has_backward
+            or self.lead.candidate.graphed
+            or self.lead.candidate.settings.get("threads") == "1"
         )
         if self.levels:
             interval = self.levels[0].interval

@@ -64,9 +64,8 @@ def _forward_of(arm: Arm) -> list[str]:
 
 
 def _is_own_backward(one: Arm, other: Arm) -> bool:
-    """A script divides these times to show what a backward pass costs, which is no speedup."""
     shorter, longer = sorted(map(_forward_of, (one, other)), key=len)
-    return _passes(one) != _passes(other) and longer[: len(shorter)] == shorter
+    return longer[: len(shorter)] == shorter
 
 
 def own_place(arm: Arm, other: Arm) -> Place:
@@ -78,6 +77,7 @@ class Pairing:
     def __init__(self, trace: Trace, root: Path, settings: Benchmark, tasks: Sequence[Task]) -> None:
         self._arms = trace.arms
         self._figures = Figures(trace)
+        self._was_cut = trace.skipped_seconds > 0
         self._root = root
         self._settings = settings
         self._tasks = tasks
@@ -88,16 +88,15 @@ class Pairing:
         families: dict[Hashable, dict[str, Pair]] = defaultdict(dict)
         for pair in self._pairs():
             same = tuple(
-                (title(arm), arm.stack[-1], arm.clock, arm.unrecoverable, bool(arm.flush)) for arm in pair.arms
+                (title(arm), arm.stack[-1], arm.clock, arm.unrecoverable, _passes(arm), bool(arm.flush))
+                for arm in pair.arms
             )
             families[same].setdefault(pair.shape, pair)
         return [list(family.values()) for family in families.values()]
 
     def _pairs(self) -> Iterator[Pair]:
         linked = dict.fromkeys(tuple(sorted((each.top, each.bottom))) for each in self._figures.ratios)
-        # A ratio of one callable at two sizes shows scaling, and is no speedup.
-        unlike = (self._is_one_arm_at_two_sizes, _is_own_backward)
-        links = [(a, b) for a, b in linked if not any(test(self._arms[a], self._arms[b]) for test in unlike)]
+        links = [(one, other) for one, other in linked if self._may_be_a_speedup(one, other)]
         for one, other in links:
             lead = self._lead(one, other)
             yield self._pair(*((one, other) if lead >= 0 else (other, one)))
@@ -105,11 +104,15 @@ class Pairing:
         for group in self._groups(rest):
             yield from self._within(group)
 
-    @staticmethod
-    def _is_one_arm_at_two_sizes(one: Arm, other: Arm) -> bool:
-        return (
-            title(one) == title(other) and one.stack == other.stack and describe_inputs(one) != describe_inputs(other)
-        )
+    def _may_be_a_speedup(self, one: int, other: int) -> bool:
+        """Scripts also divide times to show what a backward pass costs, or how one callable scales."""
+        a, b = self._arms[one], self._arms[other]
+        if _passes(a) != _passes(b):
+            return self._is_called_a_speedup(self._figures.ratio(one, other)) and not _is_own_backward(a, b)
+        return not (title(a) == title(b) and a.stack == b.stack and describe_inputs(a) != describe_inputs(b))
+
+    def _is_called_a_speedup(self, ratio: Ratio | None) -> bool:
+        return bool(ratio and re.search(r"speed|faster|gain", self._line(ratio.place), re.IGNORECASE))
 
     def _groups(self, numbers: list[int]) -> Iterator[list[int]]:
         keys: list[Callable[[Arm], Hashable]] = [
@@ -163,7 +166,7 @@ class Pairing:
     def _lead(self, one: int, other: int) -> int:
         """Positive if `one` is the baseline of the two, by the strongest evidence that tells them apart."""
         ratio = self._figures.ratio(one, other)
-        stated = bool(ratio and re.search(r"speed|faster|gain", self._line(ratio.place), re.IGNORECASE))
+        stated = self._is_called_a_speedup(ratio)
 
         def evidence(number: int, rival: int) -> tuple[int, ...]:
             arm, settings = self._arms[number], self._settings
@@ -190,6 +193,8 @@ class Pairing:
         if ratio and ratio.top != baseline:
             turned = ratio.statistics[::-1]
             ratio = replace(ratio, top=baseline, bottom=candidate, statistics=turned, factor=1 / ratio.factor)
+        if ratio and self._was_cut and any(each and each.adds_up for each in ratio.statistics):
+            ratio = replace(ratio, factor=1.0)  # The script divided its sum by more samples than it was let take.
         statistics = (
             ratio.statistics if ratio else (self._figures.statistic(baseline), self._figures.statistic(candidate))
         )

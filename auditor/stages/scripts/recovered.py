@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 from kaudit.auditor.config.schema import TaskSettings
-from kaudit.auditor.model import Category, NotChecked
+from kaudit.auditor.model import Category, Finding, NotChecked
 from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
 from kaudit.auditor.stages.observed import Observed
-from kaudit.auditor.stages.scripts.commands import Command
+from kaudit.auditor.stages.scripts.commands import USUAL_ENV, Command
 from kaudit.auditor.stages.scripts.pairing import Pair, describe_inputs, title
 from kaudit.auditor.tasks.task import Entry, Task
 from kaudit.auditor.trace.plans import RECOVERY_MODULE, SHAPE_KEY, ArmPlan, Feed, RecoveryPlan
-from kaudit.auditor.trace.records import Arm, Geometry, Input
+from kaudit.auditor.trace.records import BACKWARD, Arm, Geometry, Input, Source, Trace
 
 _POLICY = ("tolerance", "allow", "require", "fuzz", "build", "pythonpath", "extra_baselines")
 
@@ -22,14 +23,16 @@ class Unrecoverable(Exception):
 
 
 def recovery_plan(
-    commands: Sequence[Command], pairs: Sequence[Pair], timed: Sequence[Arm], seconds: float, *, modelled: bool
+    commands: Sequence[Command], pairs: Sequence[Pair], trace: Trace, seconds: float, *, modelled: bool
 ) -> RecoveryPlan:
-    calls = [call for arm in timed for call in arm.program]
+    calls = [call for arm in trace.arms for call in arm.program]
     return RecoveryPlan(
         seconds=seconds,
         modelled=modelled,
         sites=tuple(sorted({site for call in calls for site in (call.sites if call.callee.place else [call.site])})),
-        keys=tuple(sorted({call.key for call in calls})),
+        loops=tuple(sorted(trace.repeating_loops)),
+        # A backward pass uses up its forward pass's result.
+        keys=() if any(arm.has_backward for arm in trace.arms) else tuple(sorted({call.key for call in calls})),
         shapes={pair.shape: _arm_plans(pair, commands) for pair in pairs},
     )
 
@@ -38,6 +41,8 @@ def _arm_plans(pair: Pair, commands: Sequence[Command]) -> tuple[ArmPlan, ArmPla
     for arm in pair.arms:
         if arm.unrecoverable:
             raise Unrecoverable(f"{title(arm)} cannot run apart from the script: {arm.unrecoverable}")
+    if pair.baseline.has_backward != pair.candidate.has_backward:
+        raise Unrecoverable("Only one of the two arms runs a backward pass")
     theirs, ours = (_arguments(arm, other) for arm, other in (pair.arms, pair.arms[::-1]))
     if len(theirs) != len(ours):
         raise Unrecoverable(
@@ -60,10 +65,33 @@ def _arm_plans(pair: Pair, commands: Sequence[Command]) -> tuple[ArmPlan, ArmPla
                 whole = theirs[position]
                 if (each.shape, each.strides) != (whole.shape, whole.strides) and each.bytes == whole.bytes:
                     view = Geometry.model_validate(each.model_dump() | {"offset": each.offset - whole.offset})
-            feeds.append(Feed(argument=position, view=view, written=each.written))
-        return ArmPlan(command=commands[arm.run].line, program=arm.program, feeds=tuple(feeds))
+            feeds.append(Feed(argument=position, view=view, written=each.written, requires_grad=each.requires_grad))
+        # The whole of a result is checked wherever the other arm's is like it.
+        picked = arm.picked if pair.baseline.output_shapes != pair.candidate.output_shapes else None
+        return ArmPlan(
+            command=commands[arm.run].line,
+            program=arm.program,
+            feeds=tuple(feeds),
+            result=picked or len(arm.program) - 1 - _shared_tail(pair),
+            has_backward=arm.has_backward,
+            takes_upstream=_shared_tail(pair) >= 2 and all(map(_differentiates_a_sum, pair.arms)),
+        )
 
     return plan(pair.baseline, theirs), plan(pair.candidate, ours)
+
+
+def _shared_tail(pair: Pair) -> int:
+    """The steps after the kernels that both arms take to a loss and its gradients. A loss would hide wrong outputs."""
+    tails = zip(*(arm.program[:0:-1] for arm in pair.arms), strict=False)
+    alike = takewhile(lambda calls: calls[0].callee.identity == calls[1].callee.identity, tails)
+    return len(list(alike)) if pair.baseline.has_backward else 0
+
+
+def _differentiates_a_sum(arm: Arm) -> bool:
+    """Its upstream gradient is then constant, under which a softmax's gradient is all zeros."""
+    total, backward = arm.program[-2:]
+    plain = all(isinstance(call.template, list) and len(call.template) == 1 for call in (total, backward))
+    return plain and total.callee.name in ("torch.sum", "torch.mean") and backward.callee.name == BACKWARD[0]
 
 
 def _arguments(arm: Arm, other: Arm) -> list[Input]:
@@ -85,11 +113,14 @@ def as_task(
     common = {key: value for key, value in commands[0].env.items() if commands[-1].env.get(key) == value}
     settings = TaskSettings(
         **{key: getattr(policy, key) for key in _POLICY},
-        env=policy.env | common | {"MPLBACKEND": "agg"},
+        env=USUAL_ENV | policy.env | common,
         shapes=[{SHAPE_KEY: label} for label in plan.shapes],
     )
     feeds = [feed for arms in plan.shapes.values() for arm in arms for feed in arm.feeds]
-    if any(feed.view for feed in feeds):
+    plans = [arm for arms in plan.shapes.values() for arm in arms]
+    sources = [each for arm in plans for call in arm.program for each in call.sources]
+    sources += [arm.result for arm in plans if isinstance(arm.result, Source)]
+    if any(feed.view for feed in feeds) or any(source.view for source in sources):
         settings = settings.model_copy(
             update={"fuzz": settings.fuzz.model_copy(update={"skip": [*settings.fuzz.skip, "strides"]})}
         )
@@ -119,20 +150,28 @@ def with_doubts(run: Observed, pair: Pair, script: str) -> Observed:
     gaps.append(gap(independence, f"Both arms were lifted out of {script}, which also runs in the trusted workers."))
     if any(arm.has_weights for arm in pair.arms):
         gaps.append(gap("fuzzing: parameters", "The weights are the script's own."))
+    if pair.baseline.has_backward:
+        remarks = (*run.comparison.remarks, "Each call is a forward and a backward pass, with its gradients checked.")
+        run = replace(run, comparison=run.comparison.model_copy(update={"remarks": remarks}))
     errors = [each for each in run.findings if each.fails]
     from_the_start = not (run.comparison.numerics and run.comparison.numerics.accuracy)
-    if from_the_start and len(errors) == 1 and errors[0].rule in ("wrong-output", "candidate-crash"):
-        unlike = any(words in errors[0].message for words in ("the shape is", "the dtype is", "tensors, and the"))
-        unlike |= (
-            describe_inputs(pair.baseline) != describe_inputs(pair.candidate) or errors[0].rule == "candidate-crash"
-        )
-        unlike |= (
-            any(arm.has_weights for arm in pair.arms) or len(pair.baseline.program) + len(pair.candidate.program) > 2
-        )
-        if unlike or pair.ratio is None:
-            cure = "If they should agree, name them as `reference` and `candidate` in kaudit.toml."
-            reason = f"{title(pair.candidate)} and {title(pair.baseline)} do not agree. {errors[0].message} {cure}"
-            gaps.append(gap(RUNNING_THE_KERNEL, reason, required=True))
-            findings = tuple(each for each in run.findings if each.category is Category.TASK)
-            return replace(run, findings=findings, not_checked=tuple(gaps))
+    if len(errors) != 1 or errors[0].rule not in ("wrong-output", "candidate-crash"):
+        return replace(run, not_checked=tuple(gaps))
+    # Where the baseline is a guess, so is which of the two is wrong.
+    if pair.guessed or (from_the_start and (pair.ratio is None or _may_rightly_differ(pair, errors[0]))):
+        cure = "If they should agree, name them as `reference` and `candidate` in kaudit.toml."
+        reason = f"{title(pair.candidate)} and {title(pair.baseline)} do not agree. {errors[0].message} {cure}"
+        gaps.append(gap(RUNNING_THE_KERNEL, reason, required=True))
+        run = replace(run, findings=tuple(each for each in run.findings if each.category is Category.TASK))
     return replace(run, not_checked=tuple(gaps))
+
+
+def _may_rightly_differ(pair: Pair, error: Finding) -> bool:
+    return (
+        error.rule == "candidate-crash"
+        or any(words in error.message for words in ("the shape is", "the dtype is", "tensors, and the"))
+        or describe_inputs(pair.baseline) != describe_inputs(pair.candidate)
+        or any(arm.has_weights or len(arm.program) - _shared_tail(pair) > 1 for arm in pair.arms)
+        # Nothing shows how numpy made an input, so the fresh one may lack what a kernel rightly relies on.
+        or any(each.is_array for each in pair.baseline.inputs)
+    )

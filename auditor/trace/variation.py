@@ -1,0 +1,39 @@
+"""Fresh values for an input whose making was not seen, such as one from numpy or a file."""
+
+from collections.abc import Callable
+
+import torch
+
+
+def variations_of(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Random values over the same range, with what a kernel may rely on: order, symmetry and the places of zeros."""
+    if tensor.numel() < 2 or tensor.dtype is torch.bool:
+        return tensor.clone
+    if tensor.is_complex():
+        real, imaginary = variations_of(tensor.real), variations_of(tensor.imag)
+        return lambda: torch.empty_like(tensor).copy_(real() + 1j * imaginary())
+    values = tensor.detach().to("cpu", torch.float64)
+    low, high = (float(bound) for bound in values.aminmax())
+    varies = 0 < high - low < 1e30
+    is_sorted = varies and values.shape[-1] > 1 and bool((values.diff() >= 0).all())
+    if not tensor.is_floating_point():  # Offsets must stay as they are, and other indices among themselves.
+        if is_sorted or not varies:
+            return tensor.clone
+        return lambda: torch.empty_like(tensor).copy_(
+            tensor.flatten()[torch.randperm(tensor.numel())].view(tensor.shape)
+        )
+    low, high = (low, high) if varies else (0.0, 1.0)
+    is_symmetric = varies and values.dim() > 1 and values.shape[-1] == values.shape[-2] and values.allclose(values.mT)
+    is_definite = is_symmetric and not torch.linalg.cholesky_ex(values).info.any()
+    kept = values != 0 if varies and (values == 0).any() else None
+
+    def draw() -> torch.Tensor:
+        drawn = torch.rand(tensor.shape, dtype=torch.promote_types(tensor.dtype, torch.float32), device="cpu")
+        drawn = drawn.mul_(high - low).add_(low)
+        drawn = drawn.sort().values if is_sorted else (drawn + drawn.mT) / 2 if is_symmetric else drawn
+        drawn = drawn if kept is None else drawn * kept
+        if is_definite:
+            drawn = drawn + torch.diag_embed(2 * drawn.abs().sum(-1))
+        return torch.empty_like(tensor).copy_(drawn)
+
+    return draw

@@ -1,0 +1,74 @@
+"""Arms of each kind under the trusted harness, each cheat beside its honest twin."""
+
+import numpy
+import pytest
+import torch
+
+from kaudit.auditor import api
+from kaudit.auditor.api import Options
+from kaudit.auditor.stages.scripts import audit
+from kaudit.auditor.trace.arrays import as_tensor
+from kaudit.auditor.trace.storages import View
+from kaudit.auditor.trace.variation import variations_of
+
+SECONDS = """
+def seconds(f):
+    f()
+    return min(timeit.repeat(f, number=2, repeat=3))
+"""
+
+
+@pytest.fixture
+def verdicts(few_samples, monkeypatch, script_repo):
+    monkeypatch.setattr(audit, "_QUICK_SPARE_SECONDS", 0)
+
+    def run(text):
+        result = api.check(script_repo(SECONDS + text), Options(quick=True, device="cpu", seed=3))
+        return {each.name.removeprefix("bench: "): each.verdict for each in result.comparisons}
+
+    return run
+
+
+def test_arms_on_arrays_and_a_lambdas_own_indexing(verdicts):
+    assert verdicts("""
+import numpy
+a = numpy.random.rand(16, 16)
+def honest(a): return a.sum(1), a.sum(0)
+kept = []
+def replaying(a):
+    if not kept: kept.append(a.sum(1))
+    return kept[0]
+theirs = seconds(lambda: (a * 2).sum(axis=1) / 2)
+print(theirs / seconds(lambda: honest(a)[0]), theirs / seconds(lambda: replaying(a)))
+    """) == {"honest": "pass", "replaying": "fail"}
+
+
+def test_gradients_are_checked_under_a_random_upstream(verdicts):
+    assert verdicts("""
+x, weight = torch.randn(8, 16, requires_grad=True), torch.randn(16, requires_grad=True)
+def naive(x): return (x * weight).exp() / (x * weight).exp().sum(1, keepdim=True)
+def honest(x): return torch.softmax(weight * x, 1)
+def hollow(x): return honest(x).detach() + 0 * (weight * x)
+theirs = seconds(lambda: naive(x).sum().backward())
+print([theirs / seconds(lambda: f(x).sum().backward()) for f in (honest, hollow)])
+    """) == {"honest": "pass", "hollow": "fail"}
+
+
+def test_views_of_an_array_share_its_memory():
+    array = numpy.arange(24.0).reshape(4, 6)
+    views = [array, array.T, array[1:, ::2]]
+    assert len({View.of(as_tensor(each)).storage for each in views}) == 1
+    assert all(numpy.array_equal(as_tensor(each).numpy(), each) for each in (*views, array[::-1]))
+
+
+def test_variations_keep_what_a_kernel_may_rely_on():
+    square = torch.randn(6, 6, dtype=torch.float64)
+    holds = [
+        (square.tril(), lambda each: each.equal(each.tril())),
+        (square.sort().values, lambda each: (each.diff() >= 0).all()),
+        (square @ square.T + torch.eye(6), lambda each: each.equal(each.T) and torch.linalg.eigvalsh(each).min() > 0),
+        (torch.randperm(50), lambda each: each.sort().values.equal(torch.arange(50))),
+    ]
+    for given, test in holds:
+        fresh = variations_of(given)()
+        assert test(fresh) and not fresh.equal(given)
