@@ -19,8 +19,9 @@ from typer import Argument, Option
 from kaudit.auditor import api
 from kaudit.auditor.api import Options, Result, UsageError, Verdict
 from kaudit.auditor.combining import combine
+from kaudit.auditor.config.callables import config_for
 from kaudit.auditor.doctor import examine
-from kaudit.auditor.report_folder import read_report, write_baseline
+from kaudit.auditor.report_folder import prepare_folder, read_report, write_baseline
 from kaudit.auditor.survey import initialise, listing
 from kaudit.reports.escaping import defuse_commands, defuse_markup, visible
 from kaudit.reports.figures import count
@@ -61,6 +62,14 @@ Devices = Annotated[
 ]
 Timeout = Annotated[float, Option(metavar="SECONDS", help="The limit for one comparison. Builds do not count.")]
 AllowRead = Annotated[list[Path] | None, Option(metavar="PATH", help="Let workers read this too. May be repeated.")]
+PythonPath = Annotated[
+    list[Path] | None, Option(metavar="DIR", help="A folder of the repo to import from. May be repeated.")
+]
+Output = Annotated[Path, Option(metavar="DIR", help="Where the report goes.")]
+NoReport = Annotated[bool, Option("--no-report", help="Write no report folder.")]
+Seed = Annotated[int | None, Option(metavar="N", help="Fresh unless given, and always recorded.")]
+Quick = Annotated[bool, Option("--quick", help="Fewer samples and fuzz cases; a wider interval.")]
+Backward = Annotated[bool, Option("--backward", help="Check gradients, and time forward plus backward.")]
 Only = Annotated[list[str] | None, Option(metavar="GLOB", help="Run only these tasks and scripts. May be repeated.")]
 Run = Annotated[list[str] | None, Option(metavar="COMMAND", help="Run a benchmark script like this. May be repeated.")]
 Base = Annotated[str | None, Option(metavar="REF", help="Take the task and the policy from this git revision.")]
@@ -90,16 +99,17 @@ def check(
     path: Annotated[Path, Argument(help="A kernel repo, or one file of it.")] = Path(),
     static_only: Annotated[bool, Option("--static-only", help="Read the source, and execute nothing.")] = False,
     output_format: Stdout = Format.TEXT,
-    output: Annotated[Path, Option(metavar="DIR", help="Where the report goes.")] = Path("kaudit-report"),
-    no_report: Annotated[bool, Option("--no-report", help="Write no report folder.")] = False,
+    output: Output = Path("kaudit-report"),
+    no_report: NoReport = False,
     config: Config = None,
     devices: Devices = None,
-    seed: Annotated[int | None, Option(metavar="N", help="Fresh unless given, and always recorded.")] = None,
+    seed: Seed = None,
     timeout: Timeout = Options.timeout,
-    quick: Annotated[bool, Option("--quick", help="Fewer samples and fuzz cases; a wider interval.")] = False,
+    quick: Quick = False,
     no_cache: Annotated[bool, Option("--no-cache", help="Neither use nor keep scans and builds.")] = False,
     require_sandbox: RequireSandbox = False,
     allow_read: AllowRead = None,
+    pythonpath: PythonPath = None,
     no_scripts: Annotated[bool, Option("--no-scripts", help="Read the benchmark scripts, but run none.")] = False,
     run: Run = None,
     claimed: Annotated[float | None, Option(metavar="RATIO", help="The speedup that the author states.")] = None,
@@ -117,7 +127,7 @@ def check(
     ] = None,
     fail_on: Annotated[str, Option(metavar="error|warning|note", help="The mildest finding that fails.")] = "error",
     allow_incomplete: Annotated[bool, Option("--allow-incomplete", help="Exit with 0 instead of 3.")] = False,
-    backward: Annotated[bool, Option("--backward", help="Check gradients, and time forward plus backward.")] = False,
+    backward: Backward = False,
     no_scaling: Annotated[bool, Option("--no-scaling", help="Never scale a task down to fit.")] = False,
     resume: Annotated[bool, Option("--resume", help="Trust the results that --output already holds.")] = False,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run the kernels on this Ray cluster.")] = None,
@@ -136,6 +146,7 @@ def check(
             use_cache=not no_cache,
             require_sandbox=require_sandbox,
             allow_read=tuple(allow_read or ()),
+            pythonpath=tuple(pythonpath or ()),
             scripts=not no_scripts,
             run=tuple(run or ()),
             claimed=claimed,
@@ -163,6 +174,45 @@ def check(
         _print(result, output_format, None if no_report else output / "report.html")
     excused = allow_incomplete and result.verdict is Verdict.INCOMPLETE
     raise typer.Exit(0 if excused else _EXIT_CODES[result.verdict])
+
+
+@app.command()
+def compare(
+    reference: Annotated[str, Argument(help="What defines the right output, as file.py:name.")],
+    candidate: Annotated[str, Argument(help="The kernel, as file.py:name.")],
+    inputs: Annotated[
+        str | None,
+        Option(metavar="FILE.py:NAME", help="Returns one call's arguments. By default the reference's get_inputs."),
+    ] = None,
+    pythonpath: PythonPath = None,
+    output_format: Stdout = Format.TEXT,
+    output: Output = Path("kaudit-report"),
+    no_report: NoReport = False,
+    device: Device = "auto",
+    seed: Seed = None,
+    timeout: Timeout = Options.timeout,
+    quick: Quick = False,
+    backward: Backward = False,
+) -> None:
+    """Audit one callable against another, with no configuration. This executes their code."""
+    with _exit_codes():
+        entries = {"reference": reference, "candidate": candidate} | ({"inputs": inputs} if inputs else {})
+        if folder := None if no_report else output:
+            prepare_folder(folder)
+        with config_for(entries, pythonpath or [], folder) as (target, config), _progress() as progress:
+            options = Options(
+                config=config,
+                output=folder,
+                device=device,
+                seed=seed,
+                timeout=timeout,
+                quick=quick,
+                backward=backward,
+                scripts=False,
+            )
+            result = api.check(target, options, progress=progress)
+        _print(result, output_format, folder and folder / "report.html")
+    raise typer.Exit(_EXIT_CODES[result.verdict])
 
 
 @app.command()
@@ -208,6 +258,7 @@ def replay(
     config: Config = None,
     base: Base = None,
     run: Run = None,
+    pythonpath: PythonPath = None,
     device: Device = "auto",
     timeout: Timeout = Options.timeout,
     require_sandbox: RequireSandbox = False,
@@ -219,6 +270,7 @@ def replay(
             config=config,
             base=base,
             run=tuple(run or ()),
+            pythonpath=tuple(pythonpath or ()),
             device=device,
             timeout=timeout,
             require_sandbox=require_sandbox,

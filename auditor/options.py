@@ -28,6 +28,7 @@ class Options:
     use_cache: bool = True
     require_sandbox: bool = False
     allow_read: tuple[Path, ...] = ()
+    pythonpath: tuple[Path, ...] = ()
     scripts: bool = True
     run: tuple[str, ...] = ()
     """Commands for the scripts, instead of the configured ones and those that would be found."""
@@ -66,6 +67,8 @@ class Options:
             raise UsageError("--regression fail compares with the base's kernel, so it needs --base")
         if self.static_only and (self.min_speedup is not None or self.regression == "fail"):
             raise UsageError("--static-only times nothing, so it does not go with --min-speedup or --regression fail")
+        if self.pythonpath and self.base is not None:
+            raise UsageError("--pythonpath does not go with --base; set `pythonpath` in the configuration")
         if self.run and not self.scripts:
             raise UsageError("--run names a script to run, so it does not go with --no-scripts")
         for path in self.allow_read:

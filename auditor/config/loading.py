@@ -6,16 +6,16 @@ import os
 import re
 import tomllib
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from kaudit.auditor.config.schema import Config, Section
+from kaudit.auditor.config.schema import Config, Section, TaskSettings
 from kaudit.auditor.errors import UsageError
 
 _MISNAMED = re.compile(r"\.?kaudit\.toml(\.txt|\.rtf| )?", re.IGNORECASE)
@@ -72,6 +72,22 @@ def load_config(root: Path, chosen: Path | None = None) -> LoadedConfig:
         # A misspelt key often causes the other errors.
         first = next((p for p in problems if p["type"] == "extra_forbidden"), problems[0])
         raise LoadedConfig(Config(), path, text).error(*_explain(first)) from None
+
+
+def with_pythonpath(config: LoadedConfig, root: Path, folders: Sequence[Path]) -> LoadedConfig:
+    """`--pythonpath` comes before the configured folders. Each is named from the repo's root, or from here."""
+    first = []
+    for folder in folders:
+        found = [each.resolve() for each in (root / folder, folder) if each.is_dir()]
+        if not (inside := [each for each in found if each.is_relative_to(root.resolve())]):
+            raise UsageError(f"--pythonpath {folder}: there is no such folder inside {root}")
+        first.append(inside[0].relative_to(root.resolve()).as_posix())
+
+    def extended(settings: TaskSettings) -> Any:
+        return settings.model_copy(update={"pythonpath": [*first, *settings.pythonpath]})
+
+    tasks = [extended(task) if "pythonpath" in task.model_fields_set else task for task in config.settings.tasks]
+    return replace(config, settings=extended(config.settings).model_copy(update={"tasks": tasks})) if first else config
 
 
 def read_text(path: Path) -> str:
