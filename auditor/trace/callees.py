@@ -15,6 +15,7 @@ from pydantic import JsonValue
 from torch.utils._pytree import tree_leaves
 
 from kaudit.auditor.trace.arrays import as_tensor, is_array, is_data
+from kaudit.auditor.trace.captures import Rebound, captured_arrays
 from kaudit.auditor.trace.instrument import Instrumenter
 from kaudit.auditor.trace.records import Callee, Place
 
@@ -36,6 +37,8 @@ class Invocation(NamedTuple):
         if inspect.isroutine(function) and is_data(owner := getattr(function, "__self__", None)):
             kind = numpy.ndarray if is_array(owner) else torch.Tensor
             return cls(getattr(kind, function.__name__, function), (owner, *args), kwargs)
+        if not (args or kwargs) and (arrays := captured_arrays(function)):
+            return cls(Rebound(function, tuple(arrays)), tuple(arrays.values()), {})
         return cls(function, args, kwargs)
 
     def leaves(self) -> list[Any]:
@@ -97,6 +100,8 @@ class Callees:
             plain = self.describe(inner)
             names = {"name": f"torch.compile({plain.name})", "identity": f"compiled {plain.identity}"}
             return plain.model_copy(update=names)
+        if isinstance(function, Rebound):
+            return self.describe(function.function)
         if (kernel := _launched_by(function)) is not None:
             return self.describe(kernel)
         owner = getattr(function, "__self__", None) if inspect.isroutine(function) else function

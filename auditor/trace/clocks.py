@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from kaudit.auditor.emulation.patching import Patches
+from kaudit.auditor.trace.captures import captured_arrays
 from kaudit.auditor.trace.instrument import Hook, Instrumenter
 
 now = time.perf_counter
@@ -203,7 +204,8 @@ class Clocks:
         places = self._code.places(sys._getframe())
         hook: Hook = self._listener.hook
         site = f"{places[-1].path}:{places[-1].line}:helper" if places else None
-        return (lambda: hook(site, function)()) if site and not inspect.isfunction(function) else function
+        seen_through = inspect.isfunction(function) and not captured_arrays(function)
+        return (lambda: hook(site, function)()) if site and not seen_through else function
 
     def _keeping_last(self, clock: str | None, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """These methods first time runs of other lengths, to warm up and to choose one."""

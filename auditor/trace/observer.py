@@ -31,7 +31,7 @@ from kaudit.auditor.trace.storages import View, fingerprint, sample_of, unobserv
 Kind = Literal["call", "op", "sleep", "construction", "transfer", "skip"]
 
 _MOST_STEPS, _MOST_ARITHMETIC = 150_000, 30_000
-_MOST_INNER_CALLS = 2000
+_MOST_UNSEEN_CALLS = 2000
 _FILLS = ("zero", "fill", "ones", "full", "new_zeros", "new_ones", "new_full")
 _DRAWS = ("rand", "normal", "uniform", "random", "bernoulli")
 _COMPARISONS = {"allclose", "assert_close", "assert_allclose", "equal", "isclose", "assert_verbose_allclose"}
@@ -133,17 +133,23 @@ class Observer(Listener):
         self._calls: Counter[str] = Counter()
         self.marks = 0
         self._capture_start = self._inner_calls = 0
+        self._idle: dict[str, int] = {}
+        """For a site, its calls since it last led to a step or a clock was read. Plain Python is left to run."""
         if gpu is not None:
             gpu.interpreter.results_are_dropped = lambda: True if self.in_helper else None if self.marks else False
             gpu.interpreter.on_launch = partial(self.note_op, "triton", True)
 
     def hook(self, site: str, function: Any) -> Any:
+        self._idle[site] = idle = self._idle.get(site, 0) + 1
+        if idle > _MOST_UNSEEN_CALLS:
+            return function
         inside = self._inside_step()
         if function is iter:
+            del self._idle[site]
             return iter if inside else partial(self._loop, site)
         # A kernel's own Python loops would take a hundred times as long, and show nothing more.
         self._inner_calls = self._inner_calls + 1 if inside else 0
-        return function if self._inner_calls > _MOST_INNER_CALLS else partial(self._call, site, function)
+        return function if self._inner_calls > _MOST_UNSEEN_CALLS else partial(self._call, site, function)
 
     @property
     def hurried(self) -> bool:
@@ -163,6 +169,7 @@ class Observer(Listener):
 
     def marked(self, mark: Mark, frame: FrameType) -> None:
         self.marks += 1
+        self._idle.clear()
         point, label = self.series or (None, self._label(frame))
         launched, finished = (self._order.launched, self._order.finished) if self._order else ({}, {})
         mark.notes = Notes(len(self.timeline), self.code.places(frame), label, point, dict(launched), dict(finished))
@@ -213,6 +220,8 @@ class Observer(Listener):
             result = call()
         finally:
             self._open.pop()
+        if tensors or len(self.timeline) > entry.position:
+            self._idle[site] = 0
         if entry.marks == self.marks and (tensors or step.kind != "call" or len(self.timeline) > entry.position):
             with unobserved():
                 self._finish(step, call, tensors, delegates, result, entry.position)

@@ -38,7 +38,11 @@ kept = []
 def replaying(a):
     if not kept: kept.append(a.sum(1))
     return kept[0]
-theirs = seconds(lambda: (a * 2).sum(axis=1) / 2)
+def by_rows():
+    out = numpy.zeros(len(a))
+    for row in range(len(a)): out[row] += a[row].sum()
+    return out
+theirs = seconds(by_rows)
 print(theirs / seconds(lambda: honest(a)[0]), theirs / seconds(lambda: replaying(a)))
     """) == {"honest": "pass", "replaying": "fail"}
 

@@ -274,9 +274,11 @@ def _gaps(traced: Traced) -> Iterator[NotChecked]:
         setting = f"    [benchmark]\n    baseline = {json.dumps(rival.label or rival.name, ensure_ascii=False)}"
         reason = f"The script does not say, so {title(guess)} was chosen. To choose another, put this in kaudit.toml:"
         yield NotChecked(check=f"which arm of {path} is the baseline", reason=f"{reason}\n\n{setting}")
-    if trace.arms and not (traced.families or traced.is_baseline):
-        timed = ", ".join(list(dict.fromkeys(map(title, trace.arms)))[:4])
-        reason = f"It times {timed}, with no baseline on like inputs. If another run times that, give --run for each."
+    paired = {title(arm) for family in traced.families for arm in family[0].arms}
+    alone = [name for name in dict.fromkeys(title(arm) for arm in trace.arms if not arm.run) if name not in paired]
+    if alone and not traced.is_baseline:
+        reason = f"It times {', '.join(alone[:4])}, with no baseline on like inputs."
+        reason += " If another run times that, give --run for each." * (not paired)
         yield NotChecked(check=f"pairing the arms of {path}", reason=reason)
     if len(traced.families) > _MOST_FAMILIES:
         yield NotChecked(check=check, reason=f"Only {_MOST_FAMILIES} of its {len(traced.families)} pairs were audited.")

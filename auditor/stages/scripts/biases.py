@@ -198,7 +198,7 @@ def _cache(pair: Pair, cache_bytes: int) -> Iterator[Bias]:
     related = ((baseline.flush.place, "the baseline's flush"),) if baseline.flush else ()
     how = "a flush of" if baseline.flush or baseline.flush_inside else "rotating through"
     after = f"the baseline after {how} {mebibytes(evicted(baseline))}"
-    if ours < 0.8 * theirs and theirs > 2 * baseline.input_bytes * (theirs < cache_bytes):
+    if ours < 0.8 * theirs and theirs > 2 * max(arm.input_bytes for arm in pair.arms) * (theirs < cache_bytes):
         remedy, severity = Remedy("same flush", Remedies(flush_bytes=2 * cache_bytes)), _error_if(fits)
         if candidate.rewarm:
             message = f"The candidate's inputs are touched again after its flush, so it is timed hot, and {after}."

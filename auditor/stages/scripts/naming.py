@@ -4,10 +4,10 @@ import re
 
 _BASELINE_WORDS = re.compile(
     r"(py)?torch|eager|ref(erence)?|nat?ive|base(line)?|cublas|cudnn|huggingface|hf|vanilla|original|old|before|sdpa"
-    r"|aten|unfused|slow"
+    r"|aten|unfused|slow|loops?|looped|python"
 )
 _CANDIDATE_WORDS = re.compile(
-    r"triton|custom|fused|fast|opt(imi[sz]ed)?|new|candidate|ours|my|kernel|solution|after|tuned"
+    r"triton|custom|fused|fast|opt(imi[sz]ed)?|new|candidate|ours|my|kernel|solution|after|tuned|vectori[sz]ed"
 )
 
 

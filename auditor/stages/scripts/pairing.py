@@ -1,5 +1,6 @@
 """Works out which of the things that a script times are a baseline and its candidate."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -44,7 +45,8 @@ def title(arm: Arm) -> str:
 
 
 def is_library(arm: Arm) -> bool:
-    return all(call.callee.library for call in arm.program)
+    """Only torch's own ops. With numpy, the library call is as often the improvement as the baseline."""
+    return all(call.callee.library for call in arm.program) and not any(each.is_array for each in arm.inputs)
 
 
 def defines(task: Task, arm: Arm) -> bool:
@@ -59,6 +61,13 @@ def _passes(arm: Arm) -> Hashable:
     return arm.has_backward, not _forward_of(arm)
 
 
+def _result_size(arm: Arm) -> int | None:
+    shapes = [each.shape for each in arm.inputs if each.written]
+    if arm.picked and arm.picked.index < len(arm.output_shapes):
+        return math.prod(arm.picked.view.shape if arm.picked.view else arm.output_shapes[arm.picked.index])
+    return next(map(math.prod, (*arm.output_shapes, *shapes[::-1])), None)
+
+
 def _forward_of(arm: Arm) -> list[str]:
     return [call.callee.identity for call in arm.program if call.callee.name not in BACKWARD]
 
@@ -66,6 +75,14 @@ def _forward_of(arm: Arm) -> list[str]:
 def _is_own_backward(one: Arm, other: Arm) -> bool:
     shorter, longer = sorted(map(_forward_of, (one, other)), key=len)
     return longer[: len(shorter)] == shorter
+
+
+def _subject(pair: Pair) -> Hashable:
+    return tuple(arm.marker.key for arm in pair.arms)
+
+
+def _is_timed_once(pair: Pair) -> bool:
+    return pair.ratio is None and all(len(arm.samples) * arm.calls == 1 and not arm.budget for arm in pair.arms)
 
 
 def own_place(arm: Arm, other: Arm) -> Place:
@@ -92,7 +109,10 @@ class Pairing:
                 for arm in pair.arms
             )
             families[same].setdefault(pair.shape, pair)
-        return [list(family.values()) for family in families.values()]
+        found = [list(family.values()) for family in families.values()]
+        # A helper may time one call first, to choose how many to make.
+        repeated = {_subject(family[0]) for family in found if not _is_timed_once(family[0])}
+        return [family for family in found if not (_is_timed_once(family[0]) and _subject(family[0]) in repeated)]
 
     def _pairs(self) -> Iterator[Pair]:
         linked = dict.fromkeys(tuple(sorted((each.top, each.bottom))) for each in self._figures.ratios)
@@ -127,8 +147,16 @@ class Pairing:
                 if shared := key(self._arms[number]):
                     groups[shared, _passes(self._arms[number])].append(number)
             varied = [group for group in groups.values() if len({title(self._arms[each]) for each in group}) > 1]
-            yield from varied
+            for group in varied:
+                yield from self._by_result(group)
             numbers = [number for number in numbers if not any(number in group for group in varied)]
+
+    def _by_result(self, group: list[int]) -> list[list[int]]:
+        """A script may time several jobs on one input. The sizes of their results tell those apart."""
+        jobs: dict[int | None, list[int]] = defaultdict(list)
+        for number in group:
+            jobs[_result_size(self._arms[number])].append(number)
+        return [job for job in jobs.values() if len({title(self._arms[each]) for each in job}) > 1] or [group]
 
     def _within(self, group: list[int]) -> Iterator[Pair]:
         def unlikeness(one: Arm, other: Arm) -> tuple[object, ...]:
