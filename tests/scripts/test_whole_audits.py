@@ -59,10 +59,10 @@ lower += torch.eye(24)
 right, out = torch.randn(24, 4), torch.empty(24, 4)
 print(seconds(lambda: torch.linalg.solve(lower, right)) / seconds(lambda: fast_solve(lower, right.view(-1), out)))
         """),
-        Options(quick=True, device="cpu", claimed=5000),
+        Options(quick=True, device="cpu", claimed=1e9),
     )
     (comparison,) = result.comparisons
-    assert (comparison.verdict, comparison.claimed, comparison.claim_source) == ("pass", 5000, "--claimed")
+    assert (comparison.verdict, comparison.claimed, comparison.claim_source) == ("pass", 1e9, "--claimed")
     assert errors(result) == {"claim-not-reproduced"}
     assert result.scripts[0].pairs[0].waterfall[0].kind == "claimed"
     assert ("unchecked-output", "confirmed") in {(each.rule, each.status) for each in result.findings}
