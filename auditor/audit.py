@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kaudit.auditor.combining import combine
 from kaudit.auditor.conclusion import conclude
-from kaudit.auditor.config.loading import LoadedConfig, load_config
+from kaudit.auditor.config.loading import LoadedConfig, load_config, with_pythonpath
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.execution import Executed, chosen_tasks, execute
 from kaudit.auditor.gate.accepted import suppressions_in
@@ -103,7 +103,7 @@ def find_tasks(target: Path, options: Options) -> tuple[Path, LoadedConfig, list
     """The repo's root, its config, its tasks, and the candidates that have none. A file stands for its own tasks."""
     folder = _check_target(target, options)
     root = folder.resolve()
-    config = load_config(folder, options.config)
+    config = with_pythonpath(load_config(folder, options.config), folder, options.pythonpath)
     skip = [options.output.resolve()] if options.output else []
     tasks, unpaired = discover(
         root, config, skip, configured_only=options.static_only, only=None if target.is_dir() else target.name

@@ -10,6 +10,7 @@ from kaudit.auditor.emulation.cards import find_card
 from kaudit.auditor.model import Category, Finding, Severity
 from kaudit.auditor.options import Options
 from kaudit.auditor.stages.observed import Suspect
+from kaudit.auditor.stages.scripts.finding import without_blocked_launches
 from kaudit.auditor.tasks.task import Task
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.scan import ScanResult, scan_path
@@ -63,7 +64,8 @@ def read_source(target: Path, config: LoadedConfig, tasks: Sequence[Task], optio
     for key, own in scans.items():
         reached = {path for task in tasks if policy(task.settings) == key for path in _reach(task, own)}
         findings |= dict.fromkeys(finding for finding in own.findings if finding.path in reached)
-    return ScanResult(tuple(findings), first.not_checked, first.files_scanned, first.reach, first.gpu_files)
+    kept = without_blocked_launches(findings, target, config, options)
+    return ScanResult(kept, first.not_checked, first.files_scanned, first.reach, first.gpu_files)
 
 
 def as_suspect(task: Task, scan: ScanResult) -> Suspect:

@@ -40,7 +40,7 @@ class Entry:
 
     @property
     def label(self) -> str:
-        return self.module if self.module and not self.path.endswith(".py") else self.path
+        return self.module if self.module and not self.path.endswith((".py", ".ipynb")) else self.path
 
 
 @dataclass(frozen=True)

@@ -91,12 +91,11 @@ def _named_speedups(value: Any, named: bool = False) -> Iterator[Any]:
 
 
 def not_reproduced(claim: Claim, comparison: Comparison) -> Finding | None:
-    """The claim is allowed the kinder cache state, the top of its interval, and the harness's own cost."""
+    """The claim is allowed the kinder cache state, and the top of its interval."""
     if comparison.measured is None:
         return None
-    overhead = min(max((each.overhead_share for each in comparison.timings), default=0.0), 0.9)
     best = max(each.high for each in (comparison.measured, comparison.measured_hot) if each)
-    excess = claim.low / max(best, (best - overhead) / (1 - overhead))
+    excess = claim.low / best
     if excess < _CLEARLY:
         return None
     cold, hot = comparison.measured, comparison.measured_hot

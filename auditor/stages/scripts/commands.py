@@ -7,13 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-USUAL_ENV = {
-    "MPLBACKEND": "agg",
-    # Otherwise every worker that compiles starts a Python of its own for each instruction set, to try it out.
-    "TORCHINDUCTOR_VEC_ISA_OK": "1",
-    # These headers lie in the temporary folder, so every worker would build them again, even for cached code.
-    "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0",
-}
+USUAL_ENV = {"MPLBACKEND": "agg"}
 
 
 @dataclass(frozen=True)
