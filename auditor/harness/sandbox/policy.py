@@ -50,8 +50,6 @@ def worker_environment(scratch: Path, cache: Path) -> dict[str, str]:
         "TORCH_EXTENSIONS_DIR": str(cache / "extensions"),
         "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
-        # Otherwise every worker that compiles starts a Python of its own for each instruction set, to try it out.
-        "TORCHINDUCTOR_VEC_ISA_OK": "1",
         # These headers lie in the temporary folder, so every worker would build them again, even for cached code.
         "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0",
         "TRITON_CACHE_DIR": str(cache / "triton"),

@@ -7,7 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-USUAL_ENV = {"MPLBACKEND": "agg"}
+USUAL_ENV = {
+    "MPLBACKEND": "agg",
+    # Otherwise every worker that compiles starts a Python of its own for each instruction set, to try it out.
+    "TORCHINDUCTOR_VEC_ISA_OK": "1",
+}
 
 
 @dataclass(frozen=True)
