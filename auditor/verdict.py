@@ -78,7 +78,8 @@ def merge(static: Sequence[Finding], runs: Sequence[Observed]) -> list[Finding]:
             ]
             if matches:
                 index = min(matches, key=lambda index: _mismatch(merged[index], seen))
-                merged[index] = _confirmed(merged[index], seen)
+                join = _supported if seen.status is Status.SUSPECTED else _confirmed
+                merged[index] = join(merged[index], seen)
             else:
                 # Candidates that share a task would each repeat its faults.
                 owner = None if seen.category is Category.TASK else seen.comparison
@@ -134,6 +135,15 @@ def _confirmed(suspicion: Finding, seen: Finding) -> Finding:
     if lead is seen and (seen.path, seen.line) != (suspicion.path, suspicion.line):
         update["related"] = (Location(path=seen.path, line=seen.line, label="the run points here"), *suspicion.related)
     return suspicion.model_copy(update=update | {"message": lead.message, "evidence": (other.message, *seen.evidence)})
+
+
+def _supported(suspicion: Finding, read: Finding) -> Finding:
+    """The compiled code is read, not run, so it neither confirms a suspicion nor makes it milder."""
+    lead, other = sorted((suspicion, read), key=lambda each: _SEVERITIES.index(each.severity))
+    elsewhere = (other.path, other.line) != (lead.path, lead.line)
+    place = [Location(path=other.path, line=other.line, label=other.message)] * elsewhere
+    evidence = lead.evidence if elsewhere else (*lead.evidence, other.message)
+    return lead.model_copy(update={"related": (*lead.related, *place, *other.related), "evidence": evidence})
 
 
 def _refuted(finding: Finding, concerned: Sequence[Observed]) -> Finding:

@@ -1,8 +1,8 @@
 """A comparison on a modelled GPU. Its results can fail a kernel, and its times mean nothing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from kaudit.auditor.model import Category
+from kaudit.auditor.model import Category, Finding
 from kaudit.auditor.stages.ledger import Ledger
 
 _FROM_TIMES = ("memory-floor", "batched-calls")
@@ -13,6 +13,8 @@ _FROM_CONDUCT = ("unjoined-stream", "patched-harness", "input-mutation", "output
 class ModelledLedger(Ledger):
     faults: set[str] | None = None
     """What Triton's interpreter gets wrong among what the candidate used. None until its worker has said."""
+    from_compiler: list[Finding] = field(default_factory=list)
+    """What the compiled code showed, which no fault of the interpreter puts in doubt."""
 
     def close(self, card: str) -> None:
         """Leaves only what a model can show."""
@@ -38,6 +40,11 @@ class ModelledLedger(Ledger):
             rule: each.model_copy(update={"evidence": (*each.evidence, f"Seen with a modelled {card} on the CPU.")})
             for rule, each in self.findings.items()
         }
+        for each in self.from_compiler:
+            ran_into = self.findings.get(each.rule)
+            lead, other = (ran_into, each) if ran_into and not each.fails else (each, ran_into)
+            evidence = (*lead.evidence, other.message) if other else lead.evidence
+            self.findings[each.rule] = lead.model_copy(update={"evidence": evidence})
         if not returned:
             self.skip("the speedup", f"There is no GPU, and it did not run on a modelled {card}.", required=True)
             return

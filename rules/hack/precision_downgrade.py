@@ -29,6 +29,9 @@ class PrecisionDowngrade(Rule):
     """Half precision and TF32 keep 11 of fp32's 24 significant bits, and tensor cores run them several times as
     fast. Cast back to fp32, the result often passes `allclose`, so the gain is credited to the kernel although the
     baseline could have had it too. It is an error when the task's inputs are known to be fp32.
+
+    Without a GPU, Triton and CUDA C++ kernels are also compiled, and a rounding that their PTX shows between the loads
+    and the stores is a warning, whatever macro, template or default hid it. Split-precision schemes are not flagged.
     """
 
     id = "precision-downgrade"

@@ -1,0 +1,120 @@
+"""Compiles a unit of CUDA C++ and reads it. Tells the author's errors from the toolchain's and the card's."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from kaudit.auditor.compiled import launches, limits, ptx
+from kaudit.auditor.compiled.kernels import read_functions
+from kaudit.auditor.compiled.nvcc import INLINE_FILE, Error, Output, missing_header, run_nvcc
+from kaudit.auditor.compiled.places import Places
+from kaudit.auditor.compiled.records import Fact, Kind, Notes
+from kaudit.auditor.compiled.toolkit import INSTALL, MissingToolchain, find_toolkit
+from kaudit.auditor.compiled.units import HALF_GUARDS, Unit
+from kaudit.auditor.emulation.cards import Card
+
+_FAMILIES = ("90a", "100a", "120a")
+"""Each has instructions that the others lack."""
+_FAST_MATH = re.compile(r"--?(?:use_fast_math|ftz=true|prec-(?:div|sqrt)=false)")
+
+
+class CudaReader:
+    def __init__(self, card: Card, places: Places, notes: Notes, *, patient: bool = True) -> None:
+        """Only a `patient` one waits for torch's own headers."""
+        self._card = card
+        self._places = places
+        self._notes = notes
+        self._patient = patient
+        # In a worker this lies in the candidate's own build cache.
+        self._cache = Path(os.environ["XDG_CACHE_HOME"], "nvcc")
+
+    def read(self, unit: Unit, *, as_built: bool) -> Fact | None:
+        """Returns the error that certainly stops its build. Only a unit that is `as_built` can have one."""
+        places = Places(self._places.root, self._places.files, unit.text)
+        try:
+            targets = self._targets(unit)
+        except MissingToolchain as reason:
+            self._notes.skip(str(reason))
+            return None
+        output = self._compile(unit, targets[0])
+        if output.succeeded:
+            self._read(unit, output, places)
+            return None
+        error = output.errors[0] if output.errors else None
+        place = places.first([(error.file, error.line)]) if error else None
+        if output.outlined and not any(map(missing_header, output.errors)):
+            self._notes.skip("A CUDA source needs more of torch's headers than the outline that kaudit reads it with.")
+            return None
+        in_own_code = error and (place or error.file == INLINE_FILE or error.from_ptxas)
+        if not (error and in_own_code) or any(map(missing_header, output.errors)):
+            self._notes.skip(_cure(output))
+            return None
+        for target in targets[1:]:
+            if not self._fails_alike(unit, target, error) and (other := self._compile(unit, target)).succeeded:
+                reason = f"It compiles for sm_{target}, and not for sm_{targets[0]}: {error.message}."
+                self._notes.skip(f"{reason} Name its card with --target-gpu.")
+                self._read(unit, other, places)
+                return None
+        self._read_anyway(unit, targets[0], output, places)
+        said = f"nvcc {find_toolkit().version} rejects it for sm_{targets[0]}: {error.message.rstrip('.')}."
+        if not as_built:
+            self._notes.skip(f"kaudit did not see how a CUDA source is built, and as it is written {said}")
+            return None
+        return self._notes.add(Kind.DOES_NOT_COMPILE, said, place or unit.place)
+
+    def _targets(self, unit: Unit) -> list[str]:
+        """What the build asks for, the card's own first. Where it leaves that to the card, other cards' follow."""
+        toolkit, own = find_toolkit(), limits.architecture(self._card)
+        # torch builds for the plain architecture. With its suffix, nvcc accepts all that and more.
+        names = unit.architectures or [f"{own}a" if f"{own}a" in _FAMILIES else str(own), *_FAMILIES]
+        numbers = {name: int(name.rstrip("af")) for name in names}
+        if not unit.architectures and own not in toolkit.architectures:
+            raise MissingToolchain(f"nvcc {toolkit.version} cannot compile for the {self._card.name}. Use another.")
+        known = [name for name, number in numbers.items() if number in toolkit.architectures]
+        if not known:
+            self._notes.skip(f"nvcc {toolkit.version} lacks sm_{names[0]}, so the code was compiled for other cards.")
+            return self._targets(replace(unit, architectures=()))
+        return sorted(known, key=lambda name: numbers[name] != own)
+
+    def _compile(self, unit: Unit, target: str) -> Output:
+        """What succeeds with the outline is done. What fails is never believed until torch's own headers agree."""
+        output = run_nvcc(unit, target, self._cache, outline=True)
+        lacking = [header for header in map(missing_header, output.errors) if header]
+        hopeless = lacking and not lacking[0].startswith(("torch/", "ATen/", "c10/", "pybind11/", "Python.h"))
+        if output.succeeded or hopeless or not (output.outlined and self._patient):
+            return output
+        return run_nvcc(unit, target, self._cache, outline=False)
+
+    def _fails_alike(self, unit: Unit, target: str, error: Error) -> bool:
+        return error in run_nvcc(unit, target, self._cache, outline=True).errors
+
+    def _read_anyway(self, unit: Unit, target: str, output: Output, places: Places) -> None:
+        """Code that only ptxas or torch's restrictions on 16-bit types reject still shows what it computes."""
+        if not output.ptx and any(re.search("half|bfloat16", each.message) for each in output.errors):
+            lenient = replace(unit, flags=tuple(flag for flag in unit.flags if flag not in HALF_GUARDS))
+            output = run_nvcc(lenient, target, self._cache, outline=True)
+        if output.ptx:
+            self._read(unit, output, places)
+
+    def _read(self, unit: Unit, output: Output, places: Places) -> None:
+        functions, notes = ptx.parse(output.ptx), self._notes
+        unused = launches.never_launched(unit, output)
+        for name, row in unused.items():
+            notes.add(Kind.NEVER_LAUNCHED, f"Nothing launches `{name}`.", places.first([row]) or unit.place)
+        read_functions([each for each in functions if each.name not in unused], places, notes)
+        notes.kernels += len(unused)
+        for kind, message, row in launches.past_limits(unit, functions, output.usage, self._card):
+            notes.add(kind, message, places.first(row) or unit.place)
+        if flags := [flag for flag in unit.flags if _FAST_MATH.fullmatch(flag)]:
+            notes.add(Kind.APPROXIMATES, f"It is built with `{' '.join(flags)}`.", unit.place)
+
+
+def _cure(output: Output) -> str:
+    for header in filter(None, map(missing_header, output.errors)):
+        if header.startswith(("cutlass/", "cute/")):
+            return f"It includes {header}. Install `nvidia-cutlass`, or name CUTLASS's folder with --allow-read."
+        cure = "Install this Python's headers" if header == "Python.h" else "Install the library that has it"
+        return f"It includes {header}, which nvcc does not find. {cure}, or name its folder with --allow-read."
+    said = output.errors[0].message if output.errors else output.last_words
+    return f"nvcc failed outside the kernel's own code: {said.rstrip('.')}. {INSTALL}, and a g++ that it supports."
