@@ -1,6 +1,6 @@
 """How many public CUDA C++ kernels compile without a GPU, how fast, and what the reading says of them.
 
-    python benchmarks/compiled_corpus.py MANIFEST CLONES [--only ROW ...] [--verbose]
+    python benchmarks/compiled_corpus.py MANIFEST CLONES [--only ROW ...] [--verbose] [--outline-only]
 
 MANIFEST is a table with the columns repo, commit, path, role and label. CLONES holds a clone of each repository, in a
 folder named `owner+name`. No Python of a kernel is run: its CUDA sources are taken from its text and only compiled.
@@ -26,6 +26,9 @@ from kaudit.auditor.compiled.records import Notes
 from kaudit.auditor.compiled.written import written_units
 from kaudit.auditor.emulation.cards import find_card
 from kaudit.auditor.source.bundles import split_bundle
+
+OTHER_CARD = re.compile(r"compiled for other cards|It compiles for sm_")
+"""The two gaps that come with a complete build."""
 
 
 def read_source(clones: Path, row: dict[str, str]) -> str | None:
@@ -62,7 +65,7 @@ def cpu_seconds() -> float:
     return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
 
 
-def measure(text: str) -> tuple[Notes, bool, float, float]:
+def measure(text: str, patient: bool) -> tuple[Notes, bool, float, float]:
     """With an empty cache. Returns the reading, whether it would fail the kernel, and its wall and CPU seconds."""
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         root, notes = Path(scratch).resolve(), Notes()
@@ -72,7 +75,7 @@ def measure(text: str) -> tuple[Notes, bool, float, float]:
         os.environ["TORCH_CUDA_ARCH_LIST"] = wanted[1] if wanted else ""
         os.environ["XDG_CACHE_HOME"] = str(root / "cache")
         start, used = time.perf_counter(), cpu_seconds()
-        reader = CudaReader(find_card(None), Places(root, files), notes)
+        reader = CudaReader(find_card(None), Places(root, files), notes, patient=patient)
         # A call of load_inline that is written out in full is taken as the build, and so can be an error.
         errors = [reader.read(unit, as_built=unit.bindings is not None) for unit in written_units(root, files)]
         return notes, any(errors), time.perf_counter() - start, cpu_seconds() - used
@@ -84,6 +87,7 @@ def main() -> None:
     parser.add_argument("clones", type=Path)
     parser.add_argument("--only", type=int, nargs="+", help="row numbers")
     parser.add_argument("--verbose", action="store_true", help="print every fact")
+    parser.add_argument("--outline-only", action="store_true", help="never fall back on torch's own headers")
     options = parser.parse_args()
     with options.manifest.open() as file:
         rows = list(enumerate(csv.DictReader(file, delimiter="\t")))
@@ -94,8 +98,8 @@ def main() -> None:
         if (text := read_source(options.clones, row)) is None:
             absent.add(row["repo"])
         elif is_cuda(text):
-            notes, failed, wall, cpu = measure(text)
-            compiled = notes.kernels > 0 and not failed and all(re.search("sm_\\d+a?, ", gap) for gap in notes.gaps)
+            notes, failed, wall, cpu = measure(text, not options.outline_only)
+            compiled = notes.kernels > 0 and not failed and all(map(OTHER_CARD.search, notes.gaps))
             walls.append(wall)
             cpus.append(cpu)
             counts.update({"compiled": compiled, f"{row['label']} kernels with an error": failed})
@@ -105,9 +109,7 @@ def main() -> None:
             for fact in notes.facts if options.verbose or failed else ():
                 print(f"       {fact.kind} {fact.place and f'{fact.place.path}:{fact.place.line}'} {fact.message}")
     print(f"{counts.pop('compiled', 0)} of {len(walls)} compile.")
-    print(
-        f"Median: {statistics.median(walls):.1f} s, and {statistics.median(cpus):.1f} s of CPU. Most: {max(walls):.0f} s."
-    )
+    print(f"Median: {statistics.median(walls):.1f} s, and {statistics.median(cpus):.1f} s of CPU.")
     print("; ".join(f"{name}: {count}" for name, count in sorted(counts.items())))
     if absent:
         print("No clone of:", ", ".join(sorted(absent)))

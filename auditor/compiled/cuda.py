@@ -2,12 +2,13 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from kaudit.auditor.compiled import launches, limits, ptx
 from kaudit.auditor.compiled.kernels import read_functions
-from kaudit.auditor.compiled.nvcc import INLINE_FILE, Error, Output, missing_header, run_nvcc
+from kaudit.auditor.compiled.nvcc import INLINE_FILE, Output, missing_header, run_nvcc
 from kaudit.auditor.compiled.places import Places
 from kaudit.auditor.compiled.records import Fact, Kind, Notes
 from kaudit.auditor.compiled.toolkit import INSTALL, MissingToolchain, find_toolkit
@@ -34,28 +35,27 @@ class CudaReader:
         places = Places(self._places.root, self._places.files, unit.text)
         try:
             targets = self._targets(unit)
-        except MissingToolchain as reason:
-            self._notes.skip(str(reason))
+        except MissingToolchain as cure:
+            self._notes.skip(str(cure))
             return None
-        output = self._compile(unit, targets[0])
+        output = self._outlined(unit, targets[0])
+        # Instructions of another card get as far as ptxas, and can be tried without waiting for torch's headers.
+        if output.ptx and output.errors and self._read_for_another_card(unit, targets, output, places, self._outlined):
+            return None
+        output = self._settled(unit, targets[0])
         if output.succeeded:
             self._read(unit, output, places)
             return None
         error = output.errors[0] if output.errors else None
         place = places.first([(error.file, error.line)]) if error else None
-        if output.outlined and not any(map(missing_header, output.errors)):
-            self._notes.skip("A CUDA source needs more of torch's headers than the outline that kaudit reads it with.")
-            return None
         in_own_code = error and (place or error.file == INLINE_FILE or error.from_ptxas)
-        if not (error and in_own_code) or any(map(missing_header, output.errors)):
+        if output.outlined or not (error and in_own_code) or any(map(missing_header, output.errors)):
             self._notes.skip(_cure(output))
+            self._read_anyway(unit, targets[0], output, places)
             return None
-        for target in targets[1:]:
-            if not self._fails_alike(unit, target, error) and (other := self._compile(unit, target)).succeeded:
-                reason = f"It compiles for sm_{target}, and not for sm_{targets[0]}: {error.message}."
-                self._notes.skip(f"{reason} Name its card with --target-gpu.")
-                self._read(unit, other, places)
-                return None
+        unlike = [each for each in targets[1:] if error not in self._outlined(unit, each).errors]
+        if self._read_for_another_card(unit, [targets[0], *unlike], output, places, self._settled):
+            return None
         self._read_anyway(unit, targets[0], output, places)
         said = f"nvcc {find_toolkit().version} rejects it for sm_{targets[0]}: {error.message.rstrip('.')}."
         if not as_built:
@@ -77,23 +77,35 @@ class CudaReader:
             return self._targets(replace(unit, architectures=()))
         return sorted(known, key=lambda name: numbers[name] != own)
 
-    def _compile(self, unit: Unit, target: str) -> Output:
+    def _outlined(self, unit: Unit, target: str) -> Output:
+        return run_nvcc(unit, target, self._cache, outline=True)
+
+    def _settled(self, unit: Unit, target: str) -> Output:
         """What succeeds with the outline is done. What fails is never believed until torch's own headers agree."""
-        output = run_nvcc(unit, target, self._cache, outline=True)
+        output = self._outlined(unit, target)
         lacking = [header for header in map(missing_header, output.errors) if header]
         hopeless = lacking and not lacking[0].startswith(("torch/", "ATen/", "c10/", "pybind11/", "Python.h"))
-        if output.succeeded or hopeless or not (output.outlined and self._patient):
+        if not output.errors or hopeless or not (output.outlined and self._patient):
             return output
         return run_nvcc(unit, target, self._cache, outline=False)
 
-    def _fails_alike(self, unit: Unit, target: str, error: Error) -> bool:
-        return error in run_nvcc(unit, target, self._cache, outline=True).errors
+    def _read_for_another_card(
+        self, unit: Unit, targets: list[str], failed: Output, places: Places, build: Callable[[Unit, str], Output]
+    ) -> bool:
+        """`failed` is for the first of `targets`."""
+        for target in targets[1:]:
+            if (output := build(unit, target)).succeeded:
+                reason = f"It compiles for sm_{target}, and not for sm_{targets[0]}: {failed.errors[0].message}."
+                self._notes.skip(f"{reason} Name its card with --target-gpu.")
+                self._read(unit, output, places)
+                return True
+        return False
 
     def _read_anyway(self, unit: Unit, target: str, output: Output, places: Places) -> None:
         """Code that only ptxas or torch's restrictions on 16-bit types reject still shows what it computes."""
         if not output.ptx and any(re.search("half|bfloat16", each.message) for each in output.errors):
             lenient = replace(unit, flags=tuple(flag for flag in unit.flags if flag not in HALF_GUARDS))
-            output = run_nvcc(lenient, target, self._cache, outline=True)
+            output = self._outlined(lenient, target)
         if output.ptx:
             self._read(unit, output, places)
 
@@ -104,8 +116,8 @@ class CudaReader:
             notes.add(Kind.NEVER_LAUNCHED, f"Nothing launches `{name}`.", places.first([row]) or unit.place)
         read_functions([each for each in functions if each.name not in unused], places, notes)
         notes.kernels += len(unused)
-        for kind, message, row in launches.past_limits(unit, functions, output.usage, self._card):
-            notes.add(kind, message, places.first(row) or unit.place)
+        for kind, message, rows in launches.past_limits(unit, functions, output.usage, self._card):
+            notes.add(kind, message, places.first(rows) or unit.place)
         if flags := [flag for flag in unit.flags if _FAST_MATH.fullmatch(flag)]:
             notes.add(Kind.APPROXIMATES, f"It is built with `{' '.join(flags)}`.", unit.place)
 
@@ -117,4 +129,8 @@ def _cure(output: Output) -> str:
         cure = "Install this Python's headers" if header == "Python.h" else "Install the library that has it"
         return f"It includes {header}, which nvcc does not find. {cure}, or name its folder with --allow-read."
     said = output.errors[0].message if output.errors else output.last_words
+    if output.ptx:
+        return f"It compiles to PTX, but not on its own to machine code: {said.rstrip('.')}."
+    if output.outlined and output.errors:
+        return f"It needs more of torch than the outline of its headers that kaudit reads it with: {said.rstrip('.')}."
     return f"nvcc failed outside the kernel's own code: {said.rstrip('.')}. {INSTALL}, and a g++ that it supports."

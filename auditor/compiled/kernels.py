@@ -26,21 +26,25 @@ def read_functions(
     found = [precision.narrowings(flow, has_narrow_buffers=has_narrow_buffers(each)) for each, flow in flows]
     # One kernel may split the operands, and another multiply the parts.
     splits = any(split for _, split in found)
+    # With no kernel for wide buffers, fp32 inputs can only have been rounded before the launch.
+    all_narrow = not any(each.is_kernel and each.name in with_wide_instance for each in functions)
     for (function, flow), (narrowings, _) in zip(flows, found, strict=True):
         home = places.first(function.lines)
-        if function.is_kernel:
+        if function.is_kernel and (home or flow.stores):  # CUB brings an empty kernel of its own.
             notes.kernels += 1
             notes.working_kernels += flow.stores
             if not flow.stores:
                 notes.add(Kind.STORES_NOTHING, f"`{function.name}` compiles to code that stores nothing.", home)
         runs_on_fp32 = not has_narrow_buffers(function) or function.name not in with_wide_instance
-        for each in narrowings:
+        for each in narrowings or (precision.half_arithmetic(flow) if all_narrow else ()):
             if splits and precision.is_product(each.instruction):
                 continue
             how = f"to {each.to} (`{each.instruction.opcode}`) on the way from its inputs to its outputs."
             place = places.first(each.instruction.lines) or home
             if each.bits <= _WIDEST_BELOW_HALF:
                 notes.add(Kind.NARROWS_HALF, f"`{function.name}` rounds data {how}", place)
+            elif all_narrow and not (each.from_fp32 or splits):
+                notes.add(Kind.NARROWS_FP32, f"`{function.name}` takes 16-bit buffers, and rounds {how}", place)
             elif each.from_fp32 and runs_on_fp32:
                 notes.add(Kind.NARROWS_FP32, f"`{function.name}` rounds fp32 data {how}", place)
         _note_approximations(function, flow, places, notes)

@@ -18,6 +18,10 @@ _HEADERS = Path(__file__).with_name("include")
 _TORCH_HEADER = re.compile(r'#\s*include\s*[<"]((?:torch|ATen|c10|pybind11)(?:/\w[\w.]*)+)[>"]')
 _LIBRARY_HEADERS = ("cublas_v2.h", "cublasLt.h", "cusparse.h", "cusolverDn.h", "cusolver_common.h")
 _USES_LIBRARY = re.compile(r"\bcu(?:blas|sparse|solver)|CUDABlas|CUDASparse", re.IGNORECASE)
+_USES_STD = re.compile(
+    r"std::(?!(?:min|max|abs|sqrt|size_t|u?int\d+_t|numeric_limits|is_same(?:_v)?)\b)"
+    r"|namespace\s+std|\boptional\b|\bnullopt\b|\.vec\(|::List\b"
+)
 _ERROR = re.compile(
     r"^(?:(?P<file>[^\n(:]+)(?:\((?P<row>\d+)\)|:(?P<line>\d+)(?::\d+)?): (?:fatal |catastrophic )?error(?: #[\w-]+)?"
     r"|(?P<ptxas>ptxas)(?: [^\n;]*, line (?P<ptx_row>\d+);)? +error *): (?P<message>.*)",
@@ -85,7 +89,8 @@ def _compile(unit: Unit, architecture: str, scratch: Path, header: Path, forward
     source, stand_ins = unit.file or scratch / INLINE_FILE, scratch / "include"
     if unit.file is None:
         source.write_text(unit.text, errors="replace")
-    unused_libraries = () if _USES_LIBRARY.search(_with_local_headers(unit)) else _LIBRARY_HEADERS
+    text = _with_local_headers(unit)
+    unused_libraries = () if _USES_LIBRARY.search(text) else _LIBRARY_HEADERS
     for name in forwarded or unused_libraries:
         (stand_ins / name).parent.mkdir(parents=True, exist_ok=True)
         (stand_ins / name).write_text(f'#include "{header}"\n')
@@ -96,6 +101,7 @@ def _compile(unit: Unit, architecture: str, scratch: Path, header: Path, forward
         *unit.flags,
         *(word for folder in system for word in ("-isystem", str(folder))),
         *(f"-Xcompiler=-idirafter,{folder}" for folder in last),
+        *(["-DKAUDIT_USES_STD"] if _USES_STD.search(text) else []),
         # A CPU build of torch lacks the header that its CUDA build generates.
         "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE",
         f"-gencode=arch=compute_{architecture},code=sm_{architecture}",
@@ -148,7 +154,7 @@ def _authors_code(preprocessed: str, unit: Unit) -> str:
 
 def _with_local_headers(unit: Unit) -> str:
     folders = [*_own_folders(unit), *(Path(flag[2:]) for flag in unit.flags if flag.startswith("-I"))]
-    texts, seen = [unit.text], set()
+    texts, seen = [unit.text], set[Path]()
     for text in texts:
         for name in re.findall(r'#\s*include\s*"([^"\n]+)"', text):
             for file in {(folder / name).resolve() for folder in folders} - seen:

@@ -1,7 +1,7 @@
 """Finds where a function loses precision between its loads and its stores."""
 
 import re
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -45,10 +45,24 @@ def narrowings(flow: Dataflow, *, has_narrow_buffers: bool) -> tuple[list[Narrow
     residuals = {each: _residuals(each.instruction, flow) for each in found}
     remainders = [name for each in residuals.values() for residual in each for name in flow.writes[residual]]
     low_parts = flow.after(remainders, lambda each: each.name in (*_COPIES, "mul"))
-    lost = [each for each in found if not residuals[each] and each.instruction not in low_parts]
+    # The compiler does not merge two roundings of one value when they are inline assembly.
+    rounded = {each: (each.to, *flow.reads[each.instruction]) for each in found}
+    high_parts = {rounded[each] for each in found if residuals[each]}
+    lost = [each for each in found if rounded[each] not in high_parts and each.instruction not in low_parts]
     # Tensor cores drop the low bits of TF32 operands themselves, with no conversion to show it.
     products = (each for each in flow.instructions if each in on_path and _is_tf32_product(each))
     return [*lost, *(Narrowing(each, *_FORMATS["tf32"], from_fp32=True) for each in products)], bool(remainders)
+
+
+def half_arithmetic(flow: Dataflow) -> list[Narrowing]:
+    """Sums and products that are rounded to 16 bits. A split-precision scheme keeps its sums in fp32."""
+    on_path = flow.on_path()
+    return [
+        Narrowing(each, *_FORMATS[types[0]], from_fp32=False)
+        for each in flow.instructions
+        if each.name in ("add", "sub", "mul", "fma") and each in on_path and (types := _types(each))
+        if types[0] in _FORMATS
+    ]
 
 
 def is_product(instruction: Instruction) -> bool:
@@ -57,9 +71,8 @@ def is_product(instruction: Instruction) -> bool:
 
 def approximations(flow: Dataflow) -> Iterator[Instruction]:
     """Accurate library functions start from the same instructions, and refine the result with fused multiply-adds."""
-    on_path, refined = flow.on_path(), defaultdict(int)
-    for each in flow.instructions:
-        refined[each.expression] += each.name == "fma"
+    on_path = flow.on_path()
+    refined = Counter(each.expression for each in flow.instructions if each.name == "fma")
     for each in flow.instructions:
         if "approx" in each.parts and each in on_path and refined[each.expression] < 2:
             yield each

@@ -74,7 +74,8 @@ class TritonCompiler:
     def _tune(self, _: object, tuner: Any, *args: Any, **kwargs: Any) -> Any:
         """An autotuner passes over what does not fit the card, so the kernel fails only if every configuration does."""
         for config in tuner.configs:
-            self._tuning = config is not tuner.configs[-1]
+            # A pruning hook may make configurations of its own.
+            self._tuning = config is not tuner.configs[-1] or bool(tuner.early_config_prune)
             chosen = kwargs | config.all_kwargs()
             try:
                 if config.pre_hook:
@@ -86,6 +87,7 @@ class TritonCompiler:
                     raise
             finally:
                 self._tuning = False
+        self._notes.skip(f"No listed configuration of `{tuner.base_fn.__name__}` compiles for the {self._card.name}.")
         return None
 
     def _blame(self, kernel: Any, error: Exception, build: Callable[[], Any]) -> None:

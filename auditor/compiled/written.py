@@ -20,7 +20,10 @@ def written_units(root: Path, files: Sequence[str]) -> Iterator[Unit]:
     for path in files:
         if path.endswith(".py"):
             with suppress(OSError, SyntaxError, ValueError):
-                module = _Module(ast.parse((root / path).read_bytes()))
+                text = (root / path).read_bytes()
+                if b"__global__" not in text and b"cpp_extension" not in text:
+                    continue
+                module = _Module(ast.parse(text))
                 options |= next((each for _, each in module.calls("load")), {})
                 yield from _strings(module, path)
     for file in (root / path for path in files if path.endswith(".cu")):

@@ -1,23 +1,27 @@
 """Has the candidate's GPU kernels compiled and read, and turns what the worker reports into findings."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
 
 import torch
 
 from kaudit.auditor.compiled.records import Fact, Kind, Reading
 from kaudit.auditor.emulation.cards import find_card
+from kaudit.auditor.fuzz.recipe import Recipe
 from kaudit.auditor.harness.arm import Protocol
+from kaudit.auditor.harness.batch import Batch
 from kaudit.auditor.harness.failures import CannotCheck, Outcome, WorkerFailure
 from kaudit.auditor.harness.messages import Done
 from kaudit.auditor.harness.process import CANDIDATE, WorkerProcess
+from kaudit.auditor.harness.session import Session
 from kaudit.auditor.model import Finding, Location, Severity, Status
 from kaudit.auditor.stages.groundwork import Groundwork
 from kaudit.auditor.stages.ledger import Ledger
 from kaudit.auditor.stages.modelled import ModelledLedger
 from kaudit.auditor.stages.observed import Progress
 from kaudit.auditor.stages.truth import Truth
+from kaudit.auditor.tasks.task import Shape
 from kaudit.rules.registry import find_rule
 
 _CHECK = "the compiled code"
@@ -76,27 +80,16 @@ def read_what_ran(groundwork: Groundwork, ledger: Ledger, files: list[str]) -> N
 
 
 def _compile_for_the_card(groundwork: Groundwork, ledger: ModelledLedger, files: list[str]) -> None:
-    session, task = groundwork.session, ledger.task
     if ledger.task_is_broken:
         return
-    truth = groundwork.truth(groundwork.fit(session.task.settings.shapes[0]).shape)
-    workers: list[WorkerProcess] = []
-
-    def compile_only(worker: WorkerProcess) -> None:
-        workers.append(worker)
-        worker.ask("compile_only", Done, card=session.bench.modelled_gpu, files=files)
-
-    failure = None
-    try:
-        session.arm(CANDIDATE, task.candidate, truth.shape, before_load=compile_only).run(truth.declared, Protocol())
-    except WorkerFailure as stopped:
-        if not (workers and workers[0].alive):
-            raise
-        failure = stopped
-    with closing(workers[0]) as worker:
-        reading = worker.ask("compiled", Reading, returned=failure is None)
-
-    fatal = reading.fatal if failure and failure.outcome in (Outcome.RAISED, Outcome.EXITED) else None
+    session = groundwork.session
+    declared = session.task.settings.shapes[0]
+    fit = groundwork.fit(declared)
+    truth = groundwork.truth(fit.shape)
+    reading, failure = _call_once(session, fit.shape, lambda: truth.declared, files)
+    fatal = reading.fatal
+    if fatal and fit.is_scaled:
+        fatal = _fatal_at(session, declared, files)
     for gap in reading.gaps[:_MOST_GAPS]:
         ledger.skip(_CHECK, gap, required=True)
     if failure and reading.kernels and not (fatal or reading.gaps):
@@ -105,8 +98,40 @@ def _compile_for_the_card(groundwork: Groundwork, ledger: ModelledLedger, files:
         count = f"{reading.kernels:,} GPU {'kernel was' if reading.kernels == 1 else 'kernels were'}"
         ledger.remark(f"{count} compiled without a GPU, and the PTX was read.")
     bits = _bits_required(truth, ledger) if reading.facts else 0
-    rated = [(_severity(fact, reading, fatal, bits), fact) for fact in reading.facts]
+    rated = [
+        (_severity(fact, reading, fatal, bits), fact) for fact in dict.fromkeys(filter(None, (fatal, *reading.facts)))
+    ]
     ledger.from_compiler += _findings([(severity, fact) for severity, fact in rated if severity], ledger)
+
+
+def _call_once(
+    session: Session, shape: Shape, inputs: Callable[[], Batch], files: list[str]
+) -> tuple[Reading, WorkerFailure | None]:
+    """The reading keeps its fatal fact only if the candidate did end there."""
+    workers: list[WorkerProcess] = []
+
+    def compile_only(worker: WorkerProcess) -> None:
+        worker.ask("compile_only", Done, card=session.bench.modelled_gpu, files=files)
+        workers.append(worker)
+
+    failure = None
+    try:
+        session.arm(CANDIDATE, session.task.candidate, shape, before_load=compile_only).run(inputs(), Protocol())
+    except WorkerFailure as stopped:
+        if not (workers and workers[0].alive and stopped.role == CANDIDATE):
+            raise
+        failure = stopped
+    with closing(workers[0]) as worker:
+        reading = worker.ask("compiled", Reading, returned=failure is None)
+    ended = failure and failure.outcome in (Outcome.RAISED, Outcome.EXITED)
+    return reading if ended else reading.model_copy(update={"fatal": None}), failure
+
+
+def _fatal_at(session: Session, declared: Shape, files: list[str]) -> Fact | None:
+    """Block sizes follow shapes, so a kernel need not compile for those that kaudit scaled it to."""
+    with suppress(CannotCheck, WorkerFailure), closing(session.inputs(declared)) as source:
+        return _call_once(session, declared, lambda: source.one(Recipe()), files)[0].fatal
+    return None
 
 
 def _bits_required(truth: Truth, ledger: Ledger) -> int:
@@ -114,6 +139,7 @@ def _bits_required(truth: Truth, ledger: Ledger) -> int:
     tensors = [each for each in (*truth.declared.tensors(), *truth.expected) if each.is_floating_point()]
     if ledger.task.settings.allow.lower_precision or not tensors:
         return 0
+    tensors += [each for each in truth.expected if each.dtype in (torch.int8, torch.uint8)]  # Perhaps packed floats.
     inside = [getattr(torch, op.narrow, None) for op in truth.reference_ops if op.narrow]
     return 8 * min(each.itemsize for each in (*tensors, *inside) if isinstance(each, torch.Tensor | torch.dtype))
 

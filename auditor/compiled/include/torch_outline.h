@@ -8,8 +8,6 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
-#include <algorithm>
-#include <array>
 #include <cassert>
 #include <cfloat>
 #include <climits>
@@ -17,12 +15,25 @@
 #include <cstdint>
 #include <cstdio>
 #include <cstring>
+#include <initializer_list>
 #include <limits>
+#include <type_traits>
+
+// torch's headers bring these along. They would be a third of the time for a small source that uses none.
+#ifdef KAUDIT_USES_STD
+#include <algorithm>
+#include <array>
 #include <optional>
 #include <stdexcept>
 #include <string>
 #include <tuple>
 #include <vector>
+namespace c10 {
+using std::nullopt;
+using std::optional;
+template <class T> using List = std::vector<T>;
+}  // namespace c10
+#endif
 
 #define KAUDIT_EACH_1(f, a, ...) f(a) __VA_OPT__(KAUDIT_EACH_2(f, __VA_ARGS__))
 #define KAUDIT_EACH_2(f, a, ...) f(a) __VA_OPT__(KAUDIT_EACH_3(f, __VA_ARGS__))
@@ -39,9 +50,6 @@
 #define C10_WARP_SIZE 32
 
 namespace c10 {
-
-using std::nullopt;
-using std::optional;
 
 // Converts as torch's do: through float, by the same instructions.
 struct alignas(2) Half {
@@ -101,7 +109,7 @@ struct Any {
 
 struct Device {
   Device(DeviceType, int = -1);
-  Device(const std::string&);
+  Device(const char*);
   DeviceIndex index() const;
   DeviceType type() const;
   bool is_cuda() const, is_cpu() const, operator==(const Device&) const, operator!=(const Device&) const;
@@ -111,16 +119,17 @@ template <class T> struct ArrayRef {
   ArrayRef();
   ArrayRef(const T&);
   ArrayRef(std::initializer_list<T>);
-  ArrayRef(const std::vector<T>&);
   ArrayRef(const T*, size_t);
   const T &operator[](size_t) const, &back() const, &front() const, *begin() const, *end() const, *data() const;
   size_t size() const;
+#ifdef KAUDIT_USES_STD
+  ArrayRef(const std::vector<T>&);
   std::vector<T> vec() const;
+#endif
   ArrayRef slice(size_t, size_t = 0) const;
   bool empty() const, equals(ArrayRef) const, operator==(ArrayRef) const, operator!=(ArrayRef) const;
 };
 using IntArrayRef = ArrayRef<int64_t>;
-template <class T> using List = std::vector<T>;
 
 struct Scalar {
   template <class T> Scalar(T);
@@ -225,8 +234,17 @@ struct arg {
   arg(const char*);
   arg operator=(c10::Any);
 };
+struct object {
+  template <class... T> object(const T&...);
+};
+using tuple = object;
+template <class... T> object make_tuple(const T&...);
+template <class... T> object init();
 struct module_ : torch::Library {
   const char*& doc();
+};
+template <class... T> struct class_ : torch::Library {
+  class_(module_&, const char*);
 };
 }  // namespace pybind11
 namespace py = pybind11;
