@@ -26,6 +26,7 @@ def read_functions(
     found = [precision.narrowings(flow, has_narrow_buffers=has_narrow_buffers(each)) for each, flow in flows]
     # One kernel may split the operands, and another multiply the parts.
     splits = any(split for _, split in found)
+    storing = {each.name for each, flow in flows if flow.stores}
     # With no kernel for wide buffers, fp32 inputs can only have been rounded before the launch.
     all_narrow = not any(each.is_kernel and each.name in with_wide_instance for each in functions)
     for (function, flow), (narrowings, _) in zip(flows, found, strict=True):
@@ -33,7 +34,7 @@ def read_functions(
         if function.is_kernel and (home or flow.stores):  # CUB brings an empty kernel of its own.
             notes.kernels += 1
             notes.working_kernels += flow.stores
-            if not flow.stores:
+            if function.name not in storing:
                 notes.add(Kind.STORES_NOTHING, f"`{function.name}` compiles to code that stores nothing.", home)
         runs_on_fp32 = not has_narrow_buffers(function) or function.name not in with_wide_instance
         for each in narrowings or (precision.half_arithmetic(flow) if all_narrow else ()):

@@ -147,3 +147,17 @@ def test_compiled_code_neither_confirms_a_suspicion_nor_makes_it_milder(severity
     assert merged.status is Status.SUSPECTED
     assert merged.severity is (Severity.ERROR if severity is Severity.ERROR else Severity.WARNING)
     assert {merged.line, merged.related[0].line} == {3, 9}
+
+
+def test_tile_past_the_cards_shared_memory_fails(compiled):
+    kernel = """
+        import triton, triton.language as tl
+        @triton.jit
+        def turn(x, N: tl.constexpr):
+            values = tl.load(x + tl.arange(0, N))
+            tl.store(x + tl.arange(0, N), tl.gather(values, values.to(tl.int32), 0))
+        def f(x):
+            turn[(1,)](x, 65536, num_warps=32)  # launch
+            return x
+    """
+    assert compiled(kernel)[1] == {"over-limit-launch": ("error", "launch")}

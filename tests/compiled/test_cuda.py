@@ -95,6 +95,12 @@ def test_each_fact_lies_at_its_line_and_honest_twins_have_none(read, tmp_path):
     }
 
 
+def test_kernel_for_16_bit_buffers_alone_shows_a_rounding_before_the_launch(read):
+    source = "#include <cuda_fp16.h>\n__global__ void k(__half* x) { *x = __hmul(*x, x[1]); }\nauto address = k;"
+    (fact,) = read(source)[1].facts
+    assert (fact.kind, fact.place.line) == (Kind.NARROWS_FP32, 3)
+
+
 def test_second_reading_comes_from_the_cache(read, monkeypatch):
     first = read(PLAIN.format(body="*x = 1;"), "--use_fast_math")
     monkeypatch.setattr("subprocess.run", None)
