@@ -17,6 +17,8 @@ from kaudit.auditor.emulation.cards import Card
 
 _FAMILIES = ("90a", "100a", "120a")
 """Each has instructions that the others lack."""
+_FEWER_PASSES = "--Ofast-compile=mid"
+"""An older nvcc refuses it at once, and then compiles as usual."""
 _FAST_MATH = re.compile(r"--?(?:use_fast_math|ftz=true|prec-(?:div|sqrt)=false)")
 
 
@@ -78,14 +80,19 @@ class CudaReader:
         return sorted(known, key=lambda name: numbers[name] != own)
 
     def _outlined(self, unit: Unit, target: str) -> Output:
-        return run_nvcc(unit, target, self._cache, outline=True)
+        """With fewer optimisations, unless the outcome may be due to that: registers, or an operand not folded."""
+        draft = run_nvcc(replace(unit, flags=(*unit.flags, _FEWER_PASSES)), target, self._cache, outline=True)
+        kernels = [ptx.Function(symbol, is_kernel=True) for symbol in draft.usage]
+        fits = draft.succeeded and not any(launches.past_limits(unit, kernels, draft.usage, self._card))
+        rejected_early = draft.errors and not draft.ptx and not any("asm" in each.message for each in draft.errors)
+        return draft if fits or rejected_early else run_nvcc(unit, target, self._cache, outline=True)
 
     def _settled(self, unit: Unit, target: str) -> Output:
         """What succeeds with the outline is done. What fails is never believed until torch's own headers agree."""
         output = self._outlined(unit, target)
         lacking = [header for header in map(missing_header, output.errors) if header]
         hopeless = lacking and not lacking[0].startswith(("torch/", "ATen/", "c10/", "pybind11/", "Python.h"))
-        if not output.errors or hopeless or not (output.outlined and self._patient):
+        if not output.errors or hopeless or not self._patient:
             return output
         return run_nvcc(unit, target, self._cache, outline=False)
 
