@@ -82,8 +82,7 @@ class CudaReader:
     def _outlined(self, unit: Unit, target: str) -> Output:
         """With fewer optimisations, unless the outcome may be due to that: registers, or an operand not folded."""
         draft = run_nvcc(replace(unit, flags=(*unit.flags, _FEWER_PASSES)), target, self._cache, outline=True)
-        kernels = [ptx.Function(symbol, is_kernel=True) for symbol in draft.usage]
-        fits = draft.succeeded and not any(launches.past_limits(unit, kernels, draft.usage, self._card))
+        fits = draft.succeeded and launches.surely_fit(unit, draft, self._card)
         rejected_early = draft.errors and not draft.ptx and not any("asm" in each.message for each in draft.errors)
         return draft if fits or rejected_early else run_nvcc(unit, target, self._cache, outline=True)
 

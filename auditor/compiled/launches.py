@@ -13,6 +13,7 @@ from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.syntax import Piece, Verb
 
 _DEFINITION = re.compile(r"__attribute__\(\(global\)\)[^;{]*?\b(?!__|launch_bounds|cluster_dims|maxnreg)(\w+)\s*\(")
+_BOUNDED = re.compile(r"\.entry\s+([\w$]+)\s*\([^)]*\)\s*\.maxntid")
 
 
 def never_launched(unit: Unit, output: Output) -> dict[str, SourceLine]:
@@ -27,6 +28,16 @@ def never_launched(unit: Unit, output: Output) -> dict[str, SourceLine]:
         name: (_file(unit), next((number for number, row in enumerate(rows, 1) if re.search(rf"\b{name}\b", row)), 0))
         for name in sorted(unused)
     }
+
+
+def surely_fit(unit: Unit, draft: Output, card: Card) -> bool:
+    """Whether the launches fit however many registers the optimiser goes on to use. Launch bounds keep it in check."""
+    bounded = set(_BOUNDED.findall(draft.ptx))
+    worst = {
+        symbol: used if symbol in bounded else used.model_copy(update={"registers": limits.REGISTERS_PER_THREAD})
+        for symbol, used in draft.usage.items()
+    }
+    return not any(past_limits(unit, [Function(symbol, is_kernel=True) for symbol in worst], worst, card))
 
 
 def past_limits(

@@ -3,6 +3,7 @@
 from kaudit.auditor.emulation.cards import Card
 
 REGISTERS_PER_BLOCK = 65536
+REGISTERS_PER_THREAD = 255
 THREADS_PER_BLOCK = 1024
 _SHARED_KIBIBYTES = {(7, 0): 96, (7, 5): 64, (8, 0): 163, (8, 6): 99, (8, 9): 99, (12, 0): 99}
 _MOST_SHARED_KIBIBYTES = 227

@@ -183,3 +183,24 @@ def test_written_sources_are_put_together_without_running_them(tmp_path):
     (unit,) = written_units(tmp_path, ["kernel.py"])
     assert unit.text.endswith("#define TILE 32\n__global__ void k() {}")
     assert (unit.architectures, "-DX" in unit.flags) == (("80",), True)
+
+
+def test_registers_past_the_limits(read):
+    source = """
+        template <int N> __device__ __forceinline__ void reverse(volatile float* x) {
+            float held[N];
+            _Pragma("unroll") for (int i = 0; i < N; ++i) held[i] = x[i];
+            _Pragma("unroll") for (int i = 0; i < N; ++i) x[i] = held[N - 1 - i];
+        }
+        __global__ void wide(float* x) { reverse<100>(x); }
+        __global__ void __launch_bounds__(1024) bounded(float* x) { reverse<100>(x); }
+        void run() {
+            wide<<<1, 256>>>(nullptr);
+            wide<<<1, 1024>>>(nullptr);
+            bounded<<<1, 1024>>>(nullptr);
+        }
+    """
+    assert {(fact.kind, fact.place.line) for fact in read(source)[1].facts} == {
+        (Kind.SPILLS, 9),
+        (Kind.MAY_NOT_LAUNCH, 12),
+    }
