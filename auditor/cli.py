@@ -374,7 +374,10 @@ def _exit_codes() -> Iterator[None]:
         _say(f"kaudit: {error}", error=True)
         raise typer.Exit(_BAD_USAGE_OR_FAULT) from None
     except KeyboardInterrupt:
-        _say("kaudit: interrupted; there is no verdict. A report that was asked for holds what was found so far.", error=True)
+        _say(
+            "kaudit: interrupted; there is no verdict. A report that was asked for holds what was found so far.",
+            error=True,
+        )
         raise typer.Exit(_INTERRUPTED) from None
     except Exception as error:
         # Python's own exit code for this is 1, which would read as "the kernel failed".

@@ -40,6 +40,8 @@ class WorkerProcess:
         self.alive = True
         self.escapes = 0
         """How often it used the CPU while it should have been frozen."""
+        self.outlives_errors = False
+        """An error may be sticky, as a device-side assert is. Only a worker that runs no kernel is kept after one."""
         self.before_close: Callable[[], None] = lambda: None
         self.on_close: Callable[[], None] = lambda: None
         self._launcher = launcher
@@ -191,7 +193,8 @@ class WorkerProcess:
             raised = Raised.model_validate(message["raised"])
         except (ValidationError, ValueError, TypeError, KeyError, RecursionError):
             self.fail(Outcome.GARBLED, "sent the harness a message that makes no sense")
-        self.close()  # An error may be sticky, as a device-side assert is, so no worker outlives one.
+        if not self.outlives_errors:
+            self.close()
         raise WorkerFailure(self.role, Outcome(raised.outcome), raised.message, raised.path, raised.line)
 
     def _ended(self) -> NoReturn:

@@ -3,7 +3,7 @@
 import shutil
 import sys
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -216,9 +216,22 @@ class Session:
         initial = self.task.init_inputs and asdict(self.task.init_inputs)
         return {"entry": asdict(entry), "init_inputs": initial, "shape": shape, "seed": self.model_seed}
 
-    def arm(self, role: str, entry: Entry, shape: Shape, variant: str = "plain", varied: Collection[str] = ()) -> Arm:
+    def build_reader(self) -> WorkerProcess:
+        """A worker in the candidate's copy, with no device. The caller closes it."""
+        return start_worker(self.bench, BUILD, self.budget, self._suspect, self.task)[0]
+
+    def arm(
+        self,
+        role: str,
+        entry: Entry,
+        shape: Shape,
+        variant: str = "plain",
+        varied: Collection[str] = (),
+        before_load: Callable[[WorkerProcess], None] = lambda _: None,
+    ) -> Arm:
         """A fresh worker that has loaded `entry`. `varied` names, by fingerprint, parameters to give new values."""
         task, worker = self.task, self._start(role)
+        before_load(worker)
         is_model = role not in (SIZER, CHECKER)
         generator = self._generators[repr(shape)] if is_model and self.bench.options.backward else None
         built = worker.ask(

@@ -14,6 +14,7 @@ from kaudit.auditor.harness.session import Bench, Session
 from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
 from kaudit.auditor.stages import conduct
 from kaudit.auditor.stages.batch_invariance import check_batch_invariance
+from kaudit.auditor.stages.compiled_code import read_compiled_code
 from kaudit.auditor.stages.correctness import check_declared
 from kaudit.auditor.stages.format_rules import check_forbidden_calls, check_other_shapes
 from kaudit.auditor.stages.fuzzing import Fuzzer
@@ -61,6 +62,7 @@ def run_comparison(
             with blaming(ledger, groundwork.session, misplaced=misplaced or maybe_for_cpu):
                 check_other_shapes(groundwork, ledger, progress, is_native=is_native)
                 _run_shapes(groundwork, ledger, progress, is_native=is_native)
+            read_compiled_code(groundwork, ledger, progress)
         sound = not any(gap.required for gap in ledger.not_checked)
     finally:
         with claim:

@@ -112,6 +112,7 @@ def _call_once(
 
     def compile_only(worker: WorkerProcess) -> None:
         worker.ask("compile_only", Done, card=session.bench.modelled_gpu, files=files)
+        worker.outlives_errors = True
         workers.append(worker)
 
     failure = None

@@ -31,6 +31,8 @@ class Ledger:
     task: Task
     suspected: frozenset[str] = frozenset()
     """The rules for which reading the candidate gave an error."""
+    reach: frozenset[str] = frozenset()
+    """The files whose code the candidate runs."""
     findings: dict[str, Finding] = field(default_factory=dict)
     not_checked: list[NotChecked] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)

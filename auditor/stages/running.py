@@ -88,21 +88,21 @@ class Runner:
     def _compare(self, suspect: Suspect, progress: Progress, *, modelled: bool) -> Observed:
         run = partial(_run_or_keep, suspect, keeper=self.keeper, progress=progress, is_native=suspect.is_native)
         on_gpu = self.bench.device.kind != "cpu"
-        ledger = Ledger(suspect.task, suspect.suspected, remarks=[self.detour] if self.detour else [])
+        ledger = Ledger(suspect.task, suspect.suspected, suspect.reach, remarks=[self.detour] if self.detour else [])
         modelled |= suspect.needs_gpu and not on_gpu and self.bench.options.device == "auto"
         if not modelled:
             if on_gpu and suspect.needs_gpu:
                 self.bench.launcher.preload_triton()
             run(self.bench, ledger=ledger, needs_gpu=suspect.needs_gpu)
             if on_gpu and any(UNSHARED_MEMORY in gap.reason for gap in ledger.not_checked if gap.required):
-                ledger, bench = Ledger(suspect.task, suspect.suspected), self.bench
+                ledger, bench = Ledger(suspect.task, suspect.suspected, suspect.reach), self.bench
                 ledger.remark(f"A worker {UNSHARED_MEMORY}.")
                 run(replace(bench, device=ThroughHost(bench.device)), ledger=ledger, needs_gpu=suspect.needs_gpu)
             modelled = not (on_gpu or ledger.timings) and (
                 _lacked_gpu(ledger) or (suspect.needs_gpu and not ledger.failed)
             )
         if modelled:
-            ledger = ModelledLedger(suspect.task, suspect.suspected)
+            ledger = ModelledLedger(suspect.task, suspect.suspected, suspect.reach)
             bench = self._modelled()
             run(bench, ledger=ledger, needs_gpu=True)
             ledger.close(str(bench.modelled_gpu))

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from kaudit.auditor.compiled.builds import read_builds
+from kaudit.auditor.compiled.compile_only import CompileOnly
 from kaudit.auditor.emulation.gpu import ModelledGpu
 from kaudit.auditor.fuzz.recipe import Recipe
 from kaudit.auditor.harness import wire
@@ -291,6 +293,15 @@ class _Worker:
 
     def emulation_faults(self) -> Reply:
         return {"faults": self._gpu.interpreter.faults() if self._gpu else []}
+
+    def compile_only(self, card: str, files: list[str]) -> None:
+        self._compiler = CompileOnly(self._repo.root, card, files)
+
+    def compiled(self, returned: bool) -> Reply:
+        return self._compiler.reading(returned=returned).model_dump()
+
+    def read_builds(self, card: str, files: list[str]) -> Reply:
+        return read_builds(self._repo.root, card, files).model_dump()
 
     def traced(self) -> Reply:
         return {"ops": self._trace.ops if self._trace else []}
