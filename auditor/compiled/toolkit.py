@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import site
 import subprocess
 import sys
 import sysconfig
@@ -61,8 +62,9 @@ def torch_standard() -> str:
 
 
 def _installed(pattern: str) -> list[Path]:
-    """Never in the working folder, which is the audited repo."""
-    folders = [Path(each) for each in sys.path if each and not Path(each).resolve().is_relative_to(Path.cwd())]
+    """Never in the working folder, which is the audited repo, unless kaudit's own environment lies there."""
+    paths, own = [Path(each) for each in sys.path if each], list(map(Path, site.getsitepackages()))
+    folders = [each for each in paths if each in own or not each.resolve().is_relative_to(Path.cwd())]
     return [path for folder in folders for path in sorted(folder.glob(pattern), reverse=True)]
 
 
