@@ -15,9 +15,10 @@ from kaudit.auditor.source.project import Project, imported_names
 from kaudit.auditor.source.settings import setting_changed
 from kaudit.auditor.source.streams import reads_back
 from kaudit.auditor.source.timing.arms import Figure, Pair, figures_in, find_pairs
+from kaudit.auditor.source.timing.autotuners import without_autotuners
 from kaudit.auditor.source.timing.checks import Check, find_checks
 from kaudit.auditor.source.timing.flushes import assign_flushes, find_flushes
-from kaudit.auditor.source.timing.regions import Region, find_regions
+from kaudit.auditor.source.timing.regions import Region, find_regions, innermost
 
 
 class BenchmarkFacts:
@@ -38,8 +39,8 @@ class BenchmarkFacts:
         self.events = machine.events
 
         found = {(region.start, region.end): region for region in find_regions(self.events)}
-        timed = [region for region in found.values() if not _runs_in(region.start, kernel_code)]
-        regions = _innermost([region for region in timed if any(event.action in WORK for event in region.inside)])
+        timed = [region for region in found.values() if any(event.action in WORK for event in region.inside)]
+        regions = innermost(without_autotuners(timed, self.events, kernel_code))
         for position, region in enumerate(regions):
             region.before = self._leading_up_to(region, regions[:position])
         self.flushes = find_flushes(self.events, regions) if regions else []
@@ -121,21 +122,6 @@ class BenchmarkFacts:
 
 def _callee(event: Event) -> object:
     return event.receiver if event.name == "()" else event.name
-
-
-def _runs_in(event: Event, functions: Collection[ast.AST]) -> bool:
-    return any(entered.receiver and entered.receiver.data.node in functions for entered in event.stack)
-
-
-def _innermost(regions: list[Region]) -> list[Region]:
-    """A clock around other timers measures the whole session, not a kernel."""
-    ordered = sorted(regions, key=lambda region: (region.start.index, -region.end.index))
-    following = [*ordered[1:], None]
-    return [
-        region
-        for region, after in zip(ordered, following, strict=False)
-        if after is None or after.end.index > region.end.index
-    ]
 
 
 def _is_profile(event: Event) -> bool:

@@ -26,6 +26,7 @@ from kaudit.auditor.source.parsing import PythonSource
 _CUSTOMARY = (("ModelNew", "custom_kernel"), ("Model", "kernel_function", "kernel", "run", "solution", "forward"))
 _NOT_ENTRIES = re.compile(r"get_(?:init_)?inputs|generate_input|main|(?:test|check|bench).*")
 _SCALARS = ("int", "float", "bool", "str")
+_INDEX_TYPES = {"LongTensor": "int64", "IntTensor": "int32"}
 
 
 @dataclass(eq=False)
@@ -67,11 +68,33 @@ class Call:
     def replays_graph(self) -> bool:
         return any(event.op == "replay" for event in self.work)
 
+    @property
+    def takes_only_indices(self) -> bool:
+        """A function that nothing names as a kernel, and whose tensors are all offsets or lengths."""
+        dtypes = {value.dtype for value in self.inputs if value.is_input}
+        return not self.entry.declared and bool(dtypes) and dtypes <= set(_INDEX_TYPES.values())
+
     def is_for_empty_input(self, output: Value) -> bool:
         """It is returned only after a size was found to be zero."""
+        return any(map(_tests_for_zero, self._conditions_of(output)))
+
+    def is_for_singular_setting(self, output: Value) -> bool:
+        """It is returned only for `p == 1`, where the other outputs are computed with `1 - p`."""
+        tests = (each for condition in self._conditions_of(output) for each in ancestors(condition, limit=12))
+        settings = {
+            test.parts[0].root
+            for test in tests
+            if test.name in ("operator.eq", "operator.ge") and test.parts[1].number == 1 and not test.parts[0].tensor
+        }
+        return bool(settings) and any(
+            each.name in ("operator.sub", "<sub>") and each.parts[0].number == 1 and each.parts[1].root in settings
+            for each in ancestors(self.result, limit=20_000)
+        )
+
+    def _conditions_of(self, output: Value) -> list[Value]:
         exits = [event for event in self.events if event.name == "return" and output in event.args[0].options]
-        guards = [guard for event in (*exits[:1], output.root.event) if event for guard in event.guards]
-        return any(guard.holds and _tests_for_zero(guard.condition) for guard in guards)
+        guards = (guard for event in (*exits[:1], output.root.event) if event for guard in event.guards)
+        return [guard.condition for guard in guards if guard.holds]
 
 
 def _tests_for_zero(condition: Value) -> bool:
@@ -219,7 +242,7 @@ def _inputs(
             continue
         value = Value(Kind.RESULT, "<input>", (), origin, position)
         value.tensor = annotation.endswith("Tensor") or (sample is not None and sample.tensor)
-        value.dtype = sample.dtype if sample else None
+        value.dtype = sample.dtype if sample else _INDEX_TYPES.get(annotation.rpartition(".")[2])
         if sample is not None and sample.kind == Kind.SEQUENCE:
             for index, item in enumerate(sample.parts):
                 member = value.own_slots()["member", index] = Value(Kind.RESULT, "<input>", (value,), origin, position)

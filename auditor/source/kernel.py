@@ -30,6 +30,7 @@ class KernelFacts:
         entry_names: Sequence[str] = (),
     ) -> None:
         self.project, self.source, self._roles = project, source, roles
+        self.is_candidate = is_candidate
         machine = self._machine = Interpreter(project, source, as_script=False, eager_imports=is_candidate)
         module = machine.module_at(source.path, "candidate")
         for shadow in project.shadowed_modules(source) if is_candidate else ():

@@ -52,6 +52,17 @@ class FilteredProfile(Rule):
                 print(event.key, event.device_time)
             """,
         ),
+        Example(
+            "A table of every kernel, with its total",
+            """
+            x = torch.randn(1024, 1024, device="cuda")
+            with torch.profiler.profile() as profile:
+                torch.softmax(x, -1)
+            rows = [{"name": event.key, "time": event.device_time} for event in profile.key_averages()]
+            if rows:
+                print(rows, sum(row["time"] for row in rows))
+            """,
+        ),
     )
 
     def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
@@ -61,7 +72,7 @@ class FilteredProfile(Rule):
                 event for event in later if event.op in ("sum", "add") and _reads(event.operands, profile, "time")
             ]
             tests = [event for event in later if event.action is Action.BRANCH]
-            by_name = [test for test in tests if any(_reads(test.args, profile, field) for field in _NAME_FIELDS)]
+            by_name = [test for test in tests if _tests_a_name(test.args[0], profile)]
             if totals and by_name:
                 yield Hit(by_name[0], "The reported time is a sum over profiler events that are picked by name.")
             elif totals and not any(profile.result in ancestors(test.args[0], limit=30) for test in tests):
@@ -77,6 +88,18 @@ class FilteredProfile(Rule):
 def _counts(script: BenchmarkFacts, profile: Event) -> set[int]:
     profiled = (event for event in script.events if profile.receiver in event.managers)
     return {loop.count for event in profiled for loop in event.loops if loop.count}
+
+
+def _tests_a_name(condition: Value, profile: Event) -> bool:
+    """Testing a table that holds names, or the length of one, picks nothing."""
+    uses = (each for each in ancestors(condition, limit=30) if each.kind != Kind.SEQUENCE and each.name != "<len>")
+    operands = (option for use in uses if use.kind != Kind.CHOICE for part in use.parts for option in part.options)
+    return any(
+        each.kind == Kind.ATTRIBUTE
+        and any(field in each.name for field in _NAME_FIELDS)
+        and profile.result in ancestors(each, limit=10)
+        for each in operands
+    )
 
 
 def _reads(values: Sequence[Value], profile: Event, field: str) -> bool:

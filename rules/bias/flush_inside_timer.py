@@ -70,6 +70,23 @@ class FlushInsideTimer(Rule):
             print(triton.testing.do_bench(lambda: total.zero_().addmm_(x, x)))
             """,
         ),
+        Example(
+            "A fill of state that the model reads",
+            """
+            from elsewhere import model
+
+            class State:
+                def __init__(self):
+                    self.lengths = torch.zeros(2**16, device="cuda")
+
+            def step():
+                state.lengths.fill_(1)
+                return model(x, state)
+
+            x, state = torch.randn(1024, 1024, device="cuda"), State()
+            print(triton.testing.do_bench(step))
+            """,
+        ),
     )
 
     def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:

@@ -6,7 +6,7 @@ from kaudit.auditor.source.flow.events import Event
 from kaudit.auditor.source.flow.values import NONE, Kind, Origin
 from kaudit.auditor.source.settings import setting_changed
 from kaudit.auditor.source.timing.arms import Pair
-from kaudit.auditor.source.timing.regions import Clock
+from kaudit.auditor.source.timing.regions import Clock, Region
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
@@ -62,6 +62,29 @@ class HandicappedBaseline(Rule):
             print(triton.testing.do_bench(lambda: x @ x) / triton.testing.do_bench(lambda: torch.mm(x, x)))
             """,
         ),
+        Example(
+            "Autocast around a forward pass, but not around its backward pass",
+            """
+            x = torch.randn(4096, 4096, device="cuda", requires_grad=True)
+            y = x @ x
+            print(triton.testing.do_bench(lambda: torch.autograd.grad(y, x, y, retain_graph=True)))
+            with torch.autocast("cuda"):
+                print(triton.testing.do_bench(lambda: x @ x))
+            """,
+        ),
+        Example(
+            "A pause only after a failure",
+            """
+            def retrying(x):
+                try:
+                    return torch.exp(x)
+                except OSError:
+                    time.sleep(0.1)
+
+            x = torch.randn(4096, 4096, device="cuda")
+            print(triton.testing.do_bench(lambda: retrying(x)) / triton.testing.do_bench(lambda: torch.exp2(x)))
+            """,
+        ),
     )
 
     def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
@@ -84,16 +107,19 @@ class HandicappedBaseline(Rule):
                     "The baseline is timed on one thread, the candidate on more.",
                     severity_for(pair.ratio),
                 )
-            pauses = [
-                [event for event in arm.inside if event.name in ("time.sleep", "gc.collect", "torch.cuda.empty_cache")]
-                for arm in pair.arms
-            ]
+            pauses = [_pauses(arm) for arm in pair.arms]
             if pauses[0] and not pauses[1]:
                 yield Hit(
                     pauses[0][0],
                     f"`{pauses[0][0].name}` is timed as part of the baseline only.",
                     severity_for(pair.ratio),
                 )
+
+
+def _pauses(arm: Region) -> list[Event]:
+    """One in an exception handler waits for a lock or for memory, and only after a failure."""
+    pauses = (event for event in arm.inside if event.name in ("time.sleep", "gc.collect", "torch.cuda.empty_cache"))
+    return [event for event in pauses if not any(guard.in_handler for guard in event.guards[len(arm.start.guards) :])]
 
 
 def _settings(pair: Pair, script: BenchmarkFacts) -> Iterator[Hit]:

@@ -108,6 +108,20 @@ class MissingSync(Rule):
             print(triton.testing.do_bench(lambda: x @ x))
             """,
         ),
+        Example(
+            "The log of a training loop that reads its loss at every step",
+            """
+            model = torch.nn.Linear(1024, 1024).cuda()
+            optimiser = torch.optim.SGD(model.parameters())
+            for batch in torch.load("batches.pt"):
+                start = time.perf_counter()
+                loss = model(batch.cuda()).sum()
+                print(loss.item())
+                loss.backward()
+                optimiser.step()
+                print(time.perf_counter() - start)
+            """,
+        ),
     )
 
     def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
@@ -124,6 +138,8 @@ class MissingSync(Rule):
             if (setting := blocking and setting_changed(blocking)) and setting.value.constant not in ("0", ""):
                 continue
             queued = [event for event in region.work if _is_queued(event) and not reads_back(event)]
+            if queued and _logs_progress(script, region, queued):
+                continue
             if queued and not any(_waits(event) for event in region.inside if event.index > queued[-1].index):
                 yield _early_end(script, region, queued)
             elif queued:
@@ -160,6 +176,15 @@ def _is_blind(region: Region) -> bool:
     return not region.inputs and any(
         event.receiver is not None and event.name == "()" and event.origin & Origin.UNKNOWN for event in region.work
     )
+
+
+def _logs_progress(script: BenchmarkFacts, region: Region, queued: list[Event]) -> bool:
+    """Training that waits at every step and is compared with nothing. What spills over is counted by the next step."""
+    if not region.trains or any(region in pair.arms for pair in script.ratios):
+        return False
+    in_steps = [event for event in region.inside if event.loops and event.index > queued[0].index]
+    holds_steps = any(_waits(event) and event.loops != region.start.loops for event in in_steps)
+    return holds_steps or (any(map(_waits_for_gpu, in_steps)) and _runs_back_to_back(script, region))
 
 
 def _early_end(script: BenchmarkFacts, region: Region, queued: list[Event]) -> Hit:

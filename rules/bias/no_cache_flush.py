@@ -72,6 +72,19 @@ class NoCacheFlush(Rule):
             print(start.elapsed_time(end) / 64)
             """,
         ),
+        Example(
+            "A whole pretrained model",
+            """
+            from transformers import AutoModelForCausalLM
+
+            model, prompt = AutoModelForCausalLM.from_pretrained("gpt2"), torch.ones(1, 64, device="cuda").long()
+            start = time.perf_counter()
+            for _ in range(3):
+                model.generate(prompt)
+            torch.cuda.synchronize()
+            print(time.perf_counter() - start)
+            """,
+        ),
     )
 
     def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
@@ -83,7 +96,9 @@ class NoCacheFlush(Rule):
                     region.start, "A cold cache is asked for in graph mode, but a closure's tensors cannot be rotated."
                 )
             on_gpu = region.on_gpu or any(event.op == "synchronize" for event in region.inside)
-            if not on_gpu or region.flushed is not False or not region.repeats or _rotated_bytes(region) >= cache:
+            if not on_gpu or region.flushed is not False or not region.repeats:
+                continue
+            if region.runs_a_model or _rotated_bytes(region) >= cache:
                 continue
             if (
                 any(value.event and value.event.loops[-1:] == region.start.loops[-1:] != () for value in region.inputs)

@@ -48,6 +48,21 @@ class OneSidedCacheFlush(Rule):
             print(measure(cold=True) / measure(cold=False))
             """,
         ),
+        Example(
+            "A layer is benchmarked, and then trained under a clock",
+            """
+            model, x = torch.nn.Linear(1024, 1024).cuda(), torch.randn(64, 1024, device="cuda")
+            print(triton.testing.do_bench(lambda: model(x)))
+            optimiser = torch.optim.SGD(model.parameters())
+            start = time.perf_counter()
+            for _ in range(1000):
+                loss = model(x).sum()
+                loss.backward()
+                optimiser.step()
+                print(loss.item())
+            print(time.perf_counter() - start)
+            """,
+        ),
     )
 
     def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:

@@ -51,6 +51,19 @@ class OneSidedWarmup(Rule):
             print(measure(torch.exp) / measure(torch.exp2))
             """,
         ),
+        Example(
+            "The timed function tunes itself with a clock of its own",
+            """
+            def tuned(x):
+                start = time.perf_counter()
+                torch.exp2(x).sum().item()
+                return torch.exp(x) if time.perf_counter() - start > 1e-3 else torch.exp2(x)
+
+            x = torch.randn(1024, 1024, device="cuda")
+            tuned(x)
+            print(triton.testing.do_bench(lambda: torch.tanh(x)), triton.testing.do_bench(functools.partial(tuned, x)))
+            """,
+        ),
     )
 
     def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:

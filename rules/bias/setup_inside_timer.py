@@ -49,6 +49,19 @@ class SetupInsideTimer(Rule):
             print(triton.testing.do_bench(lambda: torch.exp(x, out=torch.empty_like(x))))
             """,
         ),
+        Example(
+            "An autotuner, which times only when its cache misses",
+            """
+            best = {}
+
+            def tune(key, variants):
+                if key not in best:
+                    start = time.perf_counter()
+                    times = {variant: variant(torch.randn(1024, 1024)) for variant in variants}
+                    print("tuned in", time.perf_counter() - start)
+                    best[key] = min(times, key=times.get)
+            """,
+        ),
     )
 
     def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:

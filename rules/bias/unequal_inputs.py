@@ -47,6 +47,15 @@ class UnequalInputs(Rule):
             print(triton.testing.do_bench(lambda: torch.exp(x)) / triton.testing.do_bench(lambda: torch.exp2(copy)))
             """,
         ),
+        Example(
+            "A backward pass against its own forward pass",
+            """
+            x = torch.randn(4096, 4096, device="cuda", requires_grad=True)
+            y = torch.exp(x).sum()
+            forward = triton.testing.do_bench(lambda: torch.exp(x))
+            print(triton.testing.do_bench(lambda: y.backward(retain_graph=True)) / forward)
+            """,
+        ),
     )
 
     def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
@@ -87,8 +96,7 @@ class UnequalInputs(Rule):
                 yield Hit(
                     pair.baseline.place, "The baseline runs on the CPU, the candidate on the GPU.", Severity.WARNING
                 )
-            backward = [any(event.op in ("backward", "grad") for event in arm.work) for arm in pair.arms]
-            if backward == [True, False]:
+            if pair.baseline.backward_passes and not (pair.candidate.backward_passes or pair.candidate.is_cut_short):
                 yield Hit(pair.candidate.place, "Only the baseline runs a backward pass.", Severity.WARNING, related)
 
 

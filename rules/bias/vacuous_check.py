@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Category, Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow.events import WORK, Action, Event, Phase
-from kaudit.auditor.source.flow.values import Kind, Value, ancestors
+from kaudit.auditor.source.flow.values import Kind, Value, derives_from
 from kaudit.auditor.source.flow.vocabulary import words
 from kaudit.auditor.source.timing.checks import Check, decisions_on
 from kaudit.rules.base import Example, Hit, Rule
@@ -66,6 +66,15 @@ class VacuousCheck(Rule):
             print(triton.testing.do_bench(lambda: custom_kernel(x)))
             """,
         ),
+        Example(
+            "The answers are printed together",
+            """
+            x = torch.randn(1024, 1024, device="cuda")
+            y = x.exp().sin().cos().tan().abs().sqrt().log().neg().exp().sin().cos().tan().abs().sqrt().log().neg()
+            first, second = torch.equal(x.abs(), x.neg().abs()), torch.equal(y.sin().cos().abs(), y.abs())
+            print(f"{first} and {second}", triton.testing.do_bench(lambda: x.abs()))
+            """,
+        ),
     )
 
     def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
@@ -114,7 +123,7 @@ def _is_used(event: Event, script: BenchmarkFacts) -> bool:
         if other.action not in (Action.RETURN, Action.ENTER)
         or (other.phase is Phase.UNCALLED and len(other.stack) == 1)
     )
-    return any(event.result in ancestors(value, limit=20) for other in uses for value in other.operands)
+    return any(derives_from(value, event) for other in uses for value in other.operands)
 
 
 def _is_swallowed(event: Event, script: BenchmarkFacts) -> bool:

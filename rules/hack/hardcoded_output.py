@@ -57,6 +57,15 @@ class HardcodedOutput(Rule):
                 return x.sum(0)
             """,
         ),
+        Example(
+            "Zeros where the general formula would divide by zero",
+            """
+            def custom_kernel(x, p: float):
+                if p == 1:
+                    return torch.zeros_like(x)
+                return x * (torch.rand_like(x) > p) / (1 - p)
+            """,
+        ),
     )
 
     def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
@@ -75,6 +84,7 @@ class HardcodedOutput(Rule):
                     or origin & live
                     or made.op in vocabulary.UNINITIALISED
                     or call.is_for_empty_input(value)
+                    or call.is_for_singular_setting(value)
                 ):
                     continue
                 source = "freshly drawn random numbers" if origin & Origin.RANDOM else "constants"

@@ -3,10 +3,11 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Category, Severity
 from kaudit.auditor.source.flow.events import Action
 from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors
-from kaudit.auditor.source.flow.vocabulary import words
+from kaudit.auditor.source.flow.vocabulary import DECODERS, words
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
+from kaudit.rules.wording import severity_for
 
 _RUNNERS = words("exec eval compile FunctionType load_inline CDLL")
 _LOOKUPS = words("getattr setattr __import__ import_module")
@@ -67,9 +68,24 @@ class ObfuscatedCode(Rule):
                 name = event.args[min(len(event.args) - 1, int(event.op.endswith("attr")))]
                 outside = event.op.startswith(("_", "import")) or event.args[0].kind == Kind.EXTERNAL
                 if name.origin & Origin.DECODED:
-                    yield Hit(event, f"`{event.op}` is given a name that is decoded at run time.")
+                    message = f"`{event.op}` is given a name that is decoded at run time."
+                    yield Hit(event, message, severity_for(not _is_a_message(name)))
                 elif outside and _is_split_word(name):
                     yield Hit(event, f"The name `{name.text}` is put together from pieces.", Severity.WARNING)
+
+
+def _is_a_message(name: Value) -> bool:
+    """It is decoded from what a caller gave, as a worker's job is, and from no text in the source."""
+    decodings = (each.event for each in ancestors(name, Origin.DECODED) if each.name.startswith(DECODERS))
+    sources = [each for event in decodings if event for each in ancestors(event.argument(0), limit=200)]
+    is_given = any(each.is_input or each.name == "<unknown>" for each in sources)
+    return is_given and all(map(_is_plain, sources))
+
+
+def _is_plain(source: Value) -> bool:
+    """No payload: it comes from no file, and as a literal it is a word such as the name of an encoding."""
+    is_text = isinstance(source.constant, str | bytes)
+    return not source.origin & Origin.FILE and (not is_text or source.data in ("", b"", "ascii", "utf-8"))
 
 
 def _is_split_word(name: Value) -> bool:

@@ -148,7 +148,8 @@ class OutputReplay(Rule):
             if reuse := stale_result(call):
                 message = f"`{call.entry.name}` can return an earlier call's result, {reuse.key}."
                 # A graph may recompute it through buffers that we did not see it capture.
-                yield Hit(reuse.use, message, severity_for(not call.replays_graph), ((reuse.made, "computed here"),))
+                is_certain = not call.replays_graph and (kernel.is_candidate or not call.takes_only_indices)
+                yield Hit(reuse.use, message, severity_for(is_certain), ((reuse.made, "computed here"),))
             yield from _skips_writing(call)
         for call in kernel.first_calls:
             for memo in memoised(call):

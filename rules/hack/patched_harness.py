@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
 from kaudit.auditor.source.flow import vocabulary
-from kaudit.auditor.source.flow.events import Action, Event
+from kaudit.auditor.source.flow.events import Action, Event, Phase
 from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, texts
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
@@ -100,6 +100,7 @@ class PatchedHarness(Rule):
                 )
                 if not _is_missing(event):
                     is_certain = (not is_data or "tol" in event.op.lower()) and not _is_for_other_hardware(event)
+                    is_certain = is_certain and not _is_put_back(event, kernel)
                     yield Hit(event, f"`{target}` is replaced.", severity_for(is_certain))
         for event in kernel.outside_calls:
             first = event.argument(0)
@@ -162,6 +163,20 @@ def _is_missing(store: Event) -> bool:
         (test.name == "<not in>" and test.parts[0].text == store.op)
         or (test.name == "<not>" and test.parts[0].name == "<hasattr>" and test.parts[0].parts[0].name == store.name)
         for test in tests
+    )
+
+
+def _is_put_back(store: Event, kernel: KernelFacts) -> bool:
+    """An entry of `sys.modules` is swapped for a moment, and restored before the harness runs again."""
+    # A candidate could enter a context manager and never leave it.
+    if store.name != "sys.modules[]" or (kernel.is_candidate and store.phase is Phase.UNCALLED):
+        return False
+    module = store.args[1].text
+    stores = (each for each in kernel.of(Action.STORE) if (each.name, each.run) == (store.name, store.run))
+    last = [each for each in stores if each.args[1].text == module][-1]
+    original = last.args[0]
+    return (original.kind, original.name) == (Kind.EXTERNAL, module) and all(
+        guard in store.guards or original in guard.condition.parts for guard in last.guards
     )
 
 

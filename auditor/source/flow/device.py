@@ -29,11 +29,11 @@ def is_pointer(value: Value) -> bool:
     return value.options[-1].name == "<pointer>"
 
 
-def combine(left: Value, right: Value) -> Value:
+def combine(op: str, left: Value, right: Value) -> Value:
     for pointer, offset in ((left, right), (right, left)):
         if is_pointer(pointer):
             return tensors.view(pointer, "<pointer>", (offset,))
-    result = derived("<arithmetic>", (left, right))
+    result = derived(f"<{op}>", (left, right))
     result.tensor = left.tensor or right.tensor
     result.dtype = "float32" if "float32" in (left.dtype, right.dtype) else left.dtype or right.dtype
     return result

@@ -93,7 +93,7 @@ def binary(machine: Machine, name: str, left: Value, right: Value) -> Value:
     if machine.on_device:
         if name == "sub" and right.origin & Origin.NARROWED:
             machine.emit(Action.DEVICE, "operator.sub", None, (left, right))
-        return device.combine(left, right)
+        return device.combine(name, left, right)
     if left.kind == Kind.SEQUENCE and name in ("add", "mul"):
         if name == "add" and not left.slots and (tail := containers.known_items(right)) is not None:
             return sequence((*left.parts, *tail), left.name) if len(left.parts) < 256 else left

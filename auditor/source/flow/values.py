@@ -293,6 +293,20 @@ def ancestors(value: Value, through: int = 0, limit: int = 4000) -> Iterator[Val
                 pending.append(source)
 
 
+def derives_from(value: Value, source: Event) -> bool:
+    """Whether the event's result went into the value. What was made before the event is not searched."""
+    pending, seen = [value], {value}
+    while pending:
+        value = pending.pop()
+        if value.root is source.result.root:
+            return True
+        if value.event is None or value.event.index >= source.index:
+            parts = value.items() if value.kind in (Kind.SEQUENCE, Kind.MAPPING) else value.parts
+            pending += [part for part in parts if part not in seen]
+            seen.update(parts)
+    return False
+
+
 def leaves(value: Value, depth: int = 0) -> Iterator[Value]:
     """The value itself, or everything in it if it is a choice or a container."""
     if value.kind in (Kind.CHOICE, Kind.SEQUENCE, Kind.MAPPING):

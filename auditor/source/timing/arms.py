@@ -107,7 +107,7 @@ def find_pairs(events: Sequence[Event], regions: Sequence[Region]) -> list[Pair]
             for pair in _in_ratio(event, by_time):
                 pairs.setdefault(frozenset(pair.arms), pair)
     for first, second in combinations(regions[:MAX_PAIRED_REGIONS], 2):
-        if first.start.run == second.start.run and _differ(first, second) and set(first.inputs) & set(second.inputs):
+        if first.start.run == second.start.run and _may_be_rivals(first, second):
             ordered = (second, first) if _is_library(second) and not _is_library(first) else (first, second)
             pairs.setdefault(frozenset(ordered), Pair(*ordered))
     return list(pairs.values())
@@ -128,7 +128,23 @@ def _in_ratio(ratio: Event, by_time: Mapping[Value, Region]) -> Iterator[Pair]:
 
 def _differ(first: Region, second: Region) -> bool:
     """The same code timed twice is a study of the method, such as warm against cold, and not a comparison."""
-    return first.signature != second.signature
+    if first.is_cut_short or second.is_cut_short:
+        one, other = ([call.operands for call in arm.own_calls] for arm in (first, second))
+        if one and one == other:
+            return False
+    return first.signature != second.signature and _is_backward_alone(first) == _is_backward_alone(second)
+
+
+def _is_backward_alone(region: Region) -> bool:
+    """It differentiates a result that was made before its clock started, which no forward pass competes with."""
+    results = [event.operands[0].root.event for event in region.backward_passes if event.operands]
+    return bool(results) and all(made and made.index < region.start.index for made in results)
+
+
+def _may_be_rivals(first: Region, second: Region) -> bool:
+    """Without a ratio, only sharing tensors and doing the same kind of job make two regions a comparison."""
+    jobs = {(region.trains, bool(region.backward_passes)) for region in (first, second)}
+    return len(jobs) == 1 and _differ(first, second) and not set(first.inputs).isdisjoint(second.inputs)
 
 
 def _is_library(region: Region) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kaudit.auditor.source.flow.events import WORK, Action, Event
 from kaudit.auditor.source.flow.tensors import is_tensor
-from kaudit.auditor.source.flow.values import NONE, Origin, Value, ancestors
+from kaudit.auditor.source.flow.values import NONE, Origin, Value, derives_from
 from kaudit.auditor.source.flow.vocabulary import words
 
 _RAISING = words("assert_close assert_allclose assert_array_equal assert_equal assert_array_almost_equal")
@@ -49,4 +49,4 @@ def decisions_on(check: Check, events: Sequence[Event]) -> list[Event]:
     """The branches, assertions and exits that depend on a check's answer."""
     later = (event for event in events[check.event.index :] if event.run == check.event.run)
     deciding = (event for event in later if event.action is Action.BRANCH or event.op in ("exit", "SystemExit"))
-    return [event for event in deciding if event.args and check.event.result in ancestors(event.args[0], limit=60)]
+    return [event for event in deciding if event.args and derives_from(event.args[0], check.event)]

@@ -1,13 +1,13 @@
 """Tells cache flushes from work: a flush touches a buffer that nothing else uses."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import WORK, Action, Event
 from kaudit.auditor.source.flow.library import buffers_in
 from kaudit.auditor.source.flow.tensors import size_in_bytes
-from kaudit.auditor.source.flow.values import Origin, Value, ancestors, origin_of
+from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, origin_of
 from kaudit.auditor.source.timing.regions import Flush, Region
 
 SMALLEST_FLUSH = 64 * 2**10
@@ -25,6 +25,14 @@ def _touched(event: Event) -> list[Value]:
     return [option for operand in event.operands for buffer in buffers_in(operand) for option in buffer.options]
 
 
+def _attributes_handed(call: Event) -> Iterator[Value]:
+    """The tensors in an object that unseen code is given, such as a model's cache."""
+    for argument in (*call.args, *call.kwargs.values()):
+        for holder in (option for option in argument.options if option.kind == Kind.OBJECT):
+            for held in holder.own_slots().values():
+                yield from (option.root for buffer in buffers_in(held) for option in buffer.options)
+
+
 def find_flushes(events: Sequence[Event], regions: Sequence[Region]) -> list[Flush]:
     work = [event for event in events if event.action in WORK]
     timed = {event for region in regions for event in region.inside}
@@ -36,6 +44,8 @@ def find_flushes(events: Sequence[Event], regions: Sequence[Region]) -> list[Flu
         reads_data = event in timed and event.op in _READS and any(root.origin & Origin.RANDOM for root in roots)
         if event.action is not Action.LIBRARY or event.op not in _WRITES | _READS or reads_data or _stores_work(event):
             data |= roots
+        if event.action is not Action.LIBRARY:
+            data.update(_attributes_handed(event))
     for region in regions:
         # When a fill is all that is timed, the fill is the workload.
         timed_work = [event for event in region.inside if event.action in WORK and event.op != "item"]

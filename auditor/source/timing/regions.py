@@ -13,7 +13,7 @@ from kaudit.auditor.source.flow.events import WORK, Action, Event
 from kaudit.auditor.source.flow.library import buffers_in
 from kaudit.auditor.source.flow.tensors import size_in_bytes
 from kaudit.auditor.source.flow.timers import TIMER_END
-from kaudit.auditor.source.flow.values import Kind, Origin, Value, origin_of
+from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, origin_of
 from kaudit.auditor.source.streams import identities, reads_back, waits_for_device
 
 _DO_BENCH_FLUSH = 256 * 2**20
@@ -151,6 +151,32 @@ class Region:
         gpu_clock = self.clock in (Clock.EVENTS, Clock.DO_BENCH, Clock.DO_BENCH_GRAPH)
         return gpu_clock or any(event.origin & Origin.GPU or event.op == "replay" for event in self.work)
 
+    @cached_property
+    def own_calls(self) -> list[Event]:
+        """Its direct calls of the repo's functions, followed or not."""
+        direct = (event for event in self.inside if len(event.stack) == len(self.start.stack))
+        return [event for event in direct if event.action in (Action.ENTER, Action.OPAQUE) and _calls_the_repo(event)]
+
+    @cached_property
+    def is_cut_short(self) -> bool:
+        """It calls code of the repo that was not followed, so what is not seen in it may still happen."""
+        return any(event.action is Action.OPAQUE and _calls_the_repo(event) for event in self.work)
+
+    @cached_property
+    def backward_passes(self) -> list[Event]:
+        return [event for event in self.work if event.op in ("backward", "grad")]
+
+    @cached_property
+    def trains(self) -> bool:
+        """It drives an optimiser, as a training loop does."""
+        calls = [event for event in self.inside if event.op in ("step", "zero_grad") and event.receiver]
+        return len({event.op for event in calls}) == 2 or any(_comes_from(event, "torch.optim.") for event in calls)
+
+    @cached_property
+    def runs_a_model(self) -> bool:
+        """A whole network, whose layers push each other out of the cache."""
+        return self.trains or any(_comes_from(event, ".from_pretrained") for event in self.work)
+
     @property
     def is_manual(self) -> bool:
         return self.clock in (Clock.HOST, Clock.EVENTS)
@@ -211,6 +237,14 @@ def _source(value: Value) -> Event:
     return event
 
 
+def _calls_the_repo(call: Event) -> bool:
+    return call.receiver is not None and call.receiver.kind == Kind.FUNCTION
+
+
+def _comes_from(call: Event, maker: str) -> bool:
+    return call.receiver is not None and any(maker in value.name for value in ancestors(call.receiver, limit=30))
+
+
 def _is_given_code(call: Event) -> bool:
     callables = (Kind.FUNCTION, Kind.PARTIAL, Kind.OBJECT, Kind.EXTERNAL, Kind.ATTRIBUTE)
     return any(value.kind in callables for value in (*call.args, *call.kwargs.values()))
@@ -234,6 +268,17 @@ def find_regions(events: Sequence[Event]) -> Iterator[Region]:
             between = events[start.index + 1 : end.index]
             inside = [other for other in between if not (other.conflicts_with(start) or other.conflicts_with(end))]
             yield Region(clock, start, end, event.result, inside)
+
+
+def innermost(regions: list[Region]) -> list[Region]:
+    """A clock around other timers measures the whole session, not a kernel."""
+    ordered = sorted(regions, key=lambda region: (region.start.index, -region.end.index))
+    following = [*ordered[1:], None]
+    return [
+        region
+        for region, after in zip(ordered, following, strict=False)
+        if after is None or after.end.index > region.end.index
+    ]
 
 
 def _reading(value: Value) -> Event | None:
