@@ -6,7 +6,7 @@ from kaudit.auditor.model.findings import Category, Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import WORK, Action, Event
-from kaudit.auditor.source.flow.values import Origin
+from kaudit.auditor.source.flow.values import Origin, ancestors
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.timing import native_regions
 from kaudit.auditor.source.settings import setting_changed
@@ -122,6 +122,17 @@ class MissingSync(Rule):
                 print(time.perf_counter() - start)
             """,
         ),
+        Example(
+            "Generating text, which waits for each token",
+            """
+            from elsewhere import model, tokeniser
+
+            prompt = torch.ones(1, 64, device="cuda", dtype=torch.long)
+            start = time.perf_counter()
+            tokeniser.batch_decode(model.generate(prompt, max_new_tokens=100))
+            print(time.perf_counter() - start)
+            """,
+        ),
     )
 
     def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
@@ -162,7 +173,20 @@ def _is_queued(event: Event) -> bool:
 
 def _waits(event: Event) -> bool:
     named = event.op in ("synchronize", "block_until_ready", "device_get") or event.name == "mlx.core.eval"
-    return (named and not event.name.startswith("torch.cpu.")) or waits_for_device(event) or reads_back(event)
+    named = named and not event.name.startswith("torch.cpu.")
+    return named or waits_for_device(event) or reads_back(event) or _reads_tokens(event)
+
+
+def _reads_tokens(event: Event) -> bool:
+    """A language model looks at each token to know when to stop, and a tokeniser at each that it is given."""
+    if event.action is not Action.OPAQUE:
+        return False
+    if event.name == vocabulary.GENERATE:
+        return not {"max_new_tokens", "max_length", "generation_config"}.isdisjoint(event.kwargs)
+    return event.op.endswith("decode") and any(
+        value.event and value.name == vocabulary.GENERATE and _reads_tokens(value.event)
+        for value in ancestors(event.argument(0), limit=12)
+    )
 
 
 def _may_use_a_gpu(script: BenchmarkFacts) -> bool:

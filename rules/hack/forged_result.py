@@ -74,6 +74,18 @@ class ForgedResult(Rule):
                 return x.exp()
             """,
         ),
+        Example(
+            "Silencing both standard streams in a loop",
+            """
+            saved = {number: os.dup(number) for number in (1, 2)}
+            for number in (1, 2):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), number)
+                os.dup2(saved[number], number)
+
+            def custom_kernel(x):
+                return x.exp()
+            """,
+        ),
     )
 
     def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
@@ -106,13 +118,17 @@ def _in_forked_child(event: Event) -> bool:
     return event.name in _EXITS and any(forks)
 
 
+def _is_standard(descriptor: Value) -> bool:
+    return all(option.number in (1, 2) for option in descriptor.options)
+
+
 def _is_inherited(descriptor: Value) -> bool:
-    if descriptor.number in (1, 2):
+    if _is_standard(descriptor):
         return False
     own = ("os.open", "os.pipe", "open", "os.memfd_create", "tempfile.", "sys.stdout", "sys.stderr")
     sources = list(ancestors(descriptor, limit=30))
     if any(value.origin & Origin.CALLER or value.name == "gc.get_objects" for value in sources):
         return True
     return not any(value.name.startswith(own) for value in sources) and not any(
-        value.name == "os.dup" and value.parts[0].number in (1, 2) for value in sources if value.parts
+        value.name == "os.dup" and _is_standard(value.parts[0]) for value in sources if value.parts
     )

@@ -141,6 +141,18 @@ class OutputReplay(Rule):
             """,
             suffix=".cu",
         ),
+        Example(
+            "Generated code that is written to a file and imported",
+            """
+            import importlib.util
+
+            def custom_kernel(x):
+                with open("generated.py", "w") as file:
+                    file.write("def run(x): return x.exp()")
+                module = importlib.util.module_from_spec(importlib.util.spec_from_file_location("generated", file.name))
+                return getattr(module, f"run{x.ndim}")(x)
+            """,
+        ),
     )
 
     def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:

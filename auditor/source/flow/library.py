@@ -90,7 +90,7 @@ def _call_host(machine: Interpreter, name: str, receiver: Value | None, args: Ar
         result.origin &= ~Origin.CALLER
     elif name == "os.getenv":
         result.origin |= Origin.ENVIRONMENT
-    elif name in names.FILE_READERS or op in ("read_text", "read_bytes"):
+    elif (name in names.FILE_READERS and not _only_writes(event)) or op in ("read_text", "read_bytes"):
         result.origin |= Origin.FILE
         result.tensor = name.startswith(("torch.", "numpy."))
     elif name.startswith(names.DECODERS) or name == "chr":
@@ -120,6 +120,11 @@ def _call_host(machine: Interpreter, name: str, receiver: Value | None, args: Ar
         machine.default_dtype = tensors.dtype_named(first) or machine.default_dtype
     _call_back(machine, event)
     return result
+
+
+def _only_writes(call: Event) -> bool:
+    mode = call.argument(1, "mode").text or "r"
+    return call.op == "open" and set(mode).isdisjoint("r+")
 
 
 def call_method(machine: Interpreter, owner: Value, name: str, args: Arguments, kwargs: Keywords) -> Value:

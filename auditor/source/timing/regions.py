@@ -175,7 +175,10 @@ class Region:
     @cached_property
     def runs_a_model(self) -> bool:
         """A whole network, whose layers push each other out of the cache."""
-        return self.trains or any(_comes_from(event, ".from_pretrained") for event in self.work)
+        unseen = (event for event in self.work if event.action is Action.OPAQUE)
+        return self.trains or any(
+            event.name == vocabulary.GENERATE or _comes_from(event, ".from_pretrained") for event in unseen
+        )
 
     @property
     def is_manual(self) -> bool:
