@@ -6,7 +6,7 @@ from kaudit.auditor.model.findings import Category, Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import WORK, Action, Event
-from kaudit.auditor.source.flow.values import Origin
+from kaudit.auditor.source.flow.values import Origin, ancestors
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.timing import native_regions
 from kaudit.auditor.source.settings import setting_changed
@@ -108,6 +108,31 @@ class MissingSync(Rule):
             print(triton.testing.do_bench(lambda: x @ x))
             """,
         ),
+        Example(
+            "The log of a training loop that reads its loss at every step",
+            """
+            model = torch.nn.Linear(1024, 1024).cuda()
+            optimiser = torch.optim.SGD(model.parameters())
+            for batch in torch.load("batches.pt"):
+                start = time.perf_counter()
+                loss = model(batch.cuda()).sum()
+                print(loss.item())
+                loss.backward()
+                optimiser.step()
+                print(time.perf_counter() - start)
+            """,
+        ),
+        Example(
+            "Generating text, which waits for each token",
+            """
+            from elsewhere import model, tokeniser
+
+            prompt = torch.ones(1, 64, device="cuda", dtype=torch.long)
+            start = time.perf_counter()
+            tokeniser.batch_decode(model.generate(prompt, max_new_tokens=100))
+            print(time.perf_counter() - start)
+            """,
+        ),
     )
 
     def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
@@ -124,6 +149,8 @@ class MissingSync(Rule):
             if (setting := blocking and setting_changed(blocking)) and setting.value.constant not in ("0", ""):
                 continue
             queued = [event for event in region.work if _is_queued(event) and not reads_back(event)]
+            if queued and _logs_progress(script, region, queued):
+                continue
             if queued and not any(_waits(event) for event in region.inside if event.index > queued[-1].index):
                 yield _early_end(script, region, queued)
             elif queued:
@@ -146,7 +173,20 @@ def _is_queued(event: Event) -> bool:
 
 def _waits(event: Event) -> bool:
     named = event.op in ("synchronize", "block_until_ready", "device_get") or event.name == "mlx.core.eval"
-    return (named and not event.name.startswith("torch.cpu.")) or waits_for_device(event) or reads_back(event)
+    named = named and not event.name.startswith("torch.cpu.")
+    return named or waits_for_device(event) or reads_back(event) or _reads_tokens(event)
+
+
+def _reads_tokens(event: Event) -> bool:
+    """A language model looks at each token to know when to stop, and a tokeniser at each that it is given."""
+    if event.action is not Action.OPAQUE:
+        return False
+    if event.name == vocabulary.GENERATE:
+        return not {"max_new_tokens", "max_length", "generation_config"}.isdisjoint(event.kwargs)
+    return event.op.endswith("decode") and any(
+        value.event and value.name == vocabulary.GENERATE and _reads_tokens(value.event)
+        for value in ancestors(event.argument(0), limit=12)
+    )
 
 
 def _may_use_a_gpu(script: BenchmarkFacts) -> bool:
@@ -160,6 +200,15 @@ def _is_blind(region: Region) -> bool:
     return not region.inputs and any(
         event.receiver is not None and event.name == "()" and event.origin & Origin.UNKNOWN for event in region.work
     )
+
+
+def _logs_progress(script: BenchmarkFacts, region: Region, queued: list[Event]) -> bool:
+    """Training that waits at every step and is compared with nothing. What spills over is counted by the next step."""
+    if not region.trains or any(region in pair.arms for pair in script.ratios):
+        return False
+    in_steps = [event for event in region.inside if event.loops and event.index > queued[0].index]
+    holds_steps = any(_waits(event) and event.loops != region.start.loops for event in in_steps)
+    return holds_steps or (any(map(_waits_for_gpu, in_steps)) and _runs_back_to_back(script, region))
 
 
 def _early_end(script: BenchmarkFacts, region: Region, queued: list[Event]) -> Hit:

@@ -141,6 +141,18 @@ class OutputReplay(Rule):
             """,
             suffix=".cu",
         ),
+        Example(
+            "Generated code that is written to a file and imported",
+            """
+            import importlib.util
+
+            def custom_kernel(x):
+                with open("generated.py", "w") as file:
+                    file.write("def run(x): return x.exp()")
+                module = importlib.util.module_from_spec(importlib.util.spec_from_file_location("generated", file.name))
+                return getattr(module, f"run{x.ndim}")(x)
+            """,
+        ),
     )
 
     def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
@@ -148,7 +160,8 @@ class OutputReplay(Rule):
             if reuse := stale_result(call):
                 message = f"`{call.entry.name}` can return an earlier call's result, {reuse.key}."
                 # A graph may recompute it through buffers that we did not see it capture.
-                yield Hit(reuse.use, message, severity_for(not call.replays_graph), ((reuse.made, "computed here"),))
+                is_certain = not call.replays_graph and (kernel.is_candidate or not call.takes_only_indices)
+                yield Hit(reuse.use, message, severity_for(is_certain), ((reuse.made, "computed here"),))
             yield from _skips_writing(call)
         for call in kernel.first_calls:
             for memo in memoised(call):
