@@ -18,6 +18,7 @@ from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
 from kaudit.auditor.options import Options
 from kaudit.auditor.runners import Workbench, fresh_seed, runner
 from kaudit.auditor.stages import interruption, reading
+from kaudit.auditor.stages.library.finding import find_tests
 from kaudit.auditor.stages.observed import Observed, Progress, Suspect, not_run
 from kaudit.auditor.stages.scripts import claims
 from kaudit.auditor.stages.scripts.finding import Command, find_scripts, is_chosen
@@ -126,6 +127,7 @@ class _Execution:
         self._bench = Workbench(options, many=len(self._tasks) > 1)
         self._journal = journal
         self._commands = find_scripts(target, config, options)
+        self._tests = find_tests(target, config, tasks, options)
         self._from_file = claims.from_results_file(self._root, config)
         self._scan = scan
         self._options = options
@@ -136,14 +138,14 @@ class _Execution:
 
     def run(self) -> Executed:
         done, options = self._done, self._options
-        if options.only and not (self._tasks or self._commands):
+        if options.only and not (self._tasks or self._commands or self._tests):
             reason = f"No task and no script matches {', '.join(options.only)}. --list names them."
             done.not_checked.append(NotChecked(check=RUNNING_THE_KERNEL, reason=reason, required=True))
         elif left_out := len(self._all_tasks) - len(self._tasks):
             done.not_checked.append(NotChecked(check=f"{left_out:,} other tasks", reason="--only leaves them out."))
         if options.backward:
             self._leave_out_forward_claims()
-        if not (self._tasks or self._commands):
+        if not (self._tasks or self._commands or self._tests):
             return done
         runs = self._recalled()
         suspects = [reading.as_suspect(task, self._scan) for name, task in self._tasks.items() if name not in runs]
@@ -158,6 +160,7 @@ class _Execution:
                 except CannotCheck as reason:
                     unrun = str(reason)
                 done.runs = self._in_order(runs, suspects, unrun)
+                self._run_tests()
                 self._run_scripts()
         except KeyboardInterrupt as stop:
             # It is never recorded in the journal, so a resumed audit runs it again.
@@ -227,6 +230,24 @@ class _Execution:
         # A hang is the kernel's fault only once it has had the whole of --timeout.
         hung = seconds and any("did not return within" in each.message for each in run.findings if each.fails)
         return not_run(suspect, _NO_BUDGET) if hung else run
+
+    def _run_tests(self) -> None:
+        if not self._tests:
+            return
+        done = self._done
+        try:
+            opened = self._bench.opened()
+            from kaudit.auditor.stages.library.audit import LibraryAudit
+
+            done.environment = done.environment or opened.environment()
+            audit = LibraryAudit(opened, self._root, self._config, self._tests, self._progress)
+            try:
+                audit.run(self._deadline - time.monotonic(), beside_scripts=bool(self._commands))
+            finally:  # An interrupt keeps what was found.
+                done.runs += audit.runs()
+                done.not_checked += audit.gaps()
+        except CannotCheck as reason:
+            done.not_checked.append(NotChecked(check="the library's tests", reason=str(reason), required=True))
 
     def _run_scripts(self) -> None:
         try:

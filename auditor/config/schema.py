@@ -116,6 +116,10 @@ class Benchmark(Section):
     gpu: str | None = None
 
 
+class Library(Section):
+    tests: Texts | None = None
+
+
 class Suppress(Section):
     rule: str
     path: str
@@ -125,6 +129,7 @@ class Suppress(Section):
 class Config(TaskSettings):
     static: Static = Static()
     benchmark: Benchmark = Benchmark()
+    library: Library = Library()
     suppress: list[Suppress] = []
     inline_suppressions: bool = False
     tasks: list[TaskSettings] = []

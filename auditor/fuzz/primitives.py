@@ -42,12 +42,12 @@ class SwappedPrimitives(TorchFunctionMode):
                 result.detach().fill_(torch.nan)
             elif name in _CONTINUOUS and self._recipe.changes_values and result.numel():
                 if self._recipe.only_draw in (None, self._draws):
-                    result.detach().copy_(_varied(result.detach(), self._recipe, is_normal=name.startswith("randn")))
+                    result.detach().copy_(varied(result.detach(), self._recipe, is_normal=name.startswith("randn")))
                 self._draws += 1
         return result
 
 
-def _varied(declared: torch.Tensor, recipe: Recipe, *, is_normal: bool) -> torch.Tensor:
+def varied(declared: torch.Tensor, recipe: Recipe, *, is_normal: bool) -> torch.Tensor:
     wide = torch.float64 if declared.dtype is torch.float64 else torch.float32
     values = declared.to(wide).reshape(-1)
     if recipe.distribution != "declared" and not is_normal:

@@ -37,6 +37,7 @@ from kaudit.auditor.harness.worker.origin import OriginWatch
 from kaudit.auditor.harness.worker.peaks import measure_peaks
 from kaudit.auditor.harness.worker.runs import Run, Stager, Step, poisoned_memory
 from kaudit.auditor.harness.worker.variants import as_variant
+from kaudit.auditor.library.running import Tests
 from kaudit.auditor.tasks.task import Entry
 from kaudit.auditor.trace.plans import RecoveryPlan
 from kaudit.auditor.trace.records import Arm, Remedies
@@ -324,11 +325,15 @@ class _Worker:
         arms = recover(self._repo.root, recovery, recovery.shapes[label])
         return sweep(arms, flushes, cache_bytes, self._device, seconds).model_dump()
 
-    def _script(self, command: list[str], seconds: float) -> ScriptRun:
-        def explain(error: BaseException) -> str:
-            said = describe_error(error, self._repo)
-            return f"{said['message']} ({said['path']}:{said['line']})" if said["path"] else str(said["message"])
+    def seen_in_test(self) -> Reply:
+        seen, error = Tests.last
+        return seen.model_dump() | ({"message": self._explain(error)} if error else {})
 
+    def _explain(self, error: BaseException) -> str:
+        said = describe_error(error, self._repo)
+        return f"{said['message']} ({said['path']}:{said['line']})" if said["path"] else str(said["message"])
+
+    def _script(self, command: list[str], seconds: float) -> ScriptRun:
         if self._gpu is not None:
             self._gpu.mapping.everything = False
-        return ScriptRun(self._repo.root, command, seconds, self._device, self._gpu, explain)
+        return ScriptRun(self._repo.root, command, seconds, self._device, self._gpu, self._explain)
