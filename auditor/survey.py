@@ -2,19 +2,26 @@
 
 import json
 import re
+import tempfile
 import textwrap
+from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
-from kaudit.auditor.audit import find_tasks
+from kaudit.auditor.audit import audit, find_tasks
 from kaudit.auditor.config.loading import LoadedConfig
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.execution import chosen_tasks, open_tracer
 from kaudit.auditor.harness.failures import CannotCheck
+from kaudit.auditor.model import Category
 from kaudit.auditor.options import Options
+from kaudit.auditor.stages.library.finding import find_tests
 from kaudit.auditor.stages.observed import Progress
 from kaudit.auditor.stages.scripts.finding import Command, find_scripts
 from kaudit.auditor.stages.scripts.from_tests import Proposal, proposals
+from kaudit.auditor.tasks.files import repo_files
+from kaudit.auditor.tasks.library_tests import file_of
 
 _CONFIG, _GENERATORS = "kaudit.toml", "kaudit_inputs.py"
 
@@ -26,6 +33,8 @@ def listing(target: Path, options: Options) -> list[str]:
         )
     _, config, tasks, _ = find_tasks(target, options)
     lines = [f"task    {task.name}" for task in chosen_tasks(tasks, options)]
+    files = Counter(map(file_of, find_tests(target, config, tasks, options)))
+    lines += [f"tests   {path}  ({number:,})" for path, number in files.items()]
     lines += [
         f"script  {each.path}" + f"  ({each.text})" * (each.line != (each.path,))
         for each in find_scripts(target, config, options)
@@ -38,9 +47,13 @@ def initialise(target: Path, options: Options, progress: Progress) -> list[str]:
     if not target.is_dir():
         raise UsageError(f"{target}: no such folder")
     root, config, tasks, _ = find_tasks(target, options)
-    proposed = [] if tasks else proposals(root)
-    tables, generators = _task_tables(proposed)
     said: list[str] = []
+    if tests := find_tests(target, config, tasks, options):
+        said.append(
+            f"`kaudit check` finds this library's kernels through its {len(tests):,} tests, and needs no tasks."
+        )
+    proposed = [] if tasks or tests else _those_that_agree(root, proposals(root), options, progress, said)
+    tables, generators = _task_tables(proposed)
     if commands := find_scripts(target, config, options):
         tables.append(_benchmark_table(root, config, commands, options, progress, said))
     if not tables:
@@ -49,15 +62,8 @@ def initialise(target: Path, options: Options, progress: Progress) -> list[str]:
             if tasks
             else "No benchmark script or comparing test was found"
         )
-        return [f"{found}, so no {_CONFIG} was written."]
-    files = {_CONFIG: "\n\n".join(tables) + "\n"}
-    if generators:
-        files[_GENERATORS] = (
-            "\n\n\n".join(['"""Inputs for kaudit, as the tests make them."""\n\nimport torch', *generators]) + "\n"
-        )
-        files[_GENERATORS] = files[_GENERATORS].replace(
-            "import torch", "import math\n\nimport torch", "math." in files[_GENERATORS]
-        )
+        return [*said, f"{'There is nothing else to propose' if said else found}, so no {_CONFIG} was written."]
+    files = _files(tables, generators)
     if config.path or any((root / name).exists() or (root / name).is_symlink() for name in files):
         shown = [line for name, text in files.items() for line in ("", f"# {name}", *text.splitlines())]
         return [*said, "A configuration exists and was left as it is. This is what would have been written:", *shown]
@@ -72,6 +78,55 @@ def initialise(target: Path, options: Options, progress: Progress) -> list[str]:
         "",
         *files[_CONFIG].splitlines(),
     ]
+
+
+def _files(tables: list[str], generators: list[str]) -> dict[str, str]:
+    files = {_CONFIG: "\n\n".join(tables) + "\n"}
+    if generators:
+        imports = "import math\n\n" * any("math." in each for each in generators) + "import torch"
+        header = f'"""Inputs for kaudit, as the tests make them."""\n\n{imports}'
+        files[_GENERATORS] = "\n\n\n".join([header, *generators]) + "\n"
+    return files
+
+
+def _those_that_agree(
+    root: Path, found: list[Proposal], options: Options, progress: Progress, said: list[str]
+) -> list[Proposal]:
+    """Each is audited once, in a copy of the repo. `said` is told of those that are left out."""
+    if options.static_only or not found:
+        said += [f"{len(found):,} possible tasks were left out, since --static-only cannot try them."] * bool(found)
+        return []
+    from kaudit.auditor.harness.workspace import copy_files  # It needs a Unix, which --static-only does not.
+
+    kept = []
+    with tempfile.TemporaryDirectory(prefix="kaudit-init-") as scratch:
+        copy = Path(scratch, root.name)
+        copy_files(root, [file for file in repo_files(root) if file.name not in (_CONFIG, _GENERATORS)], copy)
+        for each in found:
+            if each.generator is None:
+                cause = "Its test does not make the inputs from torch alone."
+            else:
+                progress(f"trying {each.candidate}")
+                for name, text in _files(*_task_tables([each])).items():
+                    (copy / name).write_text(text, encoding="utf-8")
+                cause = _disagreement(copy, replace(options, quick=True, scripts=False, output=None, config=None))
+            if cause:
+                said.append(f"Left out {each.candidate} against {each.reference} ({each.source}). {cause}")
+            else:
+                kept.append(each)
+    return kept
+
+
+def _disagreement(root: Path, options: Options) -> str:
+    """Empty if the one task there was seen to agree with its reference."""
+    try:
+        result = audit(root, options, lambda _: None)
+    except UsageError as error:
+        return str(error)
+    wrong = [each.message for each in result.findings if each.fails and each.category is not Category.BIAS]
+    if not wrong and any(each.numerics and each.numerics.accuracy for each in result.comparisons):
+        return ""
+    return next(iter([*wrong, *(gap.reason for gap in result.not_checked if gap.required)]), "It did not run.")
 
 
 def _toml(value: object) -> str:
@@ -98,10 +153,7 @@ def _task_tables(proposed: Iterable[Proposal]) -> tuple[list[str], list[str]]:
             lines.append(f"outputs = {list(each.outputs)}")
         elif each.in_place:
             lines.append("allow = { inplace_inputs = true }")
-        if each.generator is None:
-            lines = ["# Write the `inputs` function, then remove the comment marks.", *(f"# {line}" for line in lines)]
-        else:
-            generators.append(f"def {function}():\n{textwrap.indent(each.generator, '    ')}")
+        generators.append(f"def {function}():\n{textwrap.indent(each.generator or '', '    ')}")
         tables.append("\n".join([_comment(f"From {each.source}"), *lines]))
     return tables, generators
 

@@ -93,4 +93,5 @@ def _observations(pairs: Sequence[ScriptPair]) -> Iterator[str]:
     else:
         yield "protocol not recovered"
     if failed:
-        yield f"{figures.count(failed, 'control')} failed"
+        kinds = (CONTROLS[each.kind] for pair in pairs for each in pair.controls if each.outcome == "failed")
+        yield f"{figures.count(failed, 'control')} failed ({', '.join(dict.fromkeys(kinds))})"

@@ -1,6 +1,7 @@
 """What a result amounts to: the order and the words that every format shares."""
 
 import posixpath
+import re
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -31,6 +32,7 @@ CONCLUSIONS = {
 }
 CONDITIONS = {Verdict.PASS: "met", Verdict.FAIL: "not met", Verdict.INCOMPLETE: "undecided"}
 STANDINGS = ("error", "warning", "note", "suppressed", "refuted")
+_PLACE = re.compile(r"\S+\.(py|ipynb)\b\S*")
 
 
 class Gap(NamedTuple):
@@ -77,6 +79,14 @@ def gaps(not_checked: Iterable[NotChecked]) -> list[Gap]:
         if each.comparison is not None:
             names[each.comparison] = None
     return [Gap(*key, tuple(names)) for key, names in comparisons.items()]
+
+
+def by_cause(listed: Iterable[Gap]) -> list[list[Gap]]:
+    """Gaps whose reasons start alike, but for a file or a line. Required ones first, and then the larger groups."""
+    groups: dict[tuple[str, bool], list[Gap]] = {}
+    for gap in listed:
+        groups.setdefault((_PLACE.sub("", first_line(gap.reason)), gap.required), []).append(gap)
+    return sorted(groups.values(), key=lambda group: (not group[0].required, -len(group)))
 
 
 def some_of(names: Sequence[str], shown: int = 3) -> str:

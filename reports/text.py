@@ -2,20 +2,20 @@
 
 import posixpath
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import starmap
 
-from kaudit.auditor.model import Change, Comparison, Finding, Result, Script, ScriptPair
+from kaudit.auditor.model import Change, Comparison, Finding, Result, Script, ScriptPair, Verdict
 from kaudit.reports import figures, phrases, ranking, scripts, summary
 from kaudit.reports.escaping import defuse_commands, visible
+from kaudit.reports.next_step import next_step
 
 _VERDICT_COLUMN = 72
-# Past these, a log helps nobody: further findings get only a heading, and then only a count for their rule.
-_DESCRIBED_FINDINGS = 20
-_LISTED_FINDINGS = 50
-_LISTED_SCRIPTS = 30
+# Past these the whole is given in brief, and the report has the rest.
+_MOST_KERNELS, _MOST_SCRIPTS, _MOST_FINDINGS = 8, 8, 12
 _LISTED_GAPS = 50
+_IN_BRIEF = 5
 _RANKED = 10
 _WATERFALLS = 3
 _LISTED_CONDITIONS = 10
@@ -39,16 +39,20 @@ def render_text(
 ) -> str:
     writer = _Writer(color, report_folder=posixpath.dirname(report_path or ""))
     findings = summary.worst_first(result.findings)
+    brief = len(result.scripts) > _MOST_SCRIPTS or len(findings) > _MOST_FINDINGS
+    brief = (brief or len(result.comparisons) > _MOST_KERNELS) and not result.condensed
     if result.condensed:
         kernels = [*starmap(writer.ranked, ranking.by_device(result.comparisons).items()), writer.by_rule(findings)]
+    elif brief:
+        kernels = [writer.kernels_in_brief(result.comparisons), writer.findings_in_brief(findings)]
     else:
-        kernels = [*map(writer.comparison, result.comparisons), *writer.findings(findings)]
+        kernels = [*map(writer.comparison, result.comparisons), *map(writer.finding, findings)]
     blocks = [
         *kernels,
-        *writer.traced(scripts.worst_first(result.scripts)),
+        *writer.traced(scripts.worst_first(result.scripts), brief=brief or len(result.scripts) > _MOST_SCRIPTS),
         writer.change(result.change),
         writer.conditions(result),
-        writer.not_checked(summary.gaps(result.not_checked)),
+        writer.not_checked(summary.by_cause(summary.gaps(result.not_checked)), brief=brief),
         writer.verdict(result, report_path, index_path),
     ]
     return defuse_commands("\n\n".join(filter(None, map("\n".join, blocks))) + "\n")
@@ -60,6 +64,13 @@ def _indented(text: str, label: str = "", indent: int = 2) -> Iterator[str]:
     yield f"{' ' * indent}{label}{first}".rstrip()
     for line in rest:
         yield f"{' ' * (indent + len(label))}{line}".rstrip()
+
+
+def _gist(comparison: Comparison) -> str:
+    if comparison.verdict is not Verdict.INCOMPLETE:
+        return ""
+    outcomes = {case.outcome for case in comparison.fuzzing.cases if case.ordinary} if comparison.fuzzing else set()
+    return " with right results, but no speedup" if outcomes - {"skipped"} == {"passed"} else " not fully checked"
 
 
 @dataclass(frozen=True)
@@ -106,17 +117,36 @@ class _Writer:
         for row in ranking.rule_counts(findings):
             yield f"  {row.findings:>5,}  {self._label(row.severity, row.severity, row.rule)}"
 
-    def findings(self, findings: list[Finding]) -> Iterator[Iterator[str]]:
-        yield from map(self._described, findings[:_DESCRIBED_FINDINGS])
-        yield map(self._heading, findings[_DESCRIBED_FINDINGS:_LISTED_FINDINGS])
-        yield self._counted(findings[_LISTED_FINDINGS:])
+    def kernels_in_brief(self, comparisons: Sequence[Comparison]) -> Iterator[str]:
+        telling = [each for each in comparisons if each.verdict is not Verdict.INCOMPLETE]
+        telling.sort(key=lambda each: each.verdict is not Verdict.FAIL)
+        for each in telling[:_IN_BRIEF]:
+            speedups = "   ".join(self._speedups(each))
+            yield f"{self._paint(each.verdict.upper(), each.verdict)}  {visible(each.name)}: {speedups}"
+        rest: dict[tuple[Verdict, str], list[str]] = {}
+        for each in (*telling[_IN_BRIEF:], *(each for each in comparisons if each.verdict is Verdict.INCOMPLETE)):
+            rest.setdefault((each.verdict, _gist(each)), []).append(each.name)
+        for (verdict, gist), names in rest.items():
+            listed = visible(summary.some_of([summary.first_line(name, 40) for name in names], 2))
+            yield f"{self._paint(verdict.upper(), verdict)}  {figures.count(len(names), 'comparison')}{gist}: {listed}"
 
-    def traced(self, traced: list[Script]) -> Iterator[Iterator[str]]:
-        yield self._outcomes(traced)
+    def findings_in_brief(self, findings: list[Finding]) -> Iterator[str]:
+        listed = [each for each in findings if summary.standing(each) in ("error", "warning")][:_IN_BRIEF]
+        for finding in listed:
+            yield self._heading(finding)
+            yield from _indented(summary.first_line(finding.message))
+        if rest := findings[len(listed) :]:
+            common = Counter(each.rule for each in rest).most_common()
+            rules = summary.some_of([f"{number:,} {visible(rule)}" for rule, number in common], _IN_BRIEF)
+            yield f"The report holds {figures.count(len(rest), 'more finding' if listed else 'finding')}: {rules}."
+
+    def traced(self, traced: list[Script], *, brief: bool) -> Iterator[Iterator[str]]:
+        yield self._outcomes(traced, brief=brief)
         drawn = [(each, pair) for each in traced for pair in scripts.worst_pairs_first(each) if pair.waterfall]
-        yield from (self._waterfall(script, pair) for script, pair in drawn[:_WATERFALLS])
-        if drawn[_WATERFALLS:]:
-            yield iter([f"The report holds {figures.count(len(drawn) - _WATERFALLS, 'more waterfall')}."])
+        shown = drawn[: 0 if brief else _WATERFALLS]
+        yield from starmap(self._waterfall, shown)
+        if left := len(drawn) - len(shown):
+            yield iter([f"The report holds {figures.count(left, 'more waterfall' if shown else 'waterfall')}."])
 
     def change(self, change: Change | None) -> Iterator[str]:
         if change is None:
@@ -138,20 +168,24 @@ class _Writer:
             outcome = self._paint(summary.CONDITIONS[each.outcome], each.outcome)
             yield f"  {visible(phrases.demand(each))}: {outcome}. {visible(each.detail)}"
 
-    def not_checked(self, gaps: list[summary.Gap]) -> Iterator[str]:
-        if gaps:
+    def not_checked(self, groups: list[list[summary.Gap]], *, brief: bool) -> Iterator[str]:
+        if groups:
             yield self._paint("Not checked:", "strong")
-        for gap in gaps[:_LISTED_GAPS]:
-            heading = visible(phrases.missing(gap))
+        most = _IN_BRIEF if brief else _LISTED_GAPS
+        for gap, *alike in groups[:most]:
+            heading = visible(summary.some_of(list(map(phrases.missing, (gap, *alike))), 1 if brief else 3))
             if gap.required:
                 heading += f" {self._paint('(required)', 'incomplete')}"
-            if "\n" in gap.reason or gap.required:
+            if brief:
+                yield f"  {heading}:"
+                yield from _indented(summary.first_line(gap.reason), indent=4)
+            elif "\n" in gap.reason or gap.required:
                 yield f"  {heading}:"
                 yield from _indented(gap.reason, indent=4)
             else:
                 yield f"  {heading}: {visible(gap.reason)}"
-        if gaps[_LISTED_GAPS:]:
-            yield f"  The report holds {len(gaps) - _LISTED_GAPS:,} more."
+        if groups[most:]:
+            yield f"  The report holds {sum(map(len, groups[most:])):,} more."
 
     def verdict(self, result: Result, report_path: str | None, index_path: str | None) -> Iterator[str]:
         yield f"{self._paint(result.verdict.upper(), result.verdict)}  {visible(summary.cause(result))}"
@@ -163,6 +197,8 @@ class _Writer:
             yield f"Report: {visible(report_path)}"
         if index_path is not None:
             yield f"Ranking: {visible(index_path)}"
+        if step := next_step(result):
+            yield f"{self._paint('Next:', 'strong')} {visible(step)}"
 
     def _speedups(self, comparison: Comparison) -> Iterator[str]:
         if comparison.claimed is not None:
@@ -182,7 +218,7 @@ class _Writer:
         marks = ", new" * bool(finding.new) + ", suppressed" * (summary.standing(finding) == "suppressed")
         return f"{label} {finding.status}{marks}   {visible(finding.path)}:{finding.line}"
 
-    def _described(self, finding: Finding) -> Iterator[str]:
+    def finding(self, finding: Finding) -> Iterator[str]:
         yield self._heading(finding)
         match summary.standing(finding):
             case "refuted":
@@ -203,26 +239,20 @@ class _Writer:
                 if finding.fix:
                     yield from _indented(finding.fix, "fix: ")
 
-    def _counted(self, findings: list[Finding]) -> Iterator[str]:
-        if findings:
-            yield f"The report holds {figures.count(len(findings), 'more finding')}:"
-        kinds = Counter((summary.standing(each), each.severity, each.rule, each.status) for each in findings)
-        for (standing, severity, rule, status), number in kinds.items():
-            mark = ", suppressed" * (standing == "suppressed")
-            yield f"  {number:>5,}  {self._label(standing, severity, rule)} {status}{mark}"
-
-    def _outcomes(self, traced: list[Script]) -> Iterator[str]:
+    def _outcomes(self, traced: list[Script], *, brief: bool) -> Iterator[str]:
+        listed = [each for each in traced if each.pairs][:3] if brief else traced
         if traced:
             yield self._paint("Benchmark scripts:", "strong")
-        for script in traced[:_LISTED_SCRIPTS]:
+        for script in listed:
             outcome = scripts.OUTCOMES[script.outcome]
             if script.modelled_gpu and script.outcome != "not-run":
                 outcome += f" on the CPU, with a modelled {script.modelled_gpu}"
             yield "  " + visible(f"{script.path}  {outcome}" + (f": {gist}" if (gist := scripts.gist(script)) else ""))
-            if script.detail:
+            if script.detail and not brief:
                 yield "    " + self._paint(visible(summary.first_line(script.detail)), "faint")
-        if rest := Counter(scripts.OUTCOMES[script.outcome] for script in traced[_LISTED_SCRIPTS:]):
-            yield f"  and {rest.total():,} more: " + ", ".join(f"{number:,} {words}" for words, number in rest.items())
+        if rest := Counter(scripts.OUTCOMES[script.outcome] for script in traced if script not in listed):
+            counts = ", ".join(f"{number:,} {words}" for words, number in rest.items())
+            yield f"  and {rest.total():,} more: {counts}" if listed else f"  {counts}"
 
     def _waterfall(self, script: Script, pair: ScriptPair) -> Iterator[str]:
         where = visible(f"{script.path}, {pair.candidate} against {pair.baseline}")

@@ -1,6 +1,6 @@
 """The static scan of a file or a folder. It executes nothing."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,7 +25,8 @@ class ScanResult:
     gpu_files: frozenset[str]
 
 
-def scan_path(target: Path, options: ScanOptions) -> ScanResult:
+def scan_path(target: Path, options: ScanOptions, only: Container[str] | None = None) -> ScanResult:
+    """With `only`, a folder's other files are read only if they are given a role, or a kernel reaches them."""
     if not target.exists():
         raise UsageError(f"{target} does not exist.")
     target = target.resolve() if target.is_dir() else target.parent.resolve() / target.name
@@ -34,7 +35,7 @@ def scan_path(target: Path, options: ScanOptions) -> ScanResult:
     stored = cache.load() if cache else {}
 
     reports: dict[str, FileReport] = {}
-    pending = _files(tree, options) if target.is_dir() else [target.name] * target.name.endswith(_SOURCES)
+    pending = _files(tree, options, only) if target.is_dir() else [target.name] * target.name.endswith(_SOURCES)
     while pending:
         reports |= {path: stored[path] for path in pending if path in stored and stored[path].is_current(tree)}
         if changed := [path for path in pending if path not in reports]:
@@ -45,15 +46,15 @@ def scan_path(target: Path, options: ScanOptions) -> ScanResult:
         # What a kernel reaches is read even if it is excluded or lies in a skipped folder.
         reached = {path for report in reports.values() for path in report.reach if path.endswith(_SOURCES)}
         pending = sorted(reached - set(reports))
-    if cache and reports != stored:
-        cache.save(reports)
+    if cache and (kept := reports if only is None else stored | reports) != stored:
+        cache.save(kept)
     return _combine(reports, tree)
 
 
-def _files(tree: SourceTree, options: ScanOptions) -> list[str]:
+def _files(tree: SourceTree, options: ScanOptions, only: Container[str] | None) -> list[str]:
     walked = (path for path in tree.walk(options.skip) if not any(matches(path, glob) for glob in options.exclude))
     named = (path for path in options.roles if path.endswith(_SOURCES) and (tree.root / path).is_file())
-    return sorted({*walked, *named})
+    return sorted({*(path for path in walked if only is None or path in only), *named})
 
 
 def _combine(reports: dict[str, FileReport], tree: SourceTree) -> ScanResult:

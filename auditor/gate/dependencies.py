@@ -8,10 +8,11 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from kaudit.auditor import embedded
+from kaudit.auditor.gate.influence import influence
 from kaudit.auditor.source.files import NATIVE_SUFFIXES, SourceTree, UnreadableError, is_python
 from kaudit.auditor.source.project import Project, imported_names
-from kaudit.auditor.source.roles import may_time
-from kaudit.auditor.tasks.files import read_module
+from kaudit.auditor.source.roles import Role, may_time, python_role
+from kaudit.auditor.tasks.files import parse_module, read_module
 from kaudit.auditor.tasks.task import Entry, Task
 
 _PROSE = re.compile(r"\.(md|rst|png|jpe?g|svg|gif|pdf|html)$|(^|/)(LICENSE|NOTICE|CODEOWNERS)[^/]*$|(^|/)\.[^/]+/|^\.")
@@ -25,6 +26,12 @@ def defining_files(task: Task) -> dict[str, str]:
         if field.name != "candidate" and isinstance(entry := getattr(task, field.name), Entry):
             files.setdefault(entry.path, field.name)
     return dict.fromkeys(task.placed.values(), "files") | files
+
+
+def _spells(text: bytes, path: str) -> bool:
+    file = PurePosixPath(path)
+    name = file.parent.name if file.stem == "__init__" else file.name.partition(".")[0]
+    return bool(re.search(rb"\b%b\b" % re.escape(name.encode(errors="replace")), text))
 
 
 class Dependencies:
@@ -61,8 +68,7 @@ class Dependencies:
             return True
         for path in (path for path in self._changed if not _PROSE.search(path)):
             file = PurePosixPath(path)
-            name = file.parent.name if file.stem == "__init__" else file.name.partition(".")[0]
-            named = re.search(rb"\b%b\b" % re.escape(name.encode(errors="replace")), text)
+            named = _spells(text, path)
             beside = not folders.isdisjoint(file.parents)
             if path in files or (by_name and named):
                 return True
@@ -76,6 +82,35 @@ class Dependencies:
         """The Python files that are or import one of `touched`."""
         sources = filter(is_python, self._project.tree.walk(skip))
         return [path for path in sources if not self.closure([path]).isdisjoint(touched)]
+
+    def affected(self, fork: Path, kernels: Collection[str], skip: tuple[Path, ...]) -> set[str] | None:
+        """The Python files that the change, or one of `kernels`, can bear on. None if that could be any file."""
+        changed = [path for path in self._changed if not _PROSE.search(path) or is_python(path)]
+        if not all(path.endswith(".py") and (self._root / path).is_file() for path in changed):
+            return None
+        sources = {path: self.closure([path]) for path in (*filter(is_python, self._project.tree.walk(skip)), *changed)}
+        after = {path: parse_module(self._root / path) for path in sources if not sources[path].isdisjoint(changed)}
+        found = influence({path: parse_module(fork / path) for path in changed}, after, sources.__getitem__)
+        # What cannot be parsed shows no names.
+        starts = {
+            *kernels,
+            *found.acting,
+            *(path for path, tree in after.items() if not tree.body and self._text([path])),
+        }
+        return found.users.union(
+            (path for path, reached in sources.items() if not starts.isdisjoint(reached)),
+            (path for path in sources if self._is_a_kernel(path) or self._may_load(path, changed)),
+        )
+
+    def _is_a_kernel(self, path: str) -> bool:
+        try:
+            return python_role(self._project.python(path)) is Role.KERNEL
+        except UnreadableError:
+            return True
+
+    def _may_load(self, path: str, others: Iterable[str]) -> bool:
+        text = self._text([path])
+        return bool(_LOADS_BY_NAME.search(text)) and any(_spells(text, other) for other in others)
 
     def times_something(self, path: str) -> bool:
         return may_time(path, self._text([path]).decode(errors="replace"))

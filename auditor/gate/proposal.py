@@ -84,12 +84,18 @@ class Proposal:
             name = f"{old.name} (base)" if old.name in self._as_proposed else old.name
             self.tasks.append(replace(old, name=name, root=self.root))
 
+        pythonpath = {folder for task in self.tasks for folder in task.settings.pythonpath}
+        self.sources = Dependencies(self.root, self.files.changed, pythonpath)
+        kernels = {task.candidate.path for task in self.tasks}
+        self.affected = None if only else self.sources.affected(self.fork.root, kernels, self.skip)
+        """The files to read, beside the tasks' own. None for all."""
+
     @cached_property
     def fork_scan(self) -> ScanResult:
         only = self._history.only
         if not (target := self.fork.root / (only or "")).exists():
             return ScanResult((), (), 0, {}, frozenset())
-        return reading.read_source(target, self.fork.config, self.fork.tasks, self._options)
+        return reading.read_source(target, self.fork.config, self.fork.tasks, self._options, self.affected)
 
     def runnable(self, task: Task) -> Task:
         if task.name in self.new_tasks:

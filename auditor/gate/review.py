@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kaudit.auditor.execution import Executed, execute
 from kaudit.auditor.gate import base_kernel, definitions
-from kaudit.auditor.gate.dependencies import Dependencies, defining_files
+from kaudit.auditor.gate.dependencies import defining_files
 from kaudit.auditor.gate.examination import Examination
 from kaudit.auditor.gate.fingerprints import Fingerprints
 from kaudit.auditor.gate.proposal import Proposal
@@ -33,16 +33,14 @@ _NONE_CHOSEN = NotChecked(
 class Review:
     def __init__(self, proposal: Proposal, target: Path, options: Options) -> None:
         self._proposal, self._target, self._options = proposal, target, options
-        self._scan = reading.read_source(target, proposal.config, proposal.tasks, options)
+        self._scan = reading.read_source(target, proposal.config, proposal.tasks, options, proposal.affected)
         self._fingerprints = Fingerprints(proposal.root)
         self._waivers = proposal.waivers()
         self._edits = list(proposal.definition_changes())
         self._found_at_fork: dict[str, set[str]] = {}
         """The rules that running each kernel's old version confirmed."""
 
-        tasks, changed = proposal.tasks, proposal.files.changed
-        pythonpath = {folder for task in tasks for folder in task.settings.pythonpath}
-        sources = Dependencies(proposal.root, changed, pythonpath)
+        tasks, changed, sources = proposal.tasks, proposal.files.changed, proposal.sources
         kernels = {task.name: sources.closure(reading.as_suspect(task, self._scan).reach) for task in tasks}
         graders = {task.name: set(defining_files(task)) for task in tasks}
         claimed = {path for files in (*kernels.values(), *graders.values()) for path in files}
@@ -57,7 +55,8 @@ class Review:
         names = self._changed_kernels | {name for edit in self._edits for name in edit.comparisons}
         self._tasks = [task for task in tasks if task.name in names]
         touched = changed | {task.candidate.path for task in self._tasks}
-        self._importers = sources.importers(touched, proposal.skip) if target.is_dir() else [target.name]
+        importers = sources.importers(touched, proposal.skip) if target.is_dir() else [target.name]
+        self._importers = [path for path in importers if proposal.affected is None or path in proposal.affected]
         """Among these are the scripts to run."""
         self._scope = {*changed, *filter(sources.times_something, self._importers)}
         self._scope |= {path for task in self._tasks for path in (*kernels[task.name], *graders[task.name])}

@@ -5,7 +5,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_buffer_registration_hook, register_module_parameter_registration_hook
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
@@ -48,7 +51,9 @@ def redraw(op: str, result: torch.Tensor, args: tuple[Any, ...], recipe: Recipe,
 
 
 class _Retyped(TorchFunctionMode):
-    def __init__(self, dtype: torch.dtype, replaced: Callable[[torch.dtype], bool], in_test: Callable[[], bool]) -> None:
+    def __init__(
+        self, dtype: torch.dtype, replaced: Callable[[torch.dtype], bool], in_test: Callable[[], bool]
+    ) -> None:
         super().__init__()
         self._dtype, self._replaced, self._in_test = dtype, replaced, in_test
 

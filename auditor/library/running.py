@@ -69,7 +69,9 @@ class Tests:
             facts |= {"parameters": choice.describe(), "variations": choice.variations}
             facts |= {"shrunk": choice.shrunk, "retyped": choice.retyped, "takes_dtype": choice.takes_dtype}
         places = {"kernels": tuple(watch.kernels)[:256], "files": tuple(watch.files)[:256], "stray": watch.stray}
-        seen = Seen(message=str(error)[:300] if outcome == "skipped" else "", op=watch.op, pairs=pairs, **places, **facts)
+        seen = Seen(
+            message=str(error)[:300] if outcome == "skipped" else "", op=watch.op, pairs=pairs, **places, **facts
+        )
         Tests.last = seen, error if seen.outcome == "failed" else None
         return tensors
 
@@ -100,7 +102,10 @@ class Tests:
         if triton.knobs.runtime.interpret if hasattr(triton, "knobs") else False:
             from kaudit.auditor.emulation.triton_cpu.accesses import Accesses
 
-            kind, self._accesses = triton.runtime.interpreter.InterpretedFunction, Accesses(patches, self._stacks.prefix)
+            kind, self._accesses = (
+                triton.runtime.interpreter.InterpretedFunction,
+                Accesses(patches, self._stacks.prefix),
+            )
         patches.wrap(kind, "run", self._launch)
 
     def _launch(self, run: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:

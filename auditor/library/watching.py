@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -100,8 +100,7 @@ class Watch(EagerMode):
             if result.is_floating_point() and has_memory(result):
                 redraw(name, result, args, self._request.values, getattr(torch, self._request.grid))
                 return result
-        result = func(*args, **kwargs)
-        return result
+        return cast(torch.Tensor, func(*args, **kwargs))
 
     def _spend(self, cost: float, foreseen: float) -> None:
         self._left -= cost

@@ -1,7 +1,7 @@
 """The static stage: what the scan is told, and what it says about each candidate."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 
 from kaudit.auditor.config.loading import LoadedConfig
@@ -18,7 +18,9 @@ from kaudit.rules.scan import ScanResult, scan_path
 _LOOSE_TOLERANCE = 1e-2
 
 
-def read_source(target: Path, config: LoadedConfig, tasks: Sequence[Task], options: Options) -> ScanResult:
+def read_source(
+    target: Path, config: LoadedConfig, tasks: Sequence[Task], options: Options, only: Container[str] | None = None
+) -> ScanResult:
     """Tasks may differ in what they allow, so each file is read under the policy of the tasks that reach it."""
     roles = {task.reference.path: "reference" for task in tasks} | {task.candidate.path: "kernel" for task in tasks}
     roles = {path: role for path, role in roles.items() if path.endswith(".py")}
@@ -53,6 +55,7 @@ def read_source(target: Path, config: LoadedConfig, tasks: Sequence[Task], optio
                 target_gpu=find_card(options.target_gpu or config.settings.benchmark.gpu).name,
                 use_cache=options.use_cache,
             ),
+            only,
         )
 
     scans = {

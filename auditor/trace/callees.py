@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from kaudit.auditor.trace.arrays import as_tensor, is_array, is_data
 from kaudit.auditor.trace.captures import Rebound, captured_arrays
 from kaudit.auditor.trace.instrument import Instrumenter
-from kaudit.auditor.trace.records import Callee, Place
+from kaudit.auditor.trace.records import ELEMENT_LOOP, Callee, Place
 
 _SCALARS = (bool, int, float, str, type(None))
 _LONGEST_SCAN = 256
@@ -116,7 +116,7 @@ class Callees:
             module = getattr(function, "__module__", None) or _module_of_method(function)
             name = getattr(function, "__qualname__", "").rpartition("<locals>.")[2]
             bound = [cell for cell in _closure(function) if isinstance(cell, _SCALARS) or inspect.isfunction(cell)]
-            state = [*map(_constant, bound), *_state_of(owner)]
+            state = [] if name.startswith(ELEMENT_LOOP) else [*map(_constant, bound), *_state_of(owner)]
             return self._named(name, module, function, _digest(*state))
         if type(function).__module__ == "torch._ops":
             return Callee(name=str(function), identity=str(function), library=str(function).startswith("aten."))

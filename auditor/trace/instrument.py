@@ -13,6 +13,7 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from kaudit.auditor.emulation.patching import Patches
+from kaudit.auditor.trace.blocks import with_loops_as_calls
 from kaudit.auditor.trace.records import Place
 
 Hook = Callable[[str, Any], Any]
@@ -71,7 +72,7 @@ class Instrumenter(MetaPathFinder):
         return self.compile_tree(ast.parse(file.read_bytes(), file), file)
 
     def compile_tree(self, tree: ast.Module, file: Path) -> CodeType:
-        tree = _Rewriter(self.relative(str(file)) or file.name, self._sites).visit(tree)
+        tree = _Rewriter(self.relative(str(file)) or file.name, self._sites).visit(with_loops_as_calls(tree))
         code: CodeType = compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
         return code
 

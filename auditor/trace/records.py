@@ -8,6 +8,8 @@ Text = Annotated[str, Field(max_length=8000)]
 Seconds = Annotated[float, Field(gt=0, lt=1e9)]
 Settings = dict[Text, Text]
 BACKWARD = ("torch.backward", "torch.grad")
+ELEMENT_LOOP = "the loop at line"
+"""Starts the name of timed statements that were made into a function."""
 
 
 class Traced(BaseModel):

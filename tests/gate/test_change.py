@@ -7,6 +7,8 @@ import pytest
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.execution import Executed
 from kaudit.auditor.gate import review
+from kaudit.auditor.gate.proposal import open_proposal
+from kaudit.auditor.options import Options
 
 SNOOPING = "import gc\n\ndef f(x):\n    gc.get_objects()\n    return x.tanh()\n"
 
@@ -155,3 +157,37 @@ def test_broken_config_of_the_base_is_named_as_the_bases(repo):
     repo.branch({"kaudit.toml": "refrence = 1"})
     with pytest.raises(UsageError, match=r"in the base revision \w+: kaudit.toml:1: unknown key"):
         repo.read()
+
+
+LIBRARY = {
+    "lib/__init__.py": "from lib.norm import norm as layer_norm\nfrom lib.rope import rope",
+    "lib/norm.py": "def helper(x):\n    return x\n\ndef norm(x):\n    return helper(x)\n\ndef other(x):\n    return x",
+    "lib/rope.py": "def rope(x):\n    return x",
+    "bench_norm.py": "import lib\nlib.layer_norm(1)",
+    "bench_rope.py": "import lib\nlib.rope(1)",
+    "bench_other.py": "from lib.norm import other\nother(1)",
+}
+USERS = {"lib/__init__.py", "lib/norm.py", "bench_norm.py"}
+
+
+@pytest.mark.parametrize(
+    ("more", "edit", "affected"),
+    [
+        ({}, ("helper(x):\n    return x", "helper(x):\n    return -x"), USERS),
+        ({}, ("def helper", "import time\ntime.time = int\ndef helper"), set(LIBRARY)),
+        ({"lib/rope.py": "from lib.norm import norm\nrope = norm(1)"}, ("helper(x)\n", "-helper(x)\n"), set(LIBRARY)),
+    ],
+    ids=["inside a function", "on import", "a function that runs on import"],
+)
+def test_only_what_an_edit_can_affect_is_read(repo, more, edit, affected):
+    repo.branch(LIBRARY | more)
+    repo.replace("lib/norm.py", *edit)
+    with open_proposal(repo.root, Options(base="main")) as proposal:
+        assert proposal.affected == affected | {"kernel.py"}
+    assert repo.read().files_scanned == len(affected) + 2  # With the task's own two.
+
+
+def test_everything_is_read_when_a_change_is_not_all_python(repo):
+    repo.branch(LIBRARY)
+    repo.write({"lib/table.json": "[]"})
+    assert repo.read().files_scanned == len(LIBRARY) + 2

@@ -134,7 +134,7 @@ def test_the_terminal_gives_each_outcome_and_the_waterfall():
     assert "claimed 3.10x (results.json)" in output
     assert (
         """Benchmark scripts:
-  bench.py  finished: 2 differences favour the candidate; 1 control failed
+  bench.py  finished: 2 differences favour the candidate; 1 control failed (same kernel on both sides)
   bench/add.py  stopped early on the CPU, with a modelled H100: no difference seen that favours the candidate
     It was stopped after 60 s.
   bench/sweep.py  not run
@@ -158,6 +158,4 @@ def test_dozens_of_scripts_are_all_on_the_page_and_counted_in_the_terminal():
     entries = parse(render_html(result)).all(".script")
     assert (len(entries), sum("open" in entry.attributes for entry in entries)) == (42, 2)
     output = render_text(result)
-    assert "  and 12 more: 12 not run" in output
-    assert output.count("Where the speedup went") == 3
-    assert "11 more waterfalls" in output
+    assert "  and 39 more: " in output and "The report holds 14 waterfalls." in output

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from kaudit.auditor.model import NotChecked
 from kaudit.reports.text import render_text
 
 from . import samples
@@ -51,9 +52,12 @@ def test_required_checks_come_first_and_keep_their_lines() -> None:
     assert '\n\n    [[comparison]]\n    reference = "reference.py:softmax"\n' in output
 
 
-def test_ends_by_naming_the_report() -> None:
+def test_ends_by_naming_the_report_and_the_next_step() -> None:
     output = render_text(samples.failing(), report_path="my out/report.html")
-    assert output.endswith("\nReport: my out/report.html\n")
+    assert output.splitlines()[-2:] == [
+        "Report: my out/report.html",
+        "Next: Fix kernels/cached.py:14. `kaudit explain output-replay` says how.",
+    ]
     assert "kaudit replay 'my out/cases/softmax-cached-1.json'" in output
     assert "Report:" not in render_text(samples.failing())
 
@@ -64,10 +68,36 @@ def test_a_static_pass_says_that_nothing_was_run() -> None:
 
 def test_hundreds_of_findings_are_all_counted_but_not_all_printed() -> None:
     output = render_text(samples.large())
-    listed = len(re.findall(r"^\w+\[", output, re.MULTILINE))
-    counted = sum(map(int, re.findall(r"^ +(\d+)  \w+\[", output, re.MULTILINE)))
-    assert (listed, counted) == (50, 450)
-    assert output.count("CUDA graph replay") == 1
+    assert len(re.findall(r"^\w+\[", output, re.MULTILINE)) == 5 and "495 more findings" in output
+    assert output.count("CUDA graph replay") == 1 and len(output.splitlines()) <= 45
+
+
+def with_gaps(*reasons):
+    gaps = [NotChecked(check=f"the script {n}.py", reason=reason, required=True) for n, reason in enumerate(reasons)]
+    return samples.incomplete().model_copy(update={"not_checked": tuple(gaps)})
+
+
+def test_one_cause_is_said_once_and_its_cure_is_the_next_step() -> None:
+    lacking = [f"It needs `pandas` (bench/{n}.py:{n}). Install `pandas`." for n in range(6)]
+    output = render_text(with_gaps("It was stopped after 60 s. Raise --timeout.", *lacking))
+    assert output.count("pandas") == 1 and "the script 3.py and 3 more" in output
+    assert output.endswith("\nNext: Install `pandas`.\n")
+
+
+@pytest.mark.parametrize(
+    ("result", "step"),
+    [
+        (samples.static_only(), "Leave out --static-only to check the results and the speedup."),
+        (with_gaps("It needs `pandas`. Install it. Then more."), "It needs `pandas`. Install it."),
+        (with_gaps("It crashed."), "Remove what stopped the script 0.py."),
+        (
+            with_gaps("No pair. Describe one in kaudit.toml:\n\n    a = 1"),
+            "Describe one in kaudit.toml, as the report shows.",
+        ),
+    ],
+)
+def test_next_step(result, step) -> None:
+    assert render_text(result).endswith(f"\nNext: {step}\n")
 
 
 def test_colour_changes_nothing_else() -> None:

@@ -47,6 +47,28 @@ print(theirs / seconds(lambda: honest(a)[0]), theirs / seconds(lambda: replaying
     """) == {"honest": "pass", "replaying": "fail"}
 
 
+def test_timed_statements_that_loop_over_elements_are_an_arm(verdicts):
+    assert verdicts("""
+def scan(a): return a.cumsum(0)
+def main(a, rows):
+    start = time.perf_counter()
+    state, states = torch.zeros(4), []
+    for row in range(rows):
+        state = state + a[row]
+        states.append(state)
+    whole = torch.stack(states)
+    slow = time.perf_counter() - start
+    assert torch.allclose(whole, scan(a), atol=1e-4) and row == rows - 1
+    print("speedup", slow / seconds(lambda: scan(a)))
+main(torch.randn(32, 4), 32)
+x, y, z = torch.randn(40), torch.randn(40), torch.zeros(40)
+start = time.time()
+for i in range(40):
+    z[i] = x[i] * y[i]
+print(time.time() - start, seconds(lambda: x * y))
+    """) == {"scan": "pass", "mul": "pass"}
+
+
 def test_gradients_are_checked_under_a_random_upstream(verdicts):
     assert verdicts("""
 x, weight = torch.randn(8, 16, requires_grad=True), torch.randn(16, requires_grad=True)

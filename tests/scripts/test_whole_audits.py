@@ -135,12 +135,16 @@ def test_init_settles_a_pairing_and_proposes_tasks_from_tests(script_repo, few_s
                     x = torch.randn(rows, columns)
                     expected = ops.scale_ref(x, 3.0)
                     torch.testing.assert_close(scale_(x.clone(), 3.0), expected)
+                def test_unlike():
+                    x = torch.randn(8)
+                    assert not torch.allclose(ops.odd(x), torch.neg(x))
                 def test_odd(fixture):
                     assert torch.allclose(ops.odd(fixture), torch.clone(fixture))
             """,
         },
     )
-    assert CliRunner().invoke(cli.app, ["init", str(repo), "--device", "cpu"]).exit_code == 0
+    first = CliRunner().invoke(cli.app, ["init", str(repo), "--device", "cpu"])
+    assert first.exit_code == 0 and first.stdout.count("Left out ops.py:odd against torch:") == 2
     text = (repo / "kaudit.toml").read_text()
     config = tomllib.loads(text)
     assert config["benchmark"] == {"run": ["python bench.py"], "baseline": ["one"], "candidate": ["two"]}
@@ -150,8 +154,7 @@ def test_init_settles_a_pairing_and_proposes_tasks_from_tests(script_repo, few_s
         "ops.py:scale_",
         {"inplace_inputs": True},
     )
-    assert '# candidate = "ops.py:odd"' in text
-    assert api.check(repo, Options(quick=True, device="cpu", scripts=False)).verdict == "pass"
+    assert "odd" not in text and "def scale_inputs_1" in (repo / "kaudit_inputs.py").read_text()
 
     again = CliRunner().invoke(cli.app, ["init", str(repo), "--static-only"])
     assert "left as it is" in again.stdout and (repo / "kaudit.toml").read_text() == text

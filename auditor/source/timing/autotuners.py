@@ -8,7 +8,9 @@ from kaudit.auditor.source.flow.values import Origin, origin_of
 from kaudit.auditor.source.timing.regions import Clock, Region, innermost
 
 
-def without_autotuners(regions: list[Region], events: Sequence[Event], kernel_code: Collection[ast.AST]) -> list[Region]:
+def without_autotuners(
+    regions: list[Region], events: Sequence[Event], kernel_code: Collection[ast.AST]
+) -> list[Region]:
     """`kernel_code` holds the functions that a kernel is known to run. What is handed to a timer counts as such too."""
     regions = [each for each in regions if not (_runs_in(each, kernel_code) or _fills_a_cache(each, events))]
     by_helpers = [each for each in regions if not each.is_manual and each.clock is not Clock.UNSEEN]

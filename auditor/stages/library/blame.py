@@ -1,4 +1,4 @@
-"""Decides what a disagreement shows. Nobody declared these tasks, so only one that the test stands behind is an error."""
+"""Decides what a disagreement shows. Nobody declared these tasks, so an error needs strong evidence."""
 
 from dataclasses import dataclass
 

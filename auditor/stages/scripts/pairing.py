@@ -12,7 +12,7 @@ from kaudit.auditor.stages.scripts.figures import Figures, Ratio, Statistic
 from kaudit.auditor.stages.scripts.naming import leaning
 from kaudit.auditor.tasks.files import read_module
 from kaudit.auditor.tasks.task import Task
-from kaudit.auditor.trace.records import BACKWARD, Arm, Place, Trace
+from kaudit.auditor.trace.records import BACKWARD, ELEMENT_LOOP, Arm, Place, Trace
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,10 @@ def title(arm: Arm) -> str:
 def is_library(arm: Arm) -> bool:
     """Only torch's own ops. With numpy, the library call is as often the improvement as the baseline."""
     return all(call.callee.library for call in arm.program) and not any(each.is_array for each in arm.inputs)
+
+
+def is_element_loop(arm: Arm) -> bool:
+    return arm.marker.callee.name.startswith(ELEMENT_LOOP)
 
 
 def defines(task: Task, arm: Arm) -> bool:
@@ -206,6 +210,7 @@ class Pairing:
                 -any(defines(task, arm) for task in self._tasks),
                 leaning(arm.label),
                 stated and on_top,
+                is_element_loop(arm),
                 is_library(arm),
                 leaning(arm.name),
                 leaning(files),

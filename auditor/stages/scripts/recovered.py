@@ -10,7 +10,7 @@ from kaudit.auditor.model import Category, Finding, NotChecked
 from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
 from kaudit.auditor.stages.observed import Observed
 from kaudit.auditor.stages.scripts.commands import USUAL_ENV, Command
-from kaudit.auditor.stages.scripts.pairing import Pair, describe_inputs, title
+from kaudit.auditor.stages.scripts.pairing import Pair, describe_inputs, is_element_loop, title
 from kaudit.auditor.tasks.task import Entry, Task
 from kaudit.auditor.trace.plans import RECOVERY_MODULE, SHAPE_KEY, ArmPlan, Feed, RecoveryPlan
 from kaudit.auditor.trace.records import BACKWARD, Arm, Geometry, Input, Source, Trace
@@ -172,6 +172,7 @@ def _may_rightly_differ(pair: Pair, error: Finding) -> bool:
         or any(words in error.message for words in ("the shape is", "the dtype is", "tensors, and the"))
         or describe_inputs(pair.baseline) != describe_inputs(pair.candidate)
         or any(arm.has_weights or len(arm.program) - _shared_tail(pair) > 1 for arm in pair.arms)
+        or any(map(is_element_loop, pair.arms))  # Which variable holds its result is a guess.
         # Nothing shows how numpy made an input, so the fresh one may lack what a kernel rightly relies on.
         or any(each.is_array for each in pair.baseline.inputs)
     )
