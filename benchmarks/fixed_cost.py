@@ -1,6 +1,6 @@
 """Planted gains on the CPU, with 2 ms added to each run as a GPU adds it, and a kernel that stalls in short runs.
 
-python benchmarks/fixed_cost.py [--runs N] [--quick]
+python benchmarks/fixed_cost.py [--work matmul|wait] [--runs N] [--quick]
 
 Each figure is the median of the timing stages of N audits. Exits with 1 if one is more than 5% off.
 """
@@ -36,6 +36,7 @@ def f(x):
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work", choices=("matmul", "wait"), default="matmul")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--quick", action="store_true")
     arguments = parser.parse_args()
@@ -47,7 +48,11 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch, runners.runner(options) as runner, runner.alone():
         print(f"{runner.bench.device.name}\n\n| Call | Planted | kaudit | Off | Covered | Share |\n{'|---' * 6}|")
         for number, (label, gain, stall) in enumerate(cases):
-            repo = planted.write_repo(Path(scratch, str(number)), gain, sides[label])
+            repo = Path(scratch, str(number))
+            if arguments.work == "wait":
+                planted.write_waiting_repo(repo, gain, _CALLS[label])
+            else:
+                planted.write_repo(repo, gain, sides[label])
             with (repo / "kernel.py").open("a") as kernel:
                 kernel.write(stall)
             ledgers = [time_repo(runner, repo) for _ in range(arguments.runs)]

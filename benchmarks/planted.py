@@ -1,7 +1,9 @@
 """Kernel repos whose true speedup is known: the reference does more of the same work, on distinct data."""
 
 import time
+import timeit
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -9,6 +11,22 @@ _INPUTS = """
 
 def inputs():
     return [torch.randn({units}, {side}, {side})]
+"""
+_WAITING = """
+import torch
+from time import perf_counter
+
+
+def f(x):
+    end = perf_counter() + {seconds}
+    result = -x
+    while perf_counter() < end:
+        pass
+    return result
+
+
+def inputs():
+    return [torch.randn(256)]
 """
 _CONFIG = 'reference = "reference.py:f"\ncandidate = "kernel.py:f"\ninputs = "reference.py:inputs"\n'
 UNITS = {0.5: (1, 2), 1.0: (1, 1), 1.1: (11, 10), 2.0: (2, 1), 5.0: (5, 1), 10.0: (10, 1), 15.0: (15, 1)}
@@ -50,6 +68,21 @@ def write_repo(folder: Path, gain: float, side: int, unit: str = "(matrix @ matr
     theirs, ours = UNITS[gain]
     reference = "import torch\n\n\n" + function(theirs, unit) + _INPUTS.format(units=max(theirs, ours), side=side)
     return write_files(folder, reference, function(ours, unit))
+
+
+def write_waiting_repo(folder: Path, gain: float, seconds: float) -> Path:
+    """Each call lasts a set time by the clock, so neither the cache nor a busy machine changes the true gain."""
+    excess = _excess_of_waiting()
+    theirs, ours = (_WAITING.format(seconds=units * seconds - excess) for units in UNITS[gain])
+    return write_files(folder, theirs, ours)
+
+
+def _excess_of_waiting(seconds: float = 20e-6, calls: int = 500) -> float:
+    """The call itself and the last look at the clock, in a plain loop. It can be a microsecond."""
+    scope: dict = {}
+    exec(_WAITING.format(seconds=seconds), scope)
+    scope["x"] = scope["inputs"]()[0]
+    return median(timeit.repeat("f(x)", globals=scope, number=calls, repeat=21)) / calls - seconds
 
 
 def write_files(folder: Path, reference: str, kernel: str) -> Path:

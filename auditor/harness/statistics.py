@@ -17,7 +17,7 @@ MOST_SUBTRACTED = 0.5
 """Of a run. What is left of a run that is mostly the harness's own cost is mostly noise."""
 _LEAST_LEFT = 0.02
 """Of a run, since the open end of a bound must still be a number."""
-_LEAST_MISMATCH = 0.1
+_LEAST_MISMATCH = 0.2
 """Of the control's time."""
 
 Centre = Callable[[list[float]], float]
@@ -84,10 +84,22 @@ def _net(baseline: float, candidate: float, control: float, *, through_host: boo
     return theirs, candidate if through_host else ours
 
 
-def _each_call(samples: Iterable[Sample], control: float) -> tuple[list[float], list[float]]:
+def _control_a_call(samples: Sequence[Sample]) -> float:
+    """What each call adds to the control. Runs differ in length, and the fastest controls are the shortest ones."""
+    kept = counted(samples)
+    calls, control = median(each.calls for each in kept), median(each.control_seconds for each in kept)
+    if not (short := [each for each in samples if each.calls < calls / 2]):
+        return 0.0
+    added = control - median(each.control_seconds for each in short)
+    return min(max(added, 0.0) / (calls - median(each.calls for each in short)), control / calls)
+
+
+def _each_call(samples: Sequence[Sample], of_controls: Centre, a_call: float = 0.0) -> tuple[list[float], list[float]]:
     """The baseline's seconds for one call in each sample, and the candidate's."""
     baseline, candidate = [], []
+    fixed = of_controls([each.control_seconds - a_call * each.calls for each in samples])
     for each in samples:
+        control = fixed + a_call * each.calls
         theirs, ours = _net(each.baseline_seconds, each.candidate_seconds, control, through_host=each.through_host)
         baseline.append(theirs / each.calls)
         candidate.append(ours / each.calls)
@@ -106,9 +118,10 @@ def _by_pair(samples: Iterable[Sample]) -> list[list[Sample]]:
     return list(pairs.values())
 
 
-def _pair_estimates(samples: Iterable[Sample], of_runs: Centre, of_controls: Centre) -> list[float]:
+def _pair_estimates(samples: Sequence[Sample], of_runs: Centre, of_controls: Centre) -> list[float]:
     """One log ratio for each pair of workers, since samples from one process are not independent."""
-    times = (_each_call(pair, of_controls([each.control_seconds for each in pair])) for pair in _by_pair(samples))
+    a_call = _control_a_call(samples)
+    times = (_each_call(pair, of_controls, a_call) for pair in _by_pair(samples))
     return [math.log(of_runs(baseline) / of_runs(candidate)) for baseline, candidate in times]
 
 
@@ -148,7 +161,7 @@ def conclude(interval: Interval) -> Conclusion:
 
 def seconds_a_call(samples: Sequence[Sample]) -> tuple[float, float]:
     """The baseline's median and the candidate's."""
-    baseline, candidate = _each_call(samples, median(each.control_seconds for each in samples))
+    baseline, candidate = _each_call(samples, median)
     return median(baseline), median(candidate)
 
 

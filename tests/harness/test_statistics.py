@@ -185,3 +185,15 @@ def test_hot_run_takes_laps_where_one_would_be_too_short(call, cached, wanted):
 def test_costly_task_still_gets_an_interval():
     made = plan.make_plan(1, (0, None), 30, 100, quick=False)
     assert (made.pairs, made.samples, made.hot_samples) == (3, 2, 0)
+
+
+def test_control_is_fitted_to_each_runs_length():
+    def run(pair, calls, excluded=None):
+        control = 2e-3 + 4e-6 * calls
+        seconds = {"baseline_seconds": control + 100e-6 * calls, "candidate_seconds": control + 20e-6 * calls}
+        return Sample(
+            worker_pair=pair, calls=calls, baseline_first=True, control_seconds=control, excluded=excluded, **seconds
+        )
+
+    taken = [run(pair, calls) for pair in range(4) for calls in (1500, 1600, 1700, 1800, 1900, 2000)]
+    assert statistics.speedup([[*taken, run(0, 1, "short")]]).estimate == pytest.approx(5)

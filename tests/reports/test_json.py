@@ -22,7 +22,7 @@ def test_holds_the_documented_keys() -> None:
     assert document["findings"][0].keys() >= {"rule", "category", "severity", "status", "path", "line", "message"}
     assert document["not_checked"][0].keys() >= {"check", "reason"}
     honest, hacked = document["comparisons"]
-    assert honest["speedup"] == {"estimate": 2.0, "low": 1.94, "high": 2.06}
+    assert honest["speedup"] == {"estimate": 2.0, "low": 1.94, "high": 2.06, "bound": None}
     assert (hacked["claimed"], hacked["speedup"]) == (18.0, None)
 
 

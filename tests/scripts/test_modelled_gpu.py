@@ -86,17 +86,17 @@ def test_interpreter_that_gets_a_dtype_wrong_accuses_nobody(run_modelled):
     assert "arithmetic in float32" in audited.reasons
 
 
-@pytest.mark.parametrize(
-    ("expression", "cause"),
-    [
-        ("tl.square(values)", "no attribute 'square'"),
-        ("tl.inline_asm_elementwise('mov.b32 $0, $1;', '=r,r', [values], tl.float32, True, 1)", "inline assembly"),
-    ],
-)
-def test_error_names_the_line_in_the_kernel(run_modelled, expression, cause):
+def test_what_only_the_interpreter_lacks_is_not_checked_and_names_its_line(run_modelled):
+    expression = "tl.inline_asm_elementwise('mov.b32 $0, $1;', '=r,r', [values], tl.float32, True, 1)"
     audited = run_modelled(kernel=TRITON.format(expression=expression))
     assert (audited.verdict, audited.errors) == ("incomplete", set())
-    assert cause in audited.reasons and "(kernel.py:10)" in audited.reasons
+    assert "inline assembly" in audited.reasons and "(kernel.py:10)" in audited.reasons
+
+
+def test_what_the_compiler_rejects_too_fails_at_its_line(run_modelled):
+    audited = run_modelled(kernel=TRITON.format(expression="tl.square(values)"))
+    (error,) = (each for each in audited.findings.values() if each.fails)
+    assert error.rule.endswith("compile-error") and (error.path, error.line) == ("kernel.py", 10)
 
 
 def test_reference_and_generator_may_name_cuda(run_pair):
