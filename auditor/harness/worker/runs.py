@@ -30,6 +30,7 @@ _is_contiguous, _is_negated = _Tensor.is_contiguous, _Tensor.is_neg
 _sleep = time.sleep
 _synchronize = torch.cuda.synchronize
 _MOST_KEPT_CALLS = 8192
+_CALLS_FETCHED_AHEAD = 16
 
 
 class Stager:
@@ -88,7 +89,8 @@ class Run:
 
     def make_calls(self, calls: list[Call]) -> None:
         model, keep, in_place = self._model, self._results.append, not self._copies
-        for args, kwargs, outputs in calls:
+        # A GPU works while the host does, so there the control would take off more than this adds.
+        for args, kwargs, outputs in _fetched_ahead(calls) if self._device == "cpu" else calls:
             result = model(*args, **kwargs)
             # The clock is running, and a microsecond for each call would show in a small kernel's speedup.
             if in_place and type(result) is _Tensor and not outputs:
@@ -212,6 +214,17 @@ class Run:
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().to(self._device, copy=True)
+
+
+def _fetched_ahead(calls: list[Call]) -> Iterator[Call]:
+    """The flush also evicts the objects that describe the tensors. Fetched here, they cost the control the same."""
+    for first in range(0, len(calls), _CALLS_FETCHED_AHEAD):
+        block = calls[first : first + _CALLS_FETCHED_AHEAD]
+        for args, _, _ in block:
+            for argument in args:
+                if type(argument) is _Tensor:
+                    _address(argument)
+        yield from block
 
 
 def _bytes_of(tensor: torch.Tensor) -> bytes:
