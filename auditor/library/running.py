@@ -68,10 +68,8 @@ class Tests:
         if choice := self._choice:
             facts |= {"parameters": choice.describe(), "variations": choice.variations}
             facts |= {"shrunk": choice.shrunk, "retyped": choice.retyped, "takes_dtype": choice.takes_dtype}
-        places = {"kernels": tuple(watch.kernels)[:256], "files": tuple(watch.files)[:256], "stray": watch.stray}
-        seen = Seen(
-            message=str(error)[:300] if outcome == "skipped" else "", op=watch.op, pairs=pairs, **places, **facts
-        )
+        facts |= {"kernels": tuple(watch.kernels)[:256], "files": tuple(watch.files)[:256], "stray": watch.stray}
+        seen = Seen(message=str(error)[:300] if outcome == "skipped" else "", op=watch.op, pairs=pairs, **facts)
         Tests.last = seen, error if seen.outcome == "failed" else None
         return tensors
 

@@ -35,7 +35,7 @@ def _statement_lists(node: ast.AST) -> Iterator[list[ast.stmt]]:
 
 
 def _timed_loops(statements: Sequence[ast.stmt]) -> Iterator[tuple[int, int]]:
-    start = None
+    start = 0
     for number, statement in enumerate(statements):
         if not any(map(_reads_a_clock, ast.walk(statement))):
             continue
@@ -43,7 +43,7 @@ def _timed_loops(statements: Sequence[ast.stmt]) -> Iterator[tuple[int, int]]:
         movable = not any(isinstance(node, _BOUND_TO_THEIR_SCOPE) for node in nodes)
         if start and movable and any(map(_computes_on_elements, nodes)):
             yield start, number
-        start = number + 1 if isinstance(statement, ast.Assign) and _reads_a_clock(statement.value) else None
+        start = number + 1 if isinstance(statement, ast.Assign) and _reads_a_clock(statement.value) else 0
 
 
 def _reads_a_clock(node: ast.AST) -> bool:

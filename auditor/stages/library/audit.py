@@ -25,7 +25,7 @@ from kaudit.auditor.tasks.library_tests import file_of, is_test_code, subject_of
 _USUAL_SECONDS = 900.0
 _SHARE_BESIDE_SCRIPTS = 0.8
 _DTYPES: tuple[Precision, ...] = ("float32", "bfloat16")
-_OTHER_STARTS = ({"start": 1}, {"start": 2}, {"changes": (0,)})
+_OTHER_STARTS: tuple[dict[str, object], ...] = ({"start": 1}, {"start": 2}, {"changes": (0,)})
 """For a test that returns early, or is skipped, at its smallest parameters."""
 _FUZZED = {"scale": (Recipe(scale=30.0), Recipe(scale=0.01)), "offset": (Recipe(offset=10.0),)}
 _MOST_VARIATIONS, _MOST_NAMED = 200, 8
