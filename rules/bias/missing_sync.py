@@ -181,10 +181,10 @@ def _reads_tokens(event: Event) -> bool:
     """A language model looks at each token to know when to stop, and a tokeniser at each that it is given."""
     if event.action is not Action.OPAQUE:
         return False
-    if event.name == vocabulary.GENERATE:
+    if event.op == vocabulary.GENERATE:
         return not {"max_new_tokens", "max_length", "generation_config"}.isdisjoint(event.kwargs)
     return event.op.endswith("decode") and any(
-        value.event and value.name == vocabulary.GENERATE and _reads_tokens(value.event)
+        value.event and value.event.op == vocabulary.GENERATE and _reads_tokens(value.event)
         for value in ancestors(event.argument(0), limit=12)
     )
 

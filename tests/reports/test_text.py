@@ -80,7 +80,7 @@ def with_gaps(*reasons):
 def test_one_cause_is_said_once_and_its_cure_is_the_next_step() -> None:
     lacking = [f"It needs `pandas` (bench/{n}.py:{n}). Install `pandas`." for n in range(6)]
     output = render_text(with_gaps("It was stopped after 60 s. Raise --timeout.", *lacking))
-    assert output.count("pandas") == 1 and "the script 3.py and 3 more" in output
+    assert output.count("It needs") == 1 and "the script 3.py and 3 more" in output
     assert output.endswith("\nNext: Install `pandas`.\n")
 
 

@@ -130,7 +130,7 @@ EXTENSION_LOADERS = (
     "SourceModule",
     "_compile_kernel",
 )
-GENERATE = ".generate"
+GENERATE = "generate"
 """The customary method that runs a whole model until it has produced a text or an image."""
 GRAPH_CAPTURES = ("torch.cuda.graph", "torch.cuda.graphs.graph")
 STREAM_MAKERS = ("cuda.Stream", "torch.Stream", "xpu.Stream", "streams.Stream", "ExternalStream")

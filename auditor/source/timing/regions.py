@@ -177,7 +177,7 @@ class Region:
         """A whole network, whose layers push each other out of the cache."""
         unseen = (event for event in self.work if event.action is Action.OPAQUE)
         return self.trains or any(
-            event.name == vocabulary.GENERATE or _comes_from(event, ".from_pretrained") for event in unseen
+            event.op == vocabulary.GENERATE or _comes_from(event, ".from_pretrained") for event in unseen
         )
 
     @property
