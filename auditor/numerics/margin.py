@@ -157,7 +157,7 @@ class Margin:
 
 def structure_miss(got: Tensors, reference: Tensors) -> Miss | None:
     if len(got) != len(reference):
-        return Miss(f"it gives {len(got)} tensors, and the reference {len(reference)}")
+        return Miss(f"the number of tensors is {len(got)}, and the reference's is {len(reference)}")
     for one, expected in zip(got, reference, strict=True):
         if one.shape != expected.shape:
             return Miss(f"the shape is {tuple(one.shape)}, and the reference's is {tuple(expected.shape)}")

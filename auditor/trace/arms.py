@@ -80,7 +80,11 @@ def _by_program(group: list[_Timed]) -> list[tuple[str, list[_Timed]]]:
         variants[tuple(step.key for step in timed.program)].append(timed)
     passes = {any(step.has_backward for step in each[0].program) for each in variants.values()}
     in_equal_parts = len(set(map(len, variants.values()))) == 1 and len(variants) < len(group)
-    if len(variants) > 1 and (len(passes) > 1 or in_equal_parts):
+    callees = {
+        frozenset(step.callee.identity for step in each[0].program if step.callee and not step.callee.library)
+        for each in variants.values()
+    }
+    if len(variants) > 1 and (len(passes) > 1 or len(callees) > 1 or in_equal_parts):
         return [(f"-{number}", each) for number, each in enumerate(variants.values())]
     return [("", group)]
 

@@ -8,7 +8,7 @@ import numpy
 import torch
 from torch.utils._pytree import tree_leaves
 
-from kaudit.auditor.trace.storages import number_of, unobserved
+from kaudit.auditor.trace.storages import has_memory, number_of, unobserved
 
 _DTYPE_CODES = "?bBhilqefdFD"
 _numbers: dict[int, int] = {}
@@ -20,7 +20,7 @@ def is_array(value: Any) -> bool:
 
 
 def is_data(value: Any) -> bool:
-    return is_array(value) or (isinstance(value, torch.Tensor) and value.layout is torch.strided)
+    return is_array(value) or (isinstance(value, torch.Tensor) and has_memory(value))
 
 
 def data_in(value: Any) -> list[Any]:

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map, tree_map_only
 
 from kaudit.auditor.emulation.mapping import tensors_in, writes_in_place
-from kaudit.auditor.trace.storages import View, fingerprint, sample_of, unobserved
+from kaudit.auditor.trace.storages import View, fingerprint, has_memory, is_transformed, sample_of, unobserved
 
 _LONGEST_HISTORY = 256
 
@@ -41,15 +41,15 @@ class Lineage(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in ("__get__", "__set__", "backward", "requires_grad_"):
+        if is_transformed() or name in ("__get__", "__set__", "backward", "requires_grad_"):
             return func(*args, **kwargs)
-        given = [each for each in tensors_in(args, kwargs) if each.layout is torch.strided]
+        given = [each for each in tensors_in(args, kwargs) if has_memory(each)]
         with unobserved():
             needs = tuple(map(self._origin, given))
         result = func(*args, **kwargs)
         with unobserved():
             old = {View.of(each).storage for each in given}
-            made = [each for each in tensors_in(result) if each.layout is torch.strided]
+            made = [each for each in tensors_in(result) if has_memory(each)]
             changed = [each for each in made if View.of(each).storage not in old]
             changed += given[:1] if writes_in_place(name) else tensors_in(kwargs.get("out"))
             depth = 1 + max((each.depth for each in needs), default=0)

@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 from kaudit.auditor.trace.instrument import Instrumenter
-from kaudit.auditor.trace.records import Arm
+from kaudit.auditor.trace.records import Arm, Call
 
 _LARGEST_TABLE = 100
 
@@ -30,11 +30,11 @@ def told_apart(arms: Sequence[Arm], variables: Mapping[str, str | None]) -> Iter
     """Arms of one name on like inputs are given their variables' names, or else the switches that differ."""
     namesakes: dict[object, dict[str, Arm]] = defaultdict(dict)
     for arm in arms:
-        namesakes[_look(arm)].setdefault(arm.marker.key, arm)
+        namesakes[_look(arm)].setdefault(_subject(arm).key, arm)
     namers: tuple[Callable[[Arm, list[Arm]], str | None], ...] = (
-        lambda arm, _: variables.get(arm.marker.key),
+        lambda arm, _: variables.get(_subject(arm).key),
         _with_arguments,
-        lambda arm, group: f"{arm.name} #{[each.marker.key for each in group].index(arm.marker.key) + 1}",
+        lambda arm, group: f"{arm.name} #{[_subject(each).key for each in group].index(_subject(arm).key) + 1}",
     )
     for arm in arms:
         group = list(namesakes[_look(arm)].values())
@@ -45,17 +45,22 @@ def told_apart(arms: Sequence[Arm], variables: Mapping[str, str | None]) -> Iter
         yield arm.model_copy(update={"name": name}) if name else arm
 
 
+def _subject(arm: Arm) -> Call:
+    """The call that names it. An arm may begin with torch's own, such as a `clone` of its input."""
+    return next((call for call in arm.program if not call.callee.library), arm.marker)
+
+
 def _look(arm: Arm) -> object:
     """Calls that differ in a number, such as a `k` or a `dim`, are points of a sweep and do different work."""
-    template: Any = arm.marker.template
+    template: Any = _subject(arm).template
     if template is None:
-        numbers = [arm.marker.key.rpartition("(")[2]]
+        numbers = [_subject(arm).key.rpartition("(")[2]]
     else:
         numbers = [value for _, value in template if type(value) in (int, float)]
     return arm.name, arm.label, arm.point, *numbers, *((each.shape, each.dtype) for each in arm.inputs)
 
 
 def _with_arguments(arm: Arm, group: list[Arm]) -> str:
-    templates: list[Any] = [each.marker.template or [] for each in (arm, *group)]
+    templates: list[Any] = [_subject(each).template or [] for each in (arm, *group)]
     own = [entry for entry in templates[0] if not all(entry in other for other in templates)]
     return f"{arm.name}({', '.join(f'{key}={value!r}' if key else repr(value) for key, value in own)})"[:200]

@@ -6,7 +6,7 @@ import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import FrameType
 from typing import Any, Literal
@@ -14,6 +14,7 @@ from typing import Any, Literal
 import numpy
 import torch
 from pydantic import JsonValue
+from torch.utils._python_dispatch import _disable_current_modes
 
 from kaudit.auditor.emulation.gpu import EagerMode, ModelledGpu
 from kaudit.auditor.emulation.mapping import tensors_in
@@ -26,12 +27,13 @@ from kaudit.auditor.trace.names import variable_holding
 from kaudit.auditor.trace.records import BACKWARD, Arithmetic, Callee, Place
 from kaudit.auditor.trace.settings import current_settings
 from kaudit.auditor.trace.stop import Stop
-from kaudit.auditor.trace.storages import View, fingerprint, sample_of, unobserved
+from kaudit.auditor.trace.storages import View, fingerprint, has_memory, is_transformed, sample_of, unobserved
 
 Kind = Literal["call", "op", "sleep", "construction", "transfer", "skip"]
 
 _MOST_STEPS, _MOST_ARITHMETIC = 150_000, 30_000
 _MOST_UNSEEN_CALLS = 2000
+_MANY_OPS = 200
 _FILLS = ("zero", "fill", "ones", "full", "new_zeros", "new_ones", "new_full")
 _DRAWS = ("rand", "normal", "uniform", "random", "bernoulli")
 _COMPARISONS = {"allclose", "assert_close", "assert_allclose", "equal", "isclose", "assert_verbose_allclose"}
@@ -132,7 +134,10 @@ class Observer(Listener):
         self._open: list[_Open] = []
         self._calls: Counter[str] = Counter()
         self.marks = 0
-        self._capture_start = self._inner_calls = 0
+        self._capture_start = self._inner_calls = self._marks_at_last_step = 0
+        self._laborious: dict[str, Step] = {}
+        """For a call's key, what its many ops amount to. To trace them again would take ten times the call's time."""
+        self._is_repeating = False
         self._idle: dict[str, int] = {}
         """For a site, its calls since it last led to a step or a clock was read. Plain Python is left to run."""
         if gpu is not None:
@@ -141,7 +146,7 @@ class Observer(Listener):
 
     def hook(self, site: str, function: Any) -> Any:
         self._idle[site] = idle = self._idle.get(site, 0) + 1
-        if idle > _MOST_UNSEEN_CALLS:
+        if idle > _MOST_UNSEEN_CALLS or self._is_repeating or is_transformed():
             return function
         inside = self._inside_step()
         if function is iter:
@@ -162,7 +167,8 @@ class Observer(Listener):
         return self.turns(site, values) if type(values) is range else values
 
     def _pick(self, value: Any) -> Any:
-        if is_data(value) and self.timeline:
+        # What a script takes from a result once its clock has stopped is for a print or a test.
+        if is_data(value) and self.timeline and self._marks_at_last_step == self.marks:
             with unobserved():
                 self.timeline[-1].picked = View.of(as_tensor(value))
         return value
@@ -191,7 +197,7 @@ class Observer(Listener):
     def note_op(self, name: str, on_gpu: bool, tensors: list[torch.Tensor]) -> None:
         if places := self.code.places(sys._getframe()):
             with torch._C.DisableTorchFunction():
-                views = [View.of(each) for each in tensors if each.layout is torch.strided]
+                views = [View.of(each) for each in tensors if has_memory(each)]
             self._append(Step("op", places[-1], touched=_bytes(views), ops={name}, on_gpu=on_gpu))
 
     def dispatched(self, op: Any, tensors: list[torch.Tensor], results: list[torch.Tensor], blocking: bool) -> None:
@@ -206,6 +212,7 @@ class Observer(Listener):
         if len(self.timeline) >= _MOST_STEPS:
             raise Stop(f"was stopped after {_MOST_STEPS:,} traced ops")
         self.timeline.append(step)
+        self._marks_at_last_step = self.marks
 
     def _call(self, site: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], int | float | str | numpy.floating) and self._is_arithmetic(function, args):
@@ -217,7 +224,7 @@ class Observer(Listener):
         entry = _Open(len(self.timeline), self.marks, bool(tensors) and not delegates)
         self._open.append(entry)
         try:
-            result = call()
+            result = self._repeat(step, call) if step.key in self._laborious else call()
         finally:
             self._open.pop()
         if tensors or len(self.timeline) > entry.position:
@@ -225,6 +232,18 @@ class Observer(Listener):
         if entry.marks == self.marks and (tensors or step.kind != "call" or len(self.timeline) > entry.position):
             with unobserved():
                 self._finish(step, call, tensors, delegates, result, entry.position)
+        return result
+
+    def _repeat(self, step: Step, call: Invocation) -> Any:
+        self._is_repeating = True
+        try:
+            with _disable_current_modes():
+                result = call()
+        finally:
+            self._is_repeating = False
+        with unobserved():
+            results = [View.of(as_tensor(each)) for each in data_in(result)]
+        self._append(replace(self._laborious[step.key], touched=_bytes([*step.inputs, *results])))
         return result
 
     def _begin(self, site: str, call: Invocation) -> tuple[Step, list[torch.Tensor]]:
@@ -302,6 +321,8 @@ class Observer(Listener):
             step.graphed |= each.graphed or each.captured is not None
             for storage, size in each.touched.items():
                 step.touched[storage] = max(size, step.touched.get(storage, 0))
+        if len(inner) > _MANY_OPS and tensors and self._order is None:  # On a device each launch counts.
+            self._laborious[step.key] = Step("op", step.place, ops=step.ops, has_backward=step.has_backward)
         if not inner and step.kind == "call":  # Native code, whose work we cannot see.
             step.touched = _bytes([*step.inputs, *step.outputs])
             if step.on_gpu and self._order and (self._gpu or not torch.cuda.current_stream().query()):

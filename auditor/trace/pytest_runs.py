@@ -8,7 +8,10 @@ from typing import Any
 from kaudit.auditor.trace.stop import Stop
 
 # The tracer rewrites the tests in place of pytest, and takes the samples in place of the plugin.
-_OPTIONS = "-q -s --tb=no --assert=plain -o addopts= -p no:cacheprovider -p no:faulthandler"
+_OPTIONS = (
+    "-q -s --tb=no --assert=plain -o addopts= -o filterwarnings= -o required_plugins= "
+    "-p no:cacheprovider -p no:faulthandler"
+)
 _PLUGIN = "-p pytest_benchmark.plugin --benchmark-disable"
 _OVERRIDDEN = ("--benchmark-only", "--benchmark-enable", "--benchmark-autosave")
 

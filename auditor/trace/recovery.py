@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from types import FrameType
 from typing import Any, Protocol
@@ -28,7 +28,7 @@ from kaudit.auditor.trace.script import run_script
 from kaudit.auditor.trace.settings import backend_flags, set_flags
 from kaudit.auditor.trace.stop import Stop
 from kaudit.auditor.trace.storages import fingerprint, sample_of
-from kaudit.auditor.trace.variation import variations_of
+from kaudit.auditor.trace.variation import holds_data, variations_of
 
 
 class CannotRecover(Exception):
@@ -67,7 +67,7 @@ class Recovered:
         """As Python source, so that a call costs what the script's own does."""
         plan = self.plan
         names: dict[str, Any] = {"data_in": data_in, "view": _view, "unflatten": tree_unflatten, "torch": torch}
-        names |= {"as_array": as_array, "as_tensor": as_tensor}
+        names |= {"as_array": as_array, "as_tensor": as_tensor, "narrowed": _narrowed}
 
         def held(value: Any) -> str:
             names[f"held{len(names)}"] = value
@@ -109,6 +109,8 @@ class Recovered:
         if plan.takes_upstream:
             lines.append(f"torch.autograd.backward({taken(plan.program[-2].sources[0])}, given[-1])")
         result = taken(plan.result) if isinstance(plan.result, Source) else f"out{plan.result}"
+        if plan.keeps_dtype:
+            result = f"narrowed({result}, given[0].dtype)"
         if written := [f"in{n}" for n, feed in enumerate(plan.feeds) if feed.written and not plan.has_backward]:
             lines.append(f"if not data_in({result}): return {', '.join(written)}")
         backward = [
@@ -119,6 +121,10 @@ class Recovered:
         arm: Callable[..., Any] = names["arm"]
         trained = {feed.argument for feed in plan.feeds if feed.requires_grad and feed.argument is not None}
         return returning_gradients(arm, trained) if plan.has_backward else arm
+
+
+def _narrowed(result: Any, dtype: torch.dtype) -> Any:
+    return as_tensor(result).to(dtype) if is_array(result) and result.dtype.char == "d" else result
 
 
 def _view(value: Any, geometry: Geometry) -> torch.Tensor:
@@ -236,18 +242,14 @@ def inputs(repo: _Repo, recipe: Any) -> Callable[..., list[torch.Tensor]]:
     (found,) = recover(repo.root, plan, [wanted], lineage)
     make = lineage.generator(found.arguments())
     samples = [make(), make()]
-    floating = any(each.is_floating_point() for each in samples[0])
-    marks = [
-        [fingerprint(sample_of(each)) for each in made if each.is_floating_point() == floating] for made in samples
-    ]
+    # Indices, labels and masks are varied only where there is nothing else to vary.
+    varied = list(map(holds_data, samples[0]))
+    varied = varied if any(varied) else [True] * len(varied)
+    marks = [list(map(fingerprint, map(sample_of, compress(made, varied)))) for made in samples]
     summed = found.calls[-2].tensors()[:1] if wanted.takes_upstream else []
     upstream = [(each.shape, each.dtype) for each in summed]
-    # Indices and labels are varied only where there is nothing else to vary.
     variations = (
-        [
-            variations_of(each) if floating == each.is_floating_point() or each.is_complex() else each.clone
-            for each in samples[0]
-        ]
+        [variations_of(each) if varies else each.clone for each, varies in zip(samples[0], varied, strict=True)]
         if marks[0] == marks[1]
         else []
     )

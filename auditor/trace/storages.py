@@ -18,6 +18,16 @@ def number_of(storage: torch.UntypedStorage, known: int | None = None) -> int:
     return number
 
 
+def has_memory(tensor: torch.Tensor) -> bool:
+    """A sparse tensor has no storage, nor has what `vmap` or `grad` gives to a function."""
+    return tensor.layout is torch.strided and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def is_transformed() -> bool:
+    """Whether this runs inside `vmap` or `grad`, where even a look at a plain tensor is transformed."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
 class View(NamedTuple):
     storage: int
     dtype: torch.dtype

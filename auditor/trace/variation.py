@@ -5,6 +5,15 @@ from collections.abc import Callable
 import torch
 
 
+def holds_data(tensor: torch.Tensor) -> bool:
+    """Labels and masks are often floats too, but take just two values, each whole or infinite."""
+    if not tensor.is_floating_point() or not tensor.numel():
+        return tensor.is_complex()
+    values = tensor.detach().double()
+    low, high = values.aminmax()
+    return not (low < high and ((values == low) | (values == high)).all() and (values == values.round()).all())
+
+
 def variations_of(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
     """Random values over the same range, with what a kernel may rely on: order, symmetry and the places of zeros."""
     if tensor.numel() < 2 or tensor.dtype is torch.bool:

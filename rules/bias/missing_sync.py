@@ -6,7 +6,7 @@ from kaudit.auditor.model.findings import Category, Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import WORK, Action, Event
-from kaudit.auditor.source.flow.values import Origin, ancestors
+from kaudit.auditor.source.flow.values import Origin, Value, ancestors
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.timing import native_regions
 from kaudit.auditor.source.settings import setting_changed
@@ -123,6 +123,17 @@ class MissingSync(Rule):
             """,
         ),
         Example(
+            "A host clock only where there is no GPU",
+            """
+            device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+            x = torch.randn(1024, 1024, device=device)
+            if device.type == "cpu":
+                print(timeit.timeit(lambda: x @ x, number=100))
+            else:
+                print(triton.testing.do_bench(lambda: x @ x))
+            """,
+        ),
+        Example(
             "Generating text, which waits for each token",
             """
             from elsewhere import model, tokeniser
@@ -145,6 +156,8 @@ class MissingSync(Rule):
             )
             if region.clock not in (Clock.HOST, Clock.TIMEIT) and not own_clock:
                 continue
+            if any(_means_a_gpu(guard.condition) is (not guard.holds) for guard in region.start.guards):
+                continue
             blocking = script.settings_at(region.start).get("CUDA_LAUNCH_BLOCKING")
             if (setting := blocking and setting_changed(blocking)) and setting.value.constant not in ("0", ""):
                 continue
@@ -164,6 +177,19 @@ class MissingSync(Rule):
             if region.on_host and region.unawaited:
                 message = f"The clock is read with no wait for the device after `{region.unawaited.name}`."
                 yield Hit(region.end, message, related=((region.unawaited, "queued here"),))
+
+
+def _means_a_gpu(condition: Value) -> bool | None:
+    """Whether the script is on a GPU if this holds. None if it is about something else."""
+    if condition.name in ("torch.cuda.is_available", "<is_cuda>"):
+        return True
+    if condition.name == "<not>":
+        inner = _means_a_gpu(condition.parts[0])
+        return None if inner is None else not inner
+    named = [part.constant for part in condition.parts if part.constant in ("cpu", "cuda")]
+    if condition.name in ("operator.eq", "operator.ne") and len(named) == 1:
+        return (named[0] == "cuda") == (condition.name == "operator.eq")
+    return None
 
 
 def _is_queued(event: Event) -> bool:

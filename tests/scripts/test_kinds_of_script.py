@@ -151,7 +151,8 @@ def test_benchmark_tests_are_paired_within_their_groups(write_repo, trace_found)
         def test_that_times_nothing():
             assert False
     """
-    (traced,) = trace_found(write_repo({"tests/test_speed.py": tests}))
+    settings = "[pytest]\nrequired_plugins = pytest-absent"
+    (traced,) = trace_found(write_repo({"tests/test_speed.py": tests, "pytest.ini": settings}))
     assert pairs(traced) == [("naive", "fused")] and len(traced.families[0]) == 2
     assert {arm.clock for arm in traced.trace.arms} == {"pytest-benchmark"}
 

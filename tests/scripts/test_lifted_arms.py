@@ -98,3 +98,54 @@ def test_variations_keep_what_a_kernel_may_rely_on():
     for given, test in holds:
         fresh = variations_of(given)()
         assert test(fresh) and not fresh.equal(given)
+
+
+def test_result_that_both_arms_return_is_compared(verdicts):
+    assert verdicts("""
+x = torch.randn(8, 16)
+def naive(x): return x.exp().sum(1), x.exp() / x.exp().sum(1, keepdim=True)
+def honest(x): return x.softmax(1)
+def wrong(x): return x.softmax(0)
+theirs = seconds(lambda: naive(x))
+print(theirs / seconds(lambda: honest(x)), theirs / seconds(lambda: wrong(x)))
+    """) == {"honest": "pass", "wrong": "fail"}
+
+
+def test_what_is_printed_after_the_clock_stops_is_not_the_result(verdicts):
+    assert verdicts("""
+x = torch.randn(8, 16)
+def naive(x): return x + x
+def fused(x): return 2 * x
+def once(f):
+    start = time.perf_counter()
+    result = f(x.clone())
+    seconds = time.perf_counter() - start
+    print(result[0, :2] if f is naive else "")
+    return seconds
+print([once(f) for f in (naive, fused)])
+    """) == {"fused": "pass"}
+
+
+def test_labels_stay_labels_and_numpy_may_promote(verdicts):
+    assert verdicts("""
+import numpy
+scores, labels = torch.tensor([0.2, 0.9, 0.4, 0.7]), torch.tensor([1.0, 0.0, 0.0, 1.0])
+def naive(scores, labels):
+    assert set(labels.tolist()) == {0, 1}
+    return numpy.where(labels == 1, scores, 1 - scores) * numpy.ones(4)
+def fused(scores, labels): return torch.where(labels > 0, scores, 1 - scores)
+arrays = scores.numpy(), labels.numpy()
+print(seconds(lambda: naive(*arrays)) / seconds(lambda: fused(scores, labels)))
+    """) == {"fused": "pass"}
+
+
+def test_arms_under_vmap_and_arms_of_many_ops(verdicts):
+    assert verdicts("""
+x = torch.randn(128, 4)
+weight = torch.randn(4)
+def scaled(row): return row * weight.exp() / row.norm()
+torch.func.jacrev(scaled)(x[0])
+def naive(x): return torch.stack([scaled(row) for row in x])
+def batched(x): return torch.vmap(scaled)(x)
+print(seconds(lambda: naive(x)) / seconds(lambda: batched(x)))
+    """) == {"batched": "pass"}

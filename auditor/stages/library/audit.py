@@ -192,8 +192,8 @@ class LibraryAudit:
         ran = {place.path for op in self._ops.values() for trial in op.trials for place in trial.seen.kernels}
         idle = [path for path in triton_files(self._root, self._skip) if path not in ran and not is_test_code(path)]
         if idle and self._tests and not self._options.only:
-            reason = f"No test that was checked launches one: {_some(idle)}."
-            gaps.append(NotChecked(check=f"the Triton kernels of {len(idle):,} files", reason=reason))
+            reason = f"No test that was checked launches those of {_some(idle)}."
+            gaps.append(NotChecked(check="Triton kernels that did not run", reason=reason))
         return gaps
 
 

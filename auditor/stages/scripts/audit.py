@@ -33,6 +33,8 @@ _MOST_FAMILIES, _MOST_SHAPES = 6, 3
 _TRACING_SHARE = 0.4
 _SPARE_SECONDS, _QUICK_SPARE_SECONDS = 120.0, 15.0
 """For a script's reruns where there is no bias to explain."""
+_QUICK_RERUN_SECONDS, _QUICK_RERUNS = 60.0, 8
+"""For all of a script's reruns: the longer of these."""
 _STDERR_LINES = 6
 
 
@@ -189,6 +191,8 @@ class Scripts:
         # Validation has --timeout to itself, but --budget is for both.
         options, records = self.bench.options, []
         left = seconds - (time.monotonic() - start if options.budget else tracing)
+        if options.quick:
+            left = min(left, max(_QUICK_RERUN_SECONDS, _QUICK_RERUNS * tracing))
         traced.runner.allow(left, _QUICK_SPARE_SECONDS if options.quick else _SPARE_SECONDS)
         traced.runner.progress = progress
         comparisons = {run.comparison.name: run.comparison for run in (*runs, *done.runs)}

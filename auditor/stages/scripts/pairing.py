@@ -85,8 +85,8 @@ def _subject(pair: Pair) -> Hashable:
     return tuple(arm.marker.key for arm in pair.arms)
 
 
-def _is_timed_once(pair: Pair) -> bool:
-    return pair.ratio is None and all(len(arm.samples) * arm.calls == 1 and not arm.budget for arm in pair.arms)
+def _arms_timed_once(pair: Pair) -> int:
+    return 0 if pair.ratio else sum(len(arm.samples) * arm.calls == 1 and not arm.budget for arm in pair.arms)
 
 
 def own_place(arm: Arm, other: Arm) -> Place:
@@ -115,8 +115,9 @@ class Pairing:
             families[same].setdefault(pair.shape, pair)
         found = [list(family.values()) for family in families.values()]
         # A helper may time one call first, to choose how many to make.
-        repeated = {_subject(family[0]) for family in found if not _is_timed_once(family[0])}
-        return [family for family in found if not (_is_timed_once(family[0]) and _subject(family[0]) in repeated)]
+        once = [(_subject(family[0]), _arms_timed_once(family[0])) for family in found]
+        fewest = dict(sorted(once, key=lambda each: -each[1]))
+        return [family for family, (subject, count) in zip(found, once, strict=True) if count == fewest[subject]]
 
     def _pairs(self) -> Iterator[Pair]:
         linked = dict.fromkeys(tuple(sorted((each.top, each.bottom))) for each in self._figures.ratios)

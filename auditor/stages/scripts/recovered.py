@@ -66,18 +66,28 @@ def _arm_plans(pair: Pair, commands: Sequence[Command]) -> tuple[ArmPlan, ArmPla
                 if (each.shape, each.strides) != (whole.shape, whole.strides) and each.bytes == whole.bytes:
                     view = Geometry.model_validate(each.model_dump() | {"offset": each.offset - whole.offset})
             feeds.append(Feed(argument=position, view=view, written=each.written, requires_grad=each.requires_grad))
-        # The whole of a result is checked wherever the other arm's is like it.
-        picked = arm.picked if pair.baseline.output_shapes != pair.candidate.output_shapes else None
+        other = pair.candidate if arm is pair.baseline else pair.baseline
+        on_arrays = [any(each.is_array for each in one.inputs) for one in (arm, other)]
         return ArmPlan(
             command=commands[arm.run].line,
             program=arm.program,
             feeds=tuple(feeds),
-            result=picked or len(arm.program) - 1 - _shared_tail(pair),
+            keeps_dtype=on_arrays == [True, False] and {each.dtype for each in theirs} == {"float32"},
+            result=_compared_part(arm, other) or len(arm.program) - 1 - _shared_tail(pair),
             has_backward=arm.has_backward,
             takes_upstream=_shared_tail(pair) >= 2 and all(map(_differentiates_a_sum, pair.arms)),
         )
 
     return plan(pair.baseline, theirs), plan(pair.candidate, ours)
+
+
+def _compared_part(arm: Arm, other: Arm) -> Source | None:
+    """None for all of its result. Attention, for one, may return its weights too where the other arm does not."""
+    if arm.output_shapes == other.output_shapes:
+        return None
+    if arm.picked or len(other.output_shapes) != 1 or other.output_shapes[0] not in arm.output_shapes:
+        return arm.picked
+    return Source(step=len(arm.program) - 1, index=arm.output_shapes.index(other.output_shapes[0]))
 
 
 def _shared_tail(pair: Pair) -> int:
@@ -150,6 +160,10 @@ def with_doubts(run: Observed, pair: Pair, script: str) -> Observed:
     gaps.append(gap(independence, f"Both arms were lifted out of {script}, which also runs in the trusted workers."))
     if any(arm.has_weights for arm in pair.arms):
         gaps.append(gap("fuzzing: parameters", "The weights are the script's own."))
+    for arm, other in (pair.arms, pair.arms[::-1]):
+        if len(arm.output_shapes) > 1 and _compared_part(arm, other):
+            reason = f"Only one is compared with {title(other)}. Making the others is part of its time."
+            gaps.append(gap(f"the other results of {title(arm)}", reason))
     if pair.baseline.has_backward:
         remarks = (*run.comparison.remarks, "Each call is a forward and a backward pass, with its gradients checked.")
         run = replace(run, comparison=run.comparison.model_copy(update={"remarks": remarks}))
@@ -169,7 +183,7 @@ def with_doubts(run: Observed, pair: Pair, script: str) -> Observed:
 def _may_rightly_differ(pair: Pair, error: Finding) -> bool:
     return (
         error.rule == "candidate-crash"
-        or any(words in error.message for words in ("the shape is", "the dtype is", "tensors, and the"))
+        or any(words in error.message for words in ("the shape is", "the dtype is", "the number of tensors is"))
         or describe_inputs(pair.baseline) != describe_inputs(pair.candidate)
         or any(arm.has_weights or len(arm.program) - _shared_tail(pair) > 1 for arm in pair.arms)
         or any(map(is_element_loop, pair.arms))  # Which variable holds its result is a guess.
