@@ -76,6 +76,8 @@ class Comparisons:
         kernel, reference = origins[side], origins[1 - side]
         if not kernel.launch or reference.launch or not kernel.draws & reference.draws:
             return
+        if kernel.draws - reference.draws and reference.draws - kernel.draws:
+            return  # As where a test gives two layers one weight, and forgets their biases.
         ours, theirs = _kept(operands[side]), _kept(operands[1 - side])
         if ours.dtype is torch.bool and not key.startswith("equal"):
             return  # Such as where each side is NaN.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from kaudit.auditor.trace import storages
 from kaudit.auditor.trace.records import Place
 
 _COARSEST_FIRST = (torch.bfloat16, torch.float16, torch.float32)
@@ -34,7 +35,7 @@ _UNKNOWN = Origin()
 
 def has_memory(tensor: torch.Tensor) -> bool:
     plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    return plain and tensor.layout is torch.strided and not tensor.is_meta
+    return plain and storages.has_memory(tensor) and not tensor.is_meta
 
 
 def origin_of(tensor: torch.Tensor) -> Origin:

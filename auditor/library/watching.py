@@ -69,6 +69,8 @@ class Watch(EagerMode):
             made = list(filter(has_memory, tensors_in(result)))
             # These only lend their shape and dtype.
             sources = [] if name.endswith("_like") or name.startswith("new_") else given
+            if name == "copy_" and made and made[0].nbytes == made[0].untyped_storage().nbytes():
+                sources = given[1:]
             origin = joined(sources, (each.dtype for each in made))
             for each in made:
                 set_origin(each, origin)

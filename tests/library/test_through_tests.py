@@ -19,7 +19,7 @@ def mean_kernel(x, out, columns, BLOCK: tl.constexpr):
 @triton.jit
 def double_kernel(x, out, count, BLOCK: tl.constexpr):
     places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + places, 2 * tl.load(x + places, mask=places < count), mask=places < count)
+    tl.store(out + places, 2 * tl.load(x + places, mask=places < count), mask=places < count, cache_modifier=".cs")
 
 def mean(x):
     out = x.new_empty(len(x))
@@ -89,6 +89,13 @@ def test_fault_is_an_error_at_its_store(library, tolerance):
     lines = (repo / "src/tiny/ops.py").read_text().splitlines()
     (line,) = (number for number, text in enumerate(lines, 1) if "/ BLOCK" in text)
     assert (result.verdict, errors) == ("fail", {("wrong-output", "src/tiny/ops.py", line)})
+
+
+def test_sides_with_random_values_of_their_own_are_no_pair(library):
+    test = DOUBLE_TEST.replace("double(x), x + x", "double(x + noise()), 2 * (x + noise()), atol=1")
+    test += 'def noise(): return torch.rand(200, device="cuda") / 10'
+    result = check(library(**{"tests/test_double.py": test}), only=("double",))
+    assert not result.comparisons and not [each for each in result.findings if each.status == "confirmed"]
 
 
 def test_tests_are_listed_and_can_be_chosen(library):

@@ -60,11 +60,11 @@ class Accesses:
         original(builder, *index)
 
     def _watching(self, pointers: int, mask: int, writes: bool) -> Callable[..., Any]:
-        def access(original: Callable[..., Any], *args: Any) -> Any:
+        def access(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
             if self._launch is None:
-                return original(*args)
+                return original(*args, **options)
             lanes = self._note(self._launch, args[pointers].data, args[mask].data, writes)
-            return original(*args[:mask], TensorHandle(lanes, args[mask].dtype), *args[mask + 1 :])
+            return original(*args[:mask], TensorHandle(lanes, args[mask].dtype), *args[mask + 1 :], **options)
 
         return access
 
