@@ -188,7 +188,7 @@ def _means_a_gpu(condition: Value) -> bool | None:
         return None if inner is None else not inner
     named = [part.constant for part in condition.parts if part.constant in ("cpu", "cuda")]
     if condition.name in ("operator.eq", "operator.ne") and len(named) == 1:
-        return (named[0] == "cuda") == (condition.name == "operator.eq")
+        return ("cuda" in named) == (condition.name == "operator.eq")
     return None
 
 

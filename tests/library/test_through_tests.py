@@ -98,6 +98,17 @@ def test_sides_with_random_values_of_their_own_are_no_pair(library):
     assert not result.comparisons and not [each for each in result.findings if each.status == "confirmed"]
 
 
+def test_kernel_with_tensor_descriptors_is_checked(library):
+    body = """
+    source = tl.make_tensor_descriptor(x, [count], [1], [BLOCK])
+    target = tl.make_tensor_descriptor(out, [count], [1], [BLOCK])
+    target.store([tl.program_id(0) * BLOCK], 2 * source.load([tl.program_id(0) * BLOCK]))
+"""
+    start = OPS.index("\n    places = tl.program_id")
+    result = check(library(OPS[:start] + body + OPS[OPS.index("\ndef mean(") :]), only=("double",))
+    assert [case.outcome for each in result.comparisons for case in each.fuzzing.cases] == ["passed"] * 2
+
+
 def test_tests_are_listed_and_can_be_chosen(library):
     repo = library()
     assert survey.listing(repo, Options()) == ["tests   tests/test_double.py  (1)", "tests   tests/test_mean.py  (1)"]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from kaudit.auditor.emulation.patching import Patches
@@ -63,8 +64,8 @@ class Accesses:
         def access(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
             if self._launch is None:
                 return original(*args, **options)
-            lanes = self._note(self._launch, args[pointers].data, args[mask].data, writes)
-            return original(*args[:mask], TensorHandle(lanes, args[mask].dtype), *args[mask + 1 :], **options)
+            lanes = self._note(self._launch, args[pointers].data, np.asarray(args[mask].data), writes)
+            return original(*args[:mask], TensorHandle(lanes, tl.int1), *args[mask + 1 :], **options)
 
         return access
 
