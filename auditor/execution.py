@@ -37,6 +37,7 @@ _NO_BUDGET = "The budget was used up. Raise --budget, or choose with --only."
 _NO_PAIR = NOTHING_TO_AUDIT.model_copy(
     update={"reason": f"No script gave a pair to validate. {NOTHING_TO_AUDIT.reason}"}
 )
+_NO_PAIR_YET = NOTHING_TO_AUDIT.model_copy(update={"reason": "No script ran far enough to give a pair to validate."})
 
 
 @dataclass
@@ -171,7 +172,9 @@ class _Execution:
             self._skip_remaining_scripts(interruption.REASON)
         done.not_checked += _missing_layers(done.environment)
         if not (done.runs or done.interrupted) and not any(gap.required for gap in done.not_checked):
-            done.not_checked.append(_NO_PAIR)
+            # What stopped a script says more than the general advice.
+            stopped = any(script.outcome != "finished" for script in done.scripts)
+            done.not_checked.append(_NO_PAIR_YET if stopped else _NO_PAIR)
         self._settle_claims(done, self._audits, self._from_file if len(done.runs) == 1 else None)
         return done
 

@@ -28,7 +28,7 @@ def next_step(result: Result) -> str:
     for gaps in (needed, result.not_checked):
         if cures := Counter(filter(None, (_cure(gap.reason) for gap in gaps))):
             return cures.most_common(1)[0][0]
-    return "".join(f"Remove what stopped {gap.check}." for gap in needed[:1])
+    return "".join(f'See under "Not checked" what stopped {gap.check}.' for gap in needed[:1])
 
 
 def _cure(reason: str) -> str:

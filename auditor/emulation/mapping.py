@@ -56,6 +56,7 @@ class DeviceMapping(TorchFunctionMode):
 
     def holds(self, tensor: torch.Tensor) -> bool:
         with torch._C.DisableTorchFunction():
+            tensor = _unwrapped(tensor)
             dense = (
                 tensor.layout is torch.strided and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
             )
@@ -130,8 +131,15 @@ class DeviceMapping(TorchFunctionMode):
         return moved
 
 
+def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """What `vmap` or `grad` gives to a function has no storage of its own."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def _place(result: Any, on_device: bool) -> None:
-    for tensor in tensors_in(result):
+    for tensor in map(_unwrapped, tensors_in(result)):
         if tensor.layout is torch.strided:
             tensor.untyped_storage().on_modelled_gpu = on_device  # type: ignore[attr-defined]
 

@@ -10,7 +10,7 @@ MOST_CALLS = 2048
 _LONGEST_RUN_SECONDS = 0.35
 _UNBEARABLE_RUN_SECONDS = 2.0
 COSTLY_SAMPLE_SECONDS = 0.1
-_TIMING_SECONDS, _NOISY_TIMING_SECONDS = 8.0, 20.0
+_TIMING_SECONDS, _NOISY_TIMING_SECONDS, _QUICK_TIMING_SECONDS = 8.0, 20.0, 15.0
 _PAIRS, _USUAL_FEWEST_PAIRS, _QUICK_PAIRS, _FEWEST_PAIRS = 8, 5, 4, 3
 _MOST_SAMPLES, _USUAL_FEWEST_SAMPLES = 10, 4
 _UNCOUNTED_RUNS = 1.5
@@ -78,7 +78,7 @@ def make_plan(
         runs_wanted = _TIMING_SECONDS / sample_seconds
         pairs = _clamped(runs_wanted / (samples + extra), _USUAL_FEWEST_PAIRS, _PAIRS)
         samples = _clamped(runs_wanted / pairs - extra, samples, _MOST_SAMPLES) // 2 * 2
-    runs_allowed = allowed_seconds / sample_seconds
+    runs_allowed = min(allowed_seconds, _QUICK_TIMING_SECONDS if quick else math.inf) / sample_seconds
     if pairs * (samples + extra) > runs_allowed:
         samples = 2
         pairs = _clamped(runs_allowed / (samples + extra), _FEWEST_PAIRS, pairs)

@@ -16,8 +16,8 @@ from kaudit.auditor.tasks.library_tests import is_test_code
 from kaudit.auditor.trace.records import Place
 from kaudit.auditor.trace.stop import Stop
 
-COMPARING = {"allclose", "isclose", "equal", "eq", "sub", "dist"}
-"""Every helper ends in one of these."""
+COMPARING = {"allclose", "isclose", "equal", "eq", "sub", "dist", "mul"}
+"""Every helper ends in one of these. The last is for a cosine similarity."""
 _CHECKER = re.compile(r"(?!test)\w*(close|assert|compare|equal|diff|err)", re.IGNORECASE)
 _NEAR = 0.1
 
@@ -56,14 +56,14 @@ class Comparisons:
             return
         frames = self._stacks.in_repo(frame)
         in_checker = any(_CHECKER.match(each.f_code.co_name) for each in self._stacks.since_test(frame))
-        if not frames or not (in_checker or is_test_code(frames[0].path)):
+        if not frames or not (in_checker or (op != "mul" and is_test_code(frames[0].path))):
             return
         self._seen += 1
         site = " ".join([op, *(f"{each.path}:{each.line}" for each in frames)])
         self._counts[site] += 1
         key, operands = f"{site} {self._counts[site]}", (first, second)
         if self._wanted is None:
-            claimed = result is True or (in_checker and result is not False)
+            claimed = result is True or (in_checker and op != "mul" and result is not False)
             self._find(key, operands, next((each for each in frames[::-1] if is_test_code(each.path)), None), claimed)
         elif key in self._wanted:
             self._taken[key] = _kept(operands[self._wanted[key]])
@@ -72,9 +72,11 @@ class Comparisons:
 
     def _find(self, key: str, operands: tuple[torch.Tensor, ...], place: Place | None, claimed: bool) -> None:
         origins = [origin_of(each) for each in operands]
-        side = int(bool(origins[1].launch))
+        is_ours = [bool(each.launch) for each in origins]
+        is_ours = is_ours if any(is_ours) else [bool(each.function) for each in origins]
+        side = int(is_ours[1])
         kernel, reference = origins[side], origins[1 - side]
-        if not kernel.launch or reference.launch or not kernel.draws & reference.draws:
+        if sum(is_ours) != 1 or not kernel.draws & reference.draws:
             return
         if kernel.draws - reference.draws and reference.draws - kernel.draws:
             return  # As where a test gives two layers one weight, and forgets their biases.
@@ -112,7 +114,8 @@ class Comparisons:
 
 
 def _described(found: _Found) -> Pair:
-    facts = {"store": found.kernel.store, "backward": found.kernel.backward, "precision": found.reference.precision}
+    store = found.kernel.store or found.kernel.function
+    facts = {"store": store, "backward": found.kernel.backward, "precision": found.reference.precision}
     return Pair.model_validate(
         {"key": found.key, "side": found.side, "place": found.place, "rejected": found.rejected, **facts}
     )

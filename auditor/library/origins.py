@@ -18,6 +18,8 @@ class Origin:
     launch: int = 0
     """The number of the last launch that had a part in it. 0 if there is none."""
     store: Place | None = None
+    function: Place | None = None
+    """An autograd function of the library's that had a part in it. One may be all torch ops, with no launch."""
     backward: bool = False
     blank: bool = False
     """Nothing has written it yet."""
@@ -55,5 +57,6 @@ def joined(tensors: Iterable[torch.Tensor], more: Iterable[torch.dtype] = ()) ->
         dtypes=frozenset(more).union(*(each.dtypes for each in origins)),
         launch=last.launch,
         store=last.store,
+        function=next((each.function for each in origins if each.function), None),
         backward=last.backward,
     )

@@ -44,10 +44,12 @@ class Request(Traced):
     """For the oracle: what everything is computed in."""
     grid: Precision = "float32"
     """For the oracle: what its inputs are rounded to."""
+    locates: bool = False
+    """Whether to find each pair's `departure`."""
 
 
 class Pair(Traced):
-    """Two tensors that a test compares, of which just one came from a Triton kernel."""
+    """Two tensors that a test compares, of which just one came from the library's kernel."""
 
     key: Text
     side: Literal[0, 1]
@@ -56,6 +58,8 @@ class Pair(Traced):
     """Where the test compares them."""
     store: Place | None
     """The last store that had a part in the kernel's side."""
+    departure: Place | None = None
+    """The first statement above that store whose values torch did not compute too."""
     precision: Precision
     """The coarsest type on the reference's side."""
     backward: bool

@@ -49,6 +49,8 @@ class Tests:
         patches = Patches()
         patches.on_import("triton", partial(self._follow_launches, patches))
         patches.set(multiprocessing.process.BaseProcess, "start", _refuse_processes)
+        apply = vars(torch.autograd.Function)["apply"].__func__
+        patches.set(torch.autograd.Function, "apply", classmethod(partial(self._apply, apply)))
         sys.meta_path.insert(0, LenientTests(root, self._statement))
 
     def run(self, text: str) -> list[torch.Tensor]:
@@ -68,8 +70,10 @@ class Tests:
         if choice := self._choice:
             facts |= {"parameters": choice.describe(), "variations": choice.variations}
             facts |= {"shrunk": choice.shrunk, "retyped": choice.retyped, "takes_dtype": choice.takes_dtype}
-        facts |= {"kernels": tuple(watch.kernels)[:256], "files": tuple(watch.files)[:256], "stray": watch.stray}
-        seen = Seen(message=str(error)[:300] if outcome == "skipped" else "", op=watch.op, pairs=pairs, **facts)
+        op, kernels = watch.subject()
+        facts |= {"op": op, "kernels": kernels[:256], "files": tuple(watch.files)[:256], "stray": watch.stray}
+        message = str(error)[:300] if outcome == "skipped" else ""
+        seen = Seen(message=message, pairs=tuple(map(watch.located, pairs)), **facts)
         Tests.last = seen, error if seen.outcome == "failed" else None
         return tensors
 
@@ -105,6 +109,10 @@ class Tests:
                 Accesses(patches, self._stacks.prefix),
             )
         patches.wrap(kind, "run", self._launch)
+
+    def _apply(self, apply: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        run = partial(apply, function, *args, **kwargs)
+        return self._watch.apply(run, function) if self._watch else run()
 
     def _launch(self, run: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         launch = partial(run, kernel, *args, **kwargs)

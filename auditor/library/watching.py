@@ -1,7 +1,9 @@
 """Follows one run of a test through torch's ops and Triton's launches."""
 
+import inspect
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
@@ -10,10 +12,12 @@ import torch
 from kaudit.auditor.emulation.gpu import EagerMode
 from kaudit.auditor.emulation.mapping import tensors_in
 from kaudit.auditor.library.comparisons import COMPARING, Comparisons
+from kaudit.auditor.library.departures import Departures
 from kaudit.auditor.library.draws import DRAWS, NORMAL, UNIFORM, redraw, reseeded
 from kaudit.auditor.library.origins import Origin, has_memory, joined, origin_of, set_origin
-from kaudit.auditor.library.records import Request
+from kaudit.auditor.library.records import Pair, Request
 from kaudit.auditor.library.stacks import Stacks
+from kaudit.auditor.tasks.library_tests import is_test_code
 from kaudit.auditor.trace.records import Place
 from kaudit.auditor.trace.stop import Stop
 from kaudit.auditor.trace.storages import unobserved
@@ -45,6 +49,10 @@ class Watch(EagerMode):
         self._stacks, self._request = stacks, request
         self._most_elements, self._left = _MOST_ELEMENTS * request.effort, float(_MOST_COST * request.effort)
         self._launches = 0
+        self._departures = Departures(stacks.prefix) if request.locates else None
+        self._function: Place | None = None
+        self._functions: dict[Place, str] = {}
+        """The library's autograd functions that ran, each with the op by which the test reached it."""
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -72,9 +80,38 @@ class Watch(EagerMode):
             if name == "copy_" and made and made[0].nbytes == made[0].untyped_storage().nbytes():
                 sources = given[1:]
             origin = joined(sources, (each.dtype for each in made))
+            origin = replace(origin, function=self._function) if self._function else origin
             for each in made:
                 set_origin(each, origin)
+            if self._departures and not origin.launch:
+                self._departures.note_reference(func, args, kwargs, made)
             return result
+
+    def apply(self, run: Callable[[], Any], function: type[torch.autograd.Function]) -> Any:
+        code, frame = inspect.unwrap(function.forward).__code__, sys._getframe()
+        head = self._stacks.place(code.co_filename, code.co_firstlineno)
+        if self._function or head is None or is_test_code(head.path):
+            return run()
+        called_by_test = self._stacks.in_test(frame)
+        self._functions.setdefault(head, function.__name__ if called_by_test else self._stacks.op(frame))
+        self.files |= dict.fromkeys(each.path for each in (*self._stacks.in_repo(frame), head))
+        self._function = head
+        try:
+            return run()
+        finally:
+            self._function = None
+
+    def subject(self) -> tuple[str, tuple[Place, ...]]:
+        """The op and its kernels. Where nothing was launched, the library's autograd functions stand for those."""
+        if self.op:
+            return self.op, tuple(self.kernels)
+        return next(iter(self._functions.values()), ""), tuple(self._functions)
+
+    def located(self, pair: Pair) -> Pair:
+        if not (self._departures and pair.store):
+            return pair
+        line = self._departures.before((self._stacks.prefix + pair.store.path, pair.store.line))
+        return pair.model_copy(update={"departure": line and self._stacks.place(*line)})
 
     def _make(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name not in DRAWS:
@@ -130,7 +167,8 @@ class Watch(EagerMode):
         if accesses is None:
             result = run()
         else:
-            with accesses.of([(start, start + size) for start, size in spans], self._spend) as launch:
+            following = self._departures.following() if self._departures else nullcontext()
+            with accesses.of([(start, start + size) for start, size in spans], self._spend) as launch, following:
                 result = run()
             stores = {spans[number][0]: line for number, line in launch.stores.items()}
             self.stray = self.stray or (launch.stray and self._stacks.place(*launch.stray))

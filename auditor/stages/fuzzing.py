@@ -23,6 +23,7 @@ _VISIBLE = 4
 _EXAMPLES, _QUICK_EXAMPLES = 12, 3
 _SHRINK_SECONDS = 10.0
 _MOST_EDGE_EXAMPLES = 3
+_DOMAIN_DRAWS = 6
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,8 @@ class Fuzzer:
             return Trial("passed") if recipe.special or truth.is_finite(expected.of_call()) else _INVALID
         if not recipe.special and not truth.holds(wrong.inputs, expected.of_call(wrong.call)):
             return _INVALID
+        if not truth.is_finite(run.outputs.of_call(wrong.call)) and self._leaves_the_domain(recipe):
+            return _INVALID
         if recipe.changes_layout:
             candidate.close()
         return Trial("failed", wrong.miss.detail, wrong)
@@ -153,9 +156,17 @@ class Fuzzer:
             return Trial("skipped", detail)
         if recipe.ordinary and self._truth.kind != "stateful":
             inputs = self._truth.source.one(recipe)
-            if not self._truth.holds(inputs, self._truth.answer(inputs)):
+            if not self._truth.holds(inputs, self._truth.answer(inputs)) or self._leaves_the_domain(recipe):
                 return _INVALID
         return Trial("failed", detail, crash=failure)
+
+    def _leaves_the_domain(self, recipe: Recipe) -> bool:
+        """On a few elements the reference can be finite by luck, as a log is of values of either sign."""
+        truth = self._truth
+        if recipe.special or not recipe.changes_values or truth.kind == "stateful":
+            return False
+        others = (recipe.model_copy(update={"seed": recipe.seed + number}) for number in range(1, _DOMAIN_DRAWS + 1))
+        return any(truth.valid_answer(truth.source.one(each)) is None for each in others)
 
     def _with_new_parameters(self, recipe: Recipe) -> Trial:
         truth = self._truth

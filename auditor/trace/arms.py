@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from statistics import median_low
 from typing import Any
 
+import torch
+
 from kaudit.auditor.trace.clocks import EVENTS, PROFILER, Window, innermost
 from kaudit.auditor.trace.names import told_apart
 from kaudit.auditor.trace.observer import Notes, Observer, Step
@@ -172,6 +174,7 @@ def _arm(key: str, group: list[_Timed], data: set[int], observer: Observer) -> A
         unrecoverable=unrecoverable,
         inputs=inputs,
         output_shapes=tuple(view.shape for view in program[-1].outputs),
+        returns_float64=any(view.dtype is torch.float64 for view in program[-1].outputs),
         picked=describe_pick(program),
         has_backward=any(step.has_backward for step in program),
         is_model=marker.is_model,

@@ -20,6 +20,7 @@ import torch
 from kaudit.auditor.emulation.patching import Patches
 from kaudit.auditor.trace.captures import captured_arrays
 from kaudit.auditor.trace.instrument import Hook, Instrumenter
+from kaudit.auditor.trace.records import PYTEST_BENCHMARK
 
 now = time.perf_counter
 TIMEIT_LOOP = "timeit"
@@ -242,7 +243,7 @@ class Clocks:
             timeit.Timer(call).repeat(_TEST_SAMPLES, 1)
             listener.series = None
             for window in listener.windows[before:]:
-                window.clock = "pytest-benchmark"
+                window.clock = PYTEST_BENCHMARK
             return result
 
         return method(fixture, sampled, *args, **kwargs)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from kaudit.auditor.emulation.mapping import tensors_in, writes_in_place
 from kaudit.auditor.trace.storages import View, fingerprint, has_memory, is_transformed, sample_of, unobserved
@@ -72,15 +72,18 @@ class Lineage(TorchFunctionMode):
 
         def make() -> list[torch.Tensor]:
             storages: dict[int, torch.UntypedStorage] = {}
+
+            def filled(slot: _Slot) -> torch.Tensor:
+                return slot.view.on(storages[slot.view.storage])
+
             for step in steps:
                 if step.function is None:
                     storages[step.results[0]] = step.arguments.clone()
                     continue
-                args, kwargs = tree_map(
-                    lambda leaf: leaf.view.on(storages[leaf.view.storage]) if isinstance(leaf, _Slot) else leaf,
-                    step.arguments,
-                )
-                for number, result in zip(step.results, tensors_in(step.function(*args, **kwargs)), strict=False):
+                args, kwargs = tree_map_only(_Slot, filled, step.arguments) if step.needs else step.arguments
+                made = step.function(*args, **kwargs)
+                results = [made] if isinstance(made, torch.Tensor) else tensors_in(made)
+                for number, result in zip(step.results, results, strict=False):
                     storages[number] = result.untyped_storage()
             return [view.on(storages[view.storage]) for view in views]
 

@@ -33,7 +33,9 @@ Kind = Literal["call", "op", "sleep", "construction", "transfer", "skip"]
 
 _MOST_STEPS, _MOST_ARITHMETIC = 150_000, 30_000
 _MOST_UNSEEN_CALLS = 2000
-_MANY_OPS = 200
+_MOST_REPEATS_IN_A_STEP = 128
+"""More than most warm-ups, which look like a kernel's own loop until a clock is read."""
+_MANY_OPS, _MOST_OPS_IN_A_STEP = 200, 1000
 _FILLS = ("zero", "fill", "ones", "full", "new_zeros", "new_ones", "new_full")
 _DRAWS = ("rand", "normal", "uniform", "random", "bernoulli")
 _COMPARISONS = {"allclose", "assert_close", "assert_allclose", "equal", "isclose", "assert_verbose_allclose"}
@@ -134,7 +136,9 @@ class Observer(Listener):
         self._open: list[_Open] = []
         self._calls: Counter[str] = Counter()
         self.marks = 0
-        self._capture_start = self._inner_calls = self._marks_at_last_step = 0
+        self._capture_start = self._marks_at_last_step = 0
+        self._inner_calls: Counter[tuple[str, int] | None] = Counter()
+        """Within this step: for each site and callee, and under None in all."""
         self._laborious: dict[str, Step] = {}
         """For a call's key, what its many ops amount to. To trace them again would take ten times the call's time."""
         self._is_repeating = False
@@ -153,8 +157,20 @@ class Observer(Listener):
             del self._idle[site]
             return iter if inside else partial(self._loop, site)
         # A kernel's own Python loops would take a hundred times as long, and show nothing more.
-        self._inner_calls = self._inner_calls + 1 if inside else 0
-        return function if self._inner_calls > _MOST_UNSEEN_CALLS else partial(self._call, site, function)
+        if not inside:
+            self._inner_calls.clear()
+        elif self._order is None:  # On a device each launch counts.
+            self._inner_calls[call := (site, id(getattr(function, "__func__", function)))] += 1
+            if self._inner_calls[call] > _MOST_REPEATS_IN_A_STEP:
+                return function
+        self._inner_calls[None] += inside
+        return function if self._inner_calls[None] > _MOST_UNSEEN_CALLS else partial(self._call, site, function)
+
+    @property
+    def has_seen_enough(self) -> bool:
+        """Of the ops of the step that is running."""
+        steps = (each for each in self._open if each.may_be_step and each.marks == self.marks)
+        return self._order is None and any(len(self.timeline) - each.position > _MOST_OPS_IN_A_STEP for each in steps)
 
     @property
     def hurried(self) -> bool:
@@ -322,6 +338,7 @@ class Observer(Listener):
             for storage, size in each.touched.items():
                 step.touched[storage] = max(size, step.touched.get(storage, 0))
         if len(inner) > _MANY_OPS and tensors and self._order is None:  # On a device each launch counts.
+            step.touched |= _bytes(step.outputs)
             self._laborious[step.key] = Step("op", step.place, ops=step.ops, has_backward=step.has_backward)
         if not inner and step.kind == "call":  # Native code, whose work we cannot see.
             step.touched = _bytes([*step.inputs, *step.outputs])
@@ -382,7 +399,7 @@ class _Ops(EagerMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if does_work(func) and func.namespace != "profiler":
+        if not self._observer.has_seen_enough and does_work(func) and func.namespace != "profiler":
             copies = func.overloadpacket.__name__ in ("_to_copy", "copy_")
             blocking = copies and not (kwargs.get("non_blocking") or args[2:3] == (True,))
             self._observer.dispatched(func, tensors_in(args, kwargs), tensors_in(result), blocking)

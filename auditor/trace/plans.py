@@ -24,7 +24,7 @@ class ArmPlan(Traced):
     result: Source | int
     """What it returns: one tensor, or all that a step returns."""
     keeps_dtype: bool = False
-    """numpy may promote a result to float64 where the other arm, in torch, keeps the inputs' dtype."""
+    """numpy may promote a result to float64 where the other arm keeps the inputs' dtype."""
     has_backward: bool = False
     takes_upstream: bool = False
     """Its last two steps are `.sum().backward()`. The harness's last input, a random gradient, replaces the sum."""

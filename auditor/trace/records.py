@@ -8,6 +8,7 @@ Text = Annotated[str, Field(max_length=8000)]
 Seconds = Annotated[float, Field(gt=0, lt=1e9)]
 Settings = dict[Text, Text]
 BACKWARD = ("torch.backward", "torch.grad")
+PYTEST_BENCHMARK = "pytest-benchmark"
 ELEMENT_LOOP = "the loop at line"
 """Starts the name of timed statements that were made into a function."""
 
@@ -115,6 +116,7 @@ class Arm(Traced):
     inputs: tuple[Input, ...]
     output_shapes: tuple[tuple[NonNegativeInt, ...], ...] = ()
     """Of all that its last call returns."""
+    returns_float64: bool = False
     picked: Source | None = None
     """The part of that which the script takes, as in `f(x)[0]`."""
     has_backward: bool = False

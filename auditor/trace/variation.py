@@ -1,6 +1,7 @@
 """Fresh values for an input whose making was not seen, such as one from numpy or a file."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -14,6 +15,13 @@ def holds_data(tensor: torch.Tensor) -> bool:
     return not (low < high and ((values == low) | (values == high)).all() and (values == values.round()).all())
 
 
+def _sorted_between_ends(tensor: torch.Tensor) -> torch.Tensor:
+    first, last = tensor[..., :1], tensor[..., -1:]
+    shares = torch.rand(tensor.shape, dtype=torch.float64, device=tensor.device).sort().values
+    shares[..., 0], shares[..., -1] = 0, 1
+    return torch.empty_like(tensor).copy_(first + (shares * (last.double() - first)).round())
+
+
 def variations_of(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
     """Random values over the same range, with what a kernel may rely on: order, symmetry and the places of zeros."""
     if tensor.numel() < 2 or tensor.dtype is torch.bool:
@@ -25,9 +33,11 @@ def variations_of(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
     low, high = (float(bound) for bound in values.aminmax())
     varies = 0 < high - low < 1e30
     is_sorted = varies and values.shape[-1] > 1 and bool((values.diff() >= 0).all())
-    if not tensor.is_floating_point():  # Offsets must stay as they are, and other indices among themselves.
-        if is_sorted or not varies:
+    if not tensor.is_floating_point():  # Offsets must keep their order and ends, and other indices their values.
+        if not varies:
             return tensor.clone
+        if is_sorted:
+            return partial(_sorted_between_ends, tensor)
         return lambda: torch.empty_like(tensor).copy_(
             tensor.flatten()[torch.randperm(tensor.numel())].view(tensor.shape)
         )

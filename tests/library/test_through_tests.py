@@ -91,6 +91,57 @@ def test_fault_is_an_error_at_its_store(library, tolerance):
     assert (result.verdict, errors) == ("fail", {("wrong-output", "src/tiny/ops.py", line)})
 
 
+SOFTMAX = """
+@triton.jit
+def softmax_kernel(x, out, columns, BLOCK: tl.constexpr):
+    row, places = tl.program_id(0), tl.arange(0, BLOCK)
+    values = tl.load(x + row * columns + places, mask=places < columns, other=-1e30).to(tl.float32)
+    shifted = values - tl.max(values)
+    powers = tl.exp(shifted)
+    total = tl.sum(powers)
+    shares = powers / total
+    tl.store(out + row * columns + places, shares, mask=places < columns)
+
+def softmax(x):
+    out = torch.empty_like(x)
+    softmax_kernel[(len(x),)](x, out, x.shape[1], 64)
+    return out
+"""
+
+
+@pytest.mark.parametrize(("right", "wrong"), [("tl.exp(", "tl.exp2("), ("tl.sum(powers)", "tl.sum(powers) + 1")])
+def test_fault_above_the_store_is_found_at_its_own_line(library, right, wrong):
+    test = MEAN_TEST.replace("TOLERANCE", "1e-3").replace("mean", "softmax")
+    repo = library(OPS + SOFTMAX.replace(right, wrong), **{"tests/test_softmax.py": test})
+    errors = [each for each in check(repo, only=("softmax",)).findings if each.fails]
+    lines = (repo / "src/tiny/ops.py").read_text().splitlines()
+    assert errors and all(wrong in lines[each.line - 1] for each in errors)
+    assert "tl.store" in lines[errors[0].related[0].line - 1]
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [("1", "incomplete"), ("2", "fail")])
+def test_autograd_function_of_torch_ops_is_checked_through_a_cosine(library, factor, verdict):
+    function = f"""
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return torch.func.grad(lambda y: (y ** 3).sum() / 3)(x) * {factor}
+"""
+    test = """
+import torch
+from tiny.ops import Square
+
+def calc_diff(x, y):
+    return 1 - 2 * (x * y).sum() / (x * x + y * y).sum()
+
+def test_square():
+    x = torch.randn(200, device="cuda")
+    assert calc_diff(Square.apply(x), x.square()) < 1e-4
+"""
+    result = check(library(OPS + function, **{"tests/test_square.py": test}), only=("square",))
+    assert result.verdict == verdict and "square: Square, float32" in [each.name for each in result.comparisons]
+
+
 def test_sides_with_random_values_of_their_own_are_no_pair(library):
     test = DOUBLE_TEST.replace("double(x), x + x", "double(x + noise()), 2 * (x + noise()), atol=1")
     test += 'def noise(): return torch.rand(200, device="cuda") / 10'

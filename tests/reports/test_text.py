@@ -89,7 +89,7 @@ def test_one_cause_is_said_once_and_its_cure_is_the_next_step() -> None:
     [
         (samples.static_only(), "Leave out --static-only to check the results and the speedup."),
         (with_gaps("It needs `pandas`. Install it. Then more."), "It needs `pandas`. Install it."),
-        (with_gaps("It crashed."), "Remove what stopped the script 0.py."),
+        (with_gaps("It crashed."), 'See under "Not checked" what stopped the script 0.py.'),
         (
             with_gaps("No pair. Describe one in kaudit.toml:\n\n    a = 1"),
             "Describe one in kaudit.toml, as the report shows.",

@@ -1,7 +1,6 @@
 """Runs the task's input generator, and packs what it makes into the judge's buffer."""
 
 import inspect
-import json
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -15,7 +14,7 @@ from kaudit.auditor.fuzz.recipe import Recipe
 from kaudit.auditor.harness import layout
 from kaudit.auditor.harness.worker import trees
 from kaudit.auditor.harness.worker.gradients import Leaves, Upstream
-from kaudit.auditor.harness.worker.loading import Lacking, call_with_shape
+from kaudit.auditor.harness.worker.loading import Lacking, with_offers
 
 _SEEDS, _FUZZED_SEEDS = 2**31, 2**10
 """How many a generator is offered. Some add the seed to their values, where a large one rounds all else away."""
@@ -31,7 +30,7 @@ class InputMaker:
         constants: list[int | str],
         constant_seed: int,
     ) -> None:
-        self._generator = generator
+        self._generator, self._call = generator, with_offers(generator)
         self._shape = shape
         self._device = device
         self._outputs = outputs
@@ -78,7 +77,7 @@ class InputMaker:
                 fits = offset + call["size"] <= len(into)
                 if calls and not fits:
                     break
-                index, _ = layouts.setdefault(json.dumps(call), (len(layouts), call))
+                index, _ = layouts.setdefault(repr(call), (len(layouts), call))
                 if not fits:
                     break
                 for (start, size), piece in zip(call["storages"], pieces, strict=True):
@@ -128,7 +127,7 @@ class InputMaker:
         primitives = SwappedPrimitives(recipe, seed)
         try:
             with torch.device(self._device) if self._draws_on_device else nullcontext(), primitives:
-                made = call_with_shape(self._generator, shape, device=self._device, seed=seed % seeds)
+                made = self._call(shape, device=self._device, seed=seed % seeds)
         except (RuntimeError, TypeError):
             if not self._draws_on_device:
                 raise

@@ -8,7 +8,7 @@ import json
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -150,7 +150,17 @@ def configured(model: Any, entry: Entry) -> Any:
 
 def call_with_shape(function: Callable[..., Any], shape: Mapping[str, Any], **offered: Any) -> Any:
     """Pass the sizes that `function` takes, and whichever of `offered` it names."""
-    parameters = inspect.signature(function).parameters
+    return with_offers(function)(shape, **offered)
+
+
+def with_offers(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`call_with_shape` for a function that is called often."""
+    return partial(_call_with_shape, function, inspect.signature(function).parameters)
+
+
+def _call_with_shape(
+    function: Callable[..., Any], parameters: Mapping[str, inspect.Parameter], shape: Mapping[str, Any], **offered: Any
+) -> Any:
     kinds = {parameter.kind for parameter in parameters.values()}
     extras = {name: value for name, value in offered.items() if name in parameters and name not in shape}
     if shape and all(key.isdigit() for key in shape):

@@ -164,7 +164,9 @@ class LibraryAudit:
             return True
         op.blames.append(Blame(trial, None, "The two sides differ, and the time ran out before that was settled"))
         op.blames[-1] = blame = settle(self._trials, trial)
-        op.trials += [blame.trial] * bool(blame.severity)
+        if blame.severity:
+            op.trials.append(blame.trial)
+            op.blames[-1] = replace(blame, departure=self._trials.departure(blame.trial))
         return True
 
     def runs(self) -> list[Observed]:

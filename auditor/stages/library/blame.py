@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from kaudit.auditor.model import Severity
 from kaudit.auditor.stages.library.trials import Trial, Trials
+from kaudit.auditor.trace.records import Place
 
 _GROSS = 10
 """In margins."""
@@ -17,6 +18,8 @@ class Blame:
     severity: Severity | None
     """None if it says nothing of the kernel."""
     reason: str
+    departure: Place | None = None
+    """The statement at which the kernel's values part from torch's."""
 
 
 def settle(trials: Trials, first: Trial) -> Blame:

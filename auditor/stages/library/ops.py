@@ -95,6 +95,7 @@ class Op:
         rule = rule if blame.severity is Severity.ERROR else "edge-case-failure"
         labelled = (
             (seen.stray, "this leaves its tensor's memory"),
+            (blame.departure, "its values first differ from all that torch computes"),
             (pair.store, "the wrong values are stored here"),
             (pair.place, "compared here"),
             (Place(path=file_of(trial.request.case.test), line=1), "the test"),

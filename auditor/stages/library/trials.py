@@ -10,6 +10,7 @@ from kaudit.auditor.library.records import MOST_SHRINKING, Case, Pair, Precision
 from kaudit.auditor.numerics.distance import all_finite, distance, same_shapes
 from kaudit.auditor.numerics.margin import Margin, Miss
 from kaudit.auditor.stages.library.workers import Side, Workers
+from kaudit.auditor.trace.records import Place
 
 _COARSEST_FIRST: tuple[Precision, ...] = ("bfloat16", "float16", "float32")
 _FURTHEST_ORACLE = 0.25
@@ -42,6 +43,16 @@ class Trials:
     def __init__(self, workers: Workers, tolerance: Tolerance | None, lower_precision: bool) -> None:
         self.workers = workers
         self._tolerance, self._lower_precision = tolerance, lower_precision
+        self._departures: dict[Place | None, Place | None] = {}
+
+    def departure(self, trial: Trial) -> Place | None:
+        """Only float32 tells intermediate values apart. Other dtypes take its answer for the same store."""
+        assert trial.wrong
+        pair = trial.wrong.pair
+        if trial.precision == "float32" and pair.store not in self._departures:
+            again = self.workers.run(trial.request.model_copy(update={"locates": True})).seen.pairs
+            self._departures[pair.store] = next((each.departure for each in again if each.key == pair.key), None)
+        return self._departures.get(pair.store)
 
     def fitted(self, case: Case) -> Trial:
         """At the largest sizes that fit, from the case's own on down."""

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import textwrap
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -35,6 +36,8 @@ _SPARE_SECONDS, _QUICK_SPARE_SECONDS = 120.0, 15.0
 """For a script's reruns where there is no bias to explain."""
 _QUICK_RERUN_SECONDS, _QUICK_RERUNS = 60.0, 8
 """For all of a script's reruns: the longer of these."""
+_QUICK_SECONDS, _QUICK_RUNS = 45.0, 3
+"""Under --quick a script's audit aims to end within these seconds and so many runs of the script."""
 _STDERR_LINES = 6
 
 
@@ -170,16 +173,23 @@ class Scripts:
         traced = self.trace(command, seconds)
         tracing = time.monotonic() - start
         done = ScriptAudit(self._script(traced), not_checked=list(_gaps(traced)))
-        judged = []
+        judged, options = [], self.bench.options
+        aim = start + _QUICK_SECONDS + _QUICK_RUNS * traced.runner.expected_seconds if options.quick else math.inf
+        longest = 0.0
         for audit, task, plan in self.recover(traced):
-            name, lead = self._judged_already(audit, runs), audit.lead
+            name, lead, began = self._judged_already(audit, runs), audit.lead, time.monotonic()
             if self.tasks and not (lead.ratio or any(defines(each, lead.candidate) for each in self.tasks)):
                 task = "The script states no speedup for it, and it is no task's kernel"
-            if name is None and isinstance(task, Task):
+            if name is None and isinstance(task, Task) and longest and began + longest > aim:
+                check = f"a validated speedup for {title(lead.candidate)} in {command.path}"
+                reason = "The pairs before it used up the time. Leave out --quick."
+                done.not_checked.append(NotChecked(check=check, reason=reason, required=True))
+            elif name is None and isinstance(task, Task):
                 run = recovered.with_doubts(judge(task, bool(traced.runner.modelled_gpu)), audit.lead, command.path)
                 done.runs.append(run)
                 name = run.comparison.name
                 if measured := _validated(run):
+                    longest = max(longest, time.monotonic() - began)
                     progress(
                         f"{title(lead.candidate)} measures {measured.estimate:.2f}x against {title(lead.baseline)}"
                     )
@@ -189,11 +199,12 @@ class Scripts:
                 done.not_checked.append(NotChecked(check=check, reason=f"{task}. {cure}", required=not self.tasks))
             judged.append((audit, name, plan))
         # Validation has --timeout to itself, but --budget is for both.
-        options, records = self.bench.options, []
+        records = []
         left = seconds - (time.monotonic() - start if options.budget else tracing)
         if options.quick:
             left = min(left, max(_QUICK_RERUN_SECONDS, _QUICK_RERUNS * tracing))
-        traced.runner.allow(left, _QUICK_SPARE_SECONDS if options.quick else _SPARE_SECONDS)
+        spare = min(_QUICK_SPARE_SECONDS, aim - time.monotonic()) if options.quick else _SPARE_SECONDS
+        traced.runner.allow(left, spare)
         traced.runner.progress = progress
         comparisons = {run.comparison.name: run.comparison for run in (*runs, *done.runs)}
         for audit, name, plan in judged:

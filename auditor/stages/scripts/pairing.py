@@ -12,7 +12,7 @@ from kaudit.auditor.stages.scripts.figures import Figures, Ratio, Statistic
 from kaudit.auditor.stages.scripts.naming import leaning
 from kaudit.auditor.tasks.files import read_module
 from kaudit.auditor.tasks.task import Task
-from kaudit.auditor.trace.records import BACKWARD, ELEMENT_LOOP, Arm, Place, Trace
+from kaudit.auditor.trace.records import BACKWARD, ELEMENT_LOOP, PYTEST_BENCHMARK, Arm, Place, Trace
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,13 @@ def _is_own_backward(one: Arm, other: Arm) -> bool:
     return longer[: len(shorter)] == shorter
 
 
-def _subject(pair: Pair) -> Hashable:
+def _way_of_timing(arm: Arm) -> Hashable:
+    """pytest-benchmark times alike in every test, and suites often have one test for each size."""
+    place = arm.stack[-1].path if arm.clock == PYTEST_BENCHMARK else arm.stack[-1]
+    return title(arm), place, arm.clock, arm.unrecoverable, _passes(arm), bool(arm.flush)
+
+
+def _calls(pair: Pair) -> Hashable:
     return tuple(arm.marker.key for arm in pair.arms)
 
 
@@ -108,16 +114,15 @@ class Pairing:
         """Each is the same two callables, at one shape or several."""
         families: dict[Hashable, dict[str, Pair]] = defaultdict(dict)
         for pair in self._pairs():
-            same = tuple(
-                (title(arm), arm.stack[-1], arm.clock, arm.unrecoverable, _passes(arm), bool(arm.flush))
-                for arm in pair.arms
-            )
-            families[same].setdefault(pair.shape, pair)
+            families[tuple(map(_way_of_timing, pair.arms))].setdefault(pair.shape, pair)
         found = [list(family.values()) for family in families.values()]
         # A helper may time one call first, to choose how many to make.
-        once = [(_subject(family[0]), _arms_timed_once(family[0])) for family in found]
-        fewest = dict(sorted(once, key=lambda each: -each[1]))
-        return [family for family, (subject, count) in zip(found, once, strict=True) if count == fewest[subject]]
+        leads = [family[0] for family in found]
+        return [
+            family
+            for family, lead in zip(found, leads, strict=True)
+            if _arms_timed_once(lead) == min(_arms_timed_once(each) for each in leads if _calls(each) == _calls(lead))
+        ]
 
     def _pairs(self) -> Iterator[Pair]:
         linked = dict.fromkeys(tuple(sorted((each.top, each.bottom))) for each in self._figures.ratios)

@@ -1,6 +1,6 @@
 """Turns a traced pair into a task for the trusted harness, and words what the harness makes of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
@@ -67,18 +67,24 @@ def _arm_plans(pair: Pair, commands: Sequence[Command]) -> tuple[ArmPlan, ArmPla
                     view = Geometry.model_validate(each.model_dump() | {"offset": each.offset - whole.offset})
             feeds.append(Feed(argument=position, view=view, written=each.written, requires_grad=each.requires_grad))
         other = pair.candidate if arm is pair.baseline else pair.baseline
-        on_arrays = [any(each.is_array for each in one.inputs) for one in (arm, other)]
         return ArmPlan(
             command=commands[arm.run].line,
             program=arm.program,
             feeds=tuple(feeds),
-            keeps_dtype=on_arrays == [True, False] and {each.dtype for each in theirs} == {"float32"},
+            keeps_dtype=_is_promoted(arm, other),
             result=_compared_part(arm, other) or len(arm.program) - 1 - _shared_tail(pair),
             has_backward=arm.has_backward,
             takes_upstream=_shared_tail(pair) >= 2 and all(map(_differentiates_a_sum, pair.arms)),
         )
 
     return plan(pair.baseline, theirs), plan(pair.candidate, ours)
+
+
+def _is_promoted(arm: Arm, other: Arm) -> bool:
+    """numpy widens float32 without being asked, as when a mask is added."""
+    on_arrays = any(each.is_array for each in arm.inputs)
+    is_narrow = {each.dtype for each in arm.inputs if each.dtype.startswith("float")} == {"float32"}
+    return on_arrays and is_narrow and arm.returns_float64 and not other.returns_float64
 
 
 def _compared_part(arm: Arm, other: Arm) -> Source | None:
@@ -164,9 +170,8 @@ def with_doubts(run: Observed, pair: Pair, script: str) -> Observed:
         if len(arm.output_shapes) > 1 and _compared_part(arm, other):
             reason = f"Only one is compared with {title(other)}. Making the others is part of its time."
             gaps.append(gap(f"the other results of {title(arm)}", reason))
-    if pair.baseline.has_backward:
-        remarks = (*run.comparison.remarks, "Each call is a forward and a backward pass, with its gradients checked.")
-        run = replace(run, comparison=run.comparison.model_copy(update={"remarks": remarks}))
+    remarks = (*run.comparison.remarks, *_remarks(pair))
+    run = replace(run, comparison=run.comparison.model_copy(update={"remarks": remarks}))
     errors = [each for each in run.findings if each.fails]
     from_the_start = not (run.comparison.numerics and run.comparison.numerics.accuracy)
     if len(errors) != 1 or errors[0].rule not in ("wrong-output", "candidate-crash"):
@@ -178,6 +183,16 @@ def with_doubts(run: Observed, pair: Pair, script: str) -> Observed:
         gaps.append(gap(RUNNING_THE_KERNEL, reason, required=True))
         run = replace(run, findings=tuple(each for each in run.findings if each.category is Category.TASK))
     return replace(run, not_checked=tuple(gaps))
+
+
+def _remarks(pair: Pair) -> Iterator[str]:
+    """What a reader of the speedup must know of the work in it."""
+    if pair.baseline.has_backward:
+        yield "Each call is a forward and a backward pass, with its gradients checked."
+    if len(pair.baseline.output_shapes) > 1 and _compared_part(*pair.arms):
+        yield "The baseline returns results that the candidate does not, so some of the gain may be work left out."
+    if _is_promoted(*pair.arms):
+        yield "numpy widens the baseline's result to float64, so some of the gain may be the narrower type."
 
 
 def _may_rightly_differ(pair: Pair, error: Finding) -> bool:
