@@ -17,7 +17,7 @@ from kaudit.auditor.harness.sandbox import policy
 from kaudit.auditor.harness.sandbox.freezer import CgroupFreezer, Freezer, SignalFreezer, create_cgroup, remove_cgroup
 
 _START = (
-    "import json, sys; own, paths, *rest = json.loads(sys.argv[1]); sys.path = own + sys.path + paths; "
+    "import json, sys; paths, *rest = json.loads(sys.argv[1]); sys.path[:0] = paths; "
     "from kaudit.auditor.harness.zygote import main; main(*rest)"
 )
 # Small cached chunks keep freed tensors from merging, so the heap would grow, and fault, during timed calls.
@@ -30,11 +30,10 @@ class Launcher:
         self.cgroup = create_cgroup(self.scratch.name) if use_cgroup else None
         self._channel, theirs = socket.socketpair()
         self._log = self.scratch / "launcher.log"
-        # -I drops these too, and kaudit or torch may be installed there.
+        # -I drops these too, and a worker must get the same kaudit and torch as this process.
         paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path.startswith("/")]
         paths += [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
-        own = [path for path in paths if Path(__file__).is_relative_to(Path(path, "kaudit"))]  # Not another release.
-        arguments = json.dumps([own, paths, theirs.fileno(), str(self.scratch), str(self.cgroup or ""), backward])
+        arguments = json.dumps([paths, theirs.fileno(), str(self.scratch), str(self.cgroup or ""), backward])
         usual = {} if threads is None else {"OMP_NUM_THREADS": str(threads)}
         with theirs, self._log.open("wb") as log:
             self._process = subprocess.Popen(

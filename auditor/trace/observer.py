@@ -109,6 +109,7 @@ class _Open:
     position: int
     marks: int
     may_be_step: bool
+    ops: int
 
 
 class Observer(Listener):
@@ -136,7 +137,7 @@ class Observer(Listener):
         self._open: list[_Open] = []
         self._calls: Counter[str] = Counter()
         self.marks = 0
-        self._capture_start = self._marks_at_last_step = 0
+        self._capture_start = self._marks_at_last_step = self._ops_seen = 0
         self._inner_calls: Counter[tuple[str, int] | None] = Counter()
         """Within this step: for each site and callee, and under None in all."""
         self._laborious: dict[str, Step] = {}
@@ -170,7 +171,7 @@ class Observer(Listener):
     def has_seen_enough(self) -> bool:
         """Of the ops of the step that is running."""
         steps = (each for each in self._open if each.may_be_step and each.marks == self.marks)
-        return self._order is None and any(len(self.timeline) - each.position > _MOST_OPS_IN_A_STEP for each in steps)
+        return self._order is None and any(self._ops_seen - each.ops > _MOST_OPS_IN_A_STEP for each in steps)
 
     @property
     def hurried(self) -> bool:
@@ -211,6 +212,7 @@ class Observer(Listener):
         return any(self._gpu.mapping.holds(each) if self._gpu else each.is_cuda for each in tensors)
 
     def note_op(self, name: str, on_gpu: bool, tensors: list[torch.Tensor]) -> None:
+        self._ops_seen += 1
         if places := self.code.places(sys._getframe()):
             with torch._C.DisableTorchFunction():
                 views = [View.of(each) for each in tensors if has_memory(each)]
@@ -237,7 +239,7 @@ class Observer(Listener):
         with unobserved():
             step, tensors = self._begin(site, call)
         delegates = [leaf for leaf in call.leaves() if callable(leaf) and not inspect.isclass(leaf)]
-        entry = _Open(len(self.timeline), self.marks, bool(tensors) and not delegates)
+        entry = _Open(len(self.timeline), self.marks, bool(tensors) and not delegates, self._ops_seen)
         self._open.append(entry)
         try:
             result = self._repeat(step, call) if step.key in self._laborious else call()
@@ -247,7 +249,7 @@ class Observer(Listener):
             self._idle[site] = 0
         if entry.marks == self.marks and (tensors or step.kind != "call" or len(self.timeline) > entry.position):
             with unobserved():
-                self._finish(step, call, tensors, delegates, result, entry.position)
+                self._finish(step, call, tensors, delegates, result, entry)
         return result
 
     def _repeat(self, step: Step, call: Invocation) -> Any:
@@ -259,6 +261,7 @@ class Observer(Listener):
             self._is_repeating = False
         with unobserved():
             results = [View.of(as_tensor(each)) for each in data_in(result)]
+        self._ops_seen += _MANY_OPS
         self._append(replace(self._laborious[step.key], touched=_bytes([*step.inputs, *results])))
         return result
 
@@ -306,9 +309,9 @@ class Observer(Listener):
         tensors: list[torch.Tensor],
         delegates: list[Any],
         result: Any,
-        position: int,
+        entry: _Open,
     ) -> None:
-        inner = self.timeline[position:]
+        inner = self.timeline[entry.position :]
         callee = step.callee = step.callee or self._callees.describe(call.function)
         called = {each.callee.identity for each in inner if each.callee}
         results = list(map(as_tensor, data_in(result)))
@@ -337,7 +340,7 @@ class Observer(Listener):
             step.graphed |= each.graphed or each.captured is not None
             for storage, size in each.touched.items():
                 step.touched[storage] = max(size, step.touched.get(storage, 0))
-        if len(inner) > _MANY_OPS and tensors and self._order is None:  # On a device each launch counts.
+        if self._ops_seen - entry.ops > _MANY_OPS and tensors and self._order is None:  # On a device each launch counts.
             step.touched |= _bytes(step.outputs)
             self._laborious[step.key] = Step("op", step.place, ops=step.ops, has_backward=step.has_backward)
         if not inner and step.kind == "call":  # Native code, whose work we cannot see.
@@ -347,7 +350,7 @@ class Observer(Listener):
         if step.before:
             step.after = [fingerprint(sample_of(each)) for each in tensors]
             self.writes[step.key] |= {n for n, mark in enumerate(step.before) if mark != step.after[n]}
-        del self.timeline[position:]
+        del self.timeline[entry.position :]
         self._append(step)
 
     @staticmethod
