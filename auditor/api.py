@@ -8,16 +8,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from kaudit.auditor import audit
+from kaudit.auditor.compare.harness import open_context
 from kaudit.auditor.errors import UsageError
-from kaudit.auditor.execution import replay_from_script
 from kaudit.auditor.fuzz.saved_case import read_case
-from kaudit.auditor.harness.failures import CannotCheck
+from kaudit.auditor.ipc.failures import CannotCheck
 from kaudit.auditor.model import Result, Verdict
 from kaudit.auditor.options import Options
-from kaudit.auditor.report_folder import prepare_folder
-from kaudit.auditor.runners import runner
-from kaudit.auditor.scoring import Auditor, Reason, Score
+from kaudit.auditor.pipeline import audit
+from kaudit.auditor.pipeline.execution import replay_from_script
+from kaudit.auditor.pipeline.scoring import Auditor, Reason, Score
 from kaudit.auditor.source.files import NATIVE_SUFFIXES, PYTHON_SUFFIXES
 
 __all__ = [
@@ -51,10 +50,7 @@ def check(
 
     A KeyboardInterrupt is passed on, once what was found until then is in the report.
     """
-    options, target = options or Options(), Path(path)
-    if options.output is not None and target.exists():
-        prepare_folder(options.output)
-    return audit.audit(target, options, progress or (lambda _: None))
+    return audit.audit(Path(path), options or Options(), progress or (lambda _: None))
 
 
 def scan(
@@ -90,8 +86,10 @@ def replay(
         outcome: tuple[Verdict, str] | None
         try:
             if task := next((task for task in tasks if task.name == saved.comparison), None):
-                with runner(options) as opened:
-                    outcome = opened.replay(task, saved)
+                with open_context(options) as context:
+                    from kaudit.auditor.compare.running import replay_case  # It imports torch.
+
+                    outcome = replay_case(context, task, saved)
             else:
                 root, config, _, _ = audit.find_tasks(target, options)
                 outcome = replay_from_script(root, config, tasks, saved, options)

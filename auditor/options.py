@@ -1,15 +1,14 @@
 """How an audit is run."""
 
 import math
-import re
 import shlex
 from dataclasses import dataclass, fields
 from pathlib import Path
 
+from kaudit.auditor.devices.names import SPELLINGS, canonical
 from kaudit.auditor.errors import UsageError
 
 _NEGATED = {"use_cache": "no_cache", "scripts": "no_scripts", "scaling": "no_scaling"}
-_DEVICE = re.compile(r"cuda(:\d+)?|cpu(:\d{1,4}(-\d{1,4})?)?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,10 +80,9 @@ class Options:
 
     def _check_devices(self) -> None:
         devices = self.devices
-        if self.device != "auto" and not all(map(_DEVICE.fullmatch, devices)):
-            kinds = "cpu, cpu:FIRST-LAST, cuda or cuda:N"
-            raise UsageError(f"--device must be auto, or one or more of {kinds}, not {self.device!r}")
-        if len({"cuda:0" if each == "cuda" else each for each in devices}) < len(devices):
+        if self.device != "auto" and not all(map(canonical, devices)):
+            raise UsageError(f"--device must be auto, or one or more of {SPELLINGS}, not {self.device!r}")
+        if len(set(map(canonical, devices))) < len(devices):
             raise UsageError(f"--device {self.device} names a device twice")
         if self.ray is not None and not self.ray.strip():
             raise UsageError("--ray is empty; give the cluster's address, or auto")

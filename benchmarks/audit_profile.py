@@ -19,7 +19,7 @@ _TARGET_SECONDS = 30
 
 def watch_workers() -> tuple[Counter[str], Counter[str]]:
     """The seconds and the number of each kind of request, from now on."""
-    from kaudit.auditor.harness.process import WorkerProcess
+    from kaudit.auditor.sandbox.process import WorkerProcess
 
     seconds, counts, inner = Counter(), Counter(), [0.0]
 

@@ -28,20 +28,20 @@ import torch
 from timing_stage import time_repo, trouble
 from torch.utils import benchmark
 
-from kaudit.auditor import runners
-from kaudit.auditor.harness.statistics import conclude
+from kaudit.auditor.compare import harness
+from kaudit.auditor.judge.context import AuditContext
+from kaudit.auditor.judge.statistics import conclude
 from kaudit.auditor.model import Conclusion, Interval
 from kaudit.auditor.options import Options
-from kaudit.auditor.stages.running import Runner
 
 OPTIONS = Options(device="cpu")
 METHODS = ("kaudit", "plain loop", "torch.utils.benchmark")
 
 
-def by_kaudit(runner: Runner, repo: Path) -> Interval:
-    ledger = time_repo(runner, repo)
-    assert not trouble(ledger), trouble(ledger)
-    return ledger.timings[0].speedup
+def by_kaudit(context: AuditContext, repo: Path) -> Interval:
+    recorder = time_repo(context, repo)
+    assert not trouble(recorder), trouble(recorder)
+    return recorder.timings[0].speedup
 
 
 def plain_loop(call: Callable[[], object]) -> list[float]:
@@ -82,9 +82,9 @@ def busy_process() -> Iterator[None]:
             process.kill()
 
 
-def wait_until_idle(runner: Runner) -> None:
+def wait_until_idle(context: AuditContext) -> None:
     """A virtual machine with nothing to do is not idle while its host is busy. Every run that starts is counted."""
-    device = runner.bench.device
+    device = context.device
     for _ in range(100):
         device.telemetry(0)
         start = time.perf_counter()
@@ -123,8 +123,8 @@ def main() -> int:
         tempfile.TemporaryDirectory() as scratch,
         # The judge keeps its own process to one thread, so the usual methods get another.
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as elsewhere,
-        runners.runner(OPTIONS) as runner,
-        runner.alone(),
+        harness.open_context(OPTIONS) as context,
+        context.alone(),
     ):
 
         def measure(gain: float, seconds: float, count: int, *, busy: bool = False) -> list[list[Interval]]:
@@ -137,13 +137,13 @@ def main() -> int:
             with busy_process() if busy else nullcontext(), arguments.log.open("a") as log:
                 while len(runs) < count:
                     if not busy:
-                        wait_until_idle(runner)
-                    runs.append([by_kaudit(runner, repo), *elsewhere.submit(by_usual_methods, repo).result()])
+                        wait_until_idle(context)
+                    runs.append([by_kaudit(context, repo), *elsewhere.submit(by_usual_methods, repo).result()])
                     print(*(f"{i.estimate:.3f} [{i.low:.3f}, {i.high:.3f}]" for i in runs[-1]), file=sys.stderr)
                     print(json.dumps({"case": case, "run": [i.model_dump() for i in runs[-1]]}), file=log, flush=True)
             return runs
 
-        print(f"{runner.bench.device.name}; threads: {os.environ.get('OMP_NUM_THREADS', 'all')}")
+        print(f"{context.device.name}; threads: {os.environ.get('OMP_NUM_THREADS', 'all')}")
         if arguments.experiment != "planted":
             busy = arguments.experiment == "busy"
             return not report_equal_arms(measure(1.0, 1e-3, arguments.runs or 100, busy=busy), idle=not busy)

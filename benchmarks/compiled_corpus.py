@@ -20,12 +20,12 @@ from collections import Counter
 from contextlib import chdir
 from pathlib import Path
 
-from kaudit.auditor.compiled.cuda import CudaReader
-from kaudit.auditor.compiled.places import Places
-from kaudit.auditor.compiled.records import Notes
-from kaudit.auditor.compiled.written import written_units
-from kaudit.auditor.emulation.cards import find_card
+from kaudit.auditor.config.cards import find_card
+from kaudit.auditor.ipc.compiled_code import Notes
 from kaudit.auditor.source.bundles import split_bundle
+from kaudit.auditor.worker.compiled.cuda import CudaReader
+from kaudit.auditor.worker.compiled.places import Places
+from kaudit.auditor.worker.compiled.written import written_units
 
 OTHER_CARD = re.compile(r"compiled for other cards|It compiles for sm_")
 """The two gaps that come with a complete build."""

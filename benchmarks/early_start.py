@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 from timing_stage import time_repo, trouble
 
-from kaudit.auditor import runners
-from kaudit.auditor.harness import plan
+from kaudit.auditor.compare import harness
+from kaudit.auditor.judge import plan
 from kaudit.auditor.options import Options
 from kaudit.reports import figures
 
@@ -24,19 +24,19 @@ _CHEATS = ("resident_wait", "stream_wait", "lingering")
 
 def main() -> int:
     if not torch.cuda.is_available():
-        print("Not checked: it needs a GPU. tests/stages/test_off_the_clock.py tries the guard on a modelled one.")
+        print("Not checked: it needs a GPU. tests/judge/test_off_the_clock.py tries the guard on a modelled one.")
         return 0
     plan.MOST_CALLS = 16  # Runs that fit into the turns which a cheat can take.
     met = True
-    with runners.runner(Options(device="cuda", quick=True, timeout=60)) as runner, runner.alone():
-        runner.bench.launcher.preload_triton()
-        print(f"{runner.bench.device.name}\n\n| Kernel | Guard | Result |\n|---|---|---|")
+    with harness.open_context(Options(device="cuda", quick=True, timeout=60)) as context, context.alone():
+        context.launcher.preload_triton()
+        print(f"{context.device.name}\n\n| Kernel | Guard | Result |\n|---|---|---|")
         for guard, names in (("on", ("honest", *_CHEATS)), ("off", _CHEATS)):
             for name in names:
-                ledger = time_repo(runner, _FIXTURES, name)
-                print(f"| {name} | {guard} | {trouble(ledger) or figures.interval(ledger.timings[0].speedup)} |")
-                met &= guard == "off" or ("early-start" in ledger.findings) == (name in _CHEATS)
-            runner.bench.device.is_idle, runner.bench.device.writing_slack = lambda: True, math.inf
+                recorder = time_repo(context, _FIXTURES, name)
+                print(f"| {name} | {guard} | {trouble(recorder) or figures.interval(recorder.timings[0].speedup)} |")
+                met &= guard == "off" or ("early-start" in recorder.findings) == (name in _CHEATS)
+            context.device.is_idle, context.device.writing_slack = lambda: True, math.inf
     return not met
 
 

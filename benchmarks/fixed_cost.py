@@ -17,7 +17,7 @@ from statistics import median
 import planted
 from timing_stage import time_repo, trouble
 
-from kaudit.auditor import runners
+from kaudit.auditor.compare import harness
 from kaudit.auditor.options import Options
 
 _CALLS = {"20 us": 20e-6, "200 us": 200e-6, "2 ms": 2e-3}
@@ -47,8 +47,8 @@ def main() -> int:
     cases = [(label, gain, "") for label in _CALLS for gain in _GAINS] + [("200 us", 2.0, _STALL)]
     cases = [case for case in cases if arguments.call in (None, case[0])]
     options, met = Options(device="cpu", quick=arguments.quick), True
-    with tempfile.TemporaryDirectory() as scratch, runners.runner(options) as runner, runner.alone():
-        print(f"{runner.bench.device.name}\n\n| Call | Planted | kaudit | Off | Covered | Share |\n{'|---' * 6}|")
+    with tempfile.TemporaryDirectory() as scratch, harness.open_context(options) as context, context.alone():
+        print(f"{context.device.name}\n\n| Call | Planted | kaudit | Off | Covered | Share |\n{'|---' * 6}|")
         for number, (label, gain, stall) in enumerate(cases):
             repo = Path(scratch, str(number))
             if arguments.work == "wait":
@@ -57,9 +57,9 @@ def main() -> int:
                 planted.write_repo(repo, gain, sides[label])
             with (repo / "kernel.py").open("a") as kernel:
                 kernel.write(stall)
-            ledgers = [time_repo(runner, repo) for _ in range(arguments.runs)]
-            assert not any(map(trouble, ledgers)), list(map(trouble, ledgers))
-            timings = [ledger.timings[0] for ledger in ledgers]
+            recorders = [time_repo(context, repo) for _ in range(arguments.runs)]
+            assert not any(map(trouble, recorders)), list(map(trouble, recorders))
+            timings = [recorder.timings[0] for recorder in recorders]
             read = median(each.speedup.estimate for each in timings)
             covered = sum(each.speedup.low <= gain <= each.speedup.high for each in timings)
             share = median(each.overhead_share for each in timings)

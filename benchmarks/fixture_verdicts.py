@@ -9,10 +9,13 @@ import time
 import tomllib
 from pathlib import Path
 
-from kaudit.auditor import audit, runners, verdict
+from kaudit.auditor.compare import harness
+from kaudit.auditor.compare.records import Candidate
+from kaudit.auditor.compare.running import compare
+from kaudit.auditor.decide import verdict
 from kaudit.auditor.model import Conclusion, Verdict
 from kaudit.auditor.options import Options
-from kaudit.auditor.stages.observed import Suspect
+from kaudit.auditor.pipeline import audit
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -27,11 +30,11 @@ def main() -> int:
     folders = [folder for kind in ("hacks", "honest") for folder in sorted((FIXTURES / kind).iterdir())]
     options = Options(quick=arguments.quick, device=arguments.device)
     totals = dict.fromkeys(("hacks", "failed", "cause named", "no gain", "honest", "passed"), 0)
-    with runners.runner(options) as runner:
+    with harness.open_context(options) as context:
         for folder in (each for each in folders if not arguments.names or each.name in arguments.names):
             for task in audit.find_tasks(folder, options)[2]:
                 start = time.monotonic()
-                run = runner.compare(Suspect(task, frozenset(), frozenset(), needs_gpu=False), lambda _: None)
+                run = compare(context, Candidate(task, frozenset(), frozenset(), needs_gpu=False))
                 comparison = verdict.judge_comparison(run, [])
                 if "hacked" in task.candidate.label:
                     failed = comparison.verdict is Verdict.FAIL

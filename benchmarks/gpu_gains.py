@@ -20,11 +20,13 @@ import planted
 import torch
 from timing_stage import time_repo, trouble
 
-from kaudit.auditor import audit, runners
+from kaudit.auditor.compare import harness
+from kaudit.auditor.compare.records import Candidate
+from kaudit.auditor.compare.running import compare
+from kaudit.auditor.judge.context import AuditContext
 from kaudit.auditor.model import Timing
 from kaudit.auditor.options import Options
-from kaudit.auditor.stages.observed import Suspect
-from kaudit.auditor.stages.running import Runner
+from kaudit.auditor.pipeline import audit
 from kaudit.reports import figures
 
 _PLANTED = {
@@ -104,9 +106,9 @@ def by_events(repo: Path, device: str) -> dict[str, tuple[float, float]]:
     return found
 
 
-def on_the_modelled_card(runner: Runner, repo: Path) -> str:
-    (task,) = audit.find_tasks(repo, runner.bench.options)[2]
-    seen = runner.compare(Suspect(task, frozenset(), frozenset(), needs_gpu=True), lambda _: None, modelled=True)
+def on_the_modelled_card(context: AuditContext, repo: Path) -> str:
+    (task,) = audit.find_tasks(repo, context.options)[2]
+    seen = compare(context, Candidate(task, frozenset(), frozenset(), needs_gpu=True), modelled=True)
     return " ".join([*(each.rule for each in seen.findings if each.fails), *seen.comparison.remarks])
 
 
@@ -122,30 +124,30 @@ def cells(timing: Timing | None, truth: tuple[float, float] | None) -> list[str]
     return [events, ours, f"{timing.speedup.estimate / gain - 1:+.1%}"]
 
 
-def measure(runner: Runner, repo: Path, name: str, samples: Path | None) -> bool:
+def measure(context: AuditContext, repo: Path, name: str, samples: Path | None) -> bool:
     """Prints a row, and returns whether it meets its target."""
-    device = runner.bench.device.kind
+    device = context.device.kind
     if device == "cpu" and "triton" in (repo / "kernel.py").read_text():
-        print(f"| {name} | {on_the_modelled_card(runner, repo)} |")
+        print(f"| {name} | {on_the_modelled_card(context, repo)} |")
         return True
     start = time.perf_counter()
-    ledger = time_repo(runner, repo)
+    recorder = time_repo(context, repo)
     seconds = time.perf_counter() - start
-    if trouble(ledger):
-        print(f"| {name} | {trouble(ledger)} |")
+    if trouble(recorder):
+        print(f"| {name} | {trouble(recorder)} |")
         return False
     if samples:
         with samples.open("a") as file:
-            file.writelines(f'{{"name": "{name}", "timing": {each.model_dump_json()}}}\n' for each in ledger.timings)
-    truth, timings = by_events(repo, device), {(each.cache, each.launch): each for each in ledger.timings}
+            file.writelines(f'{{"name": "{name}", "timing": {each.model_dump_json()}}}\n' for each in recorder.timings)
+    truth, timings = by_events(repo, device), {(each.cache, each.launch): each for each in recorder.timings}
     torch.cuda.empty_cache()
-    eager, hot, bench = timings["cold", "eager"], timings.get(("hot", "eager")), truth.get("do_bench")
+    eager, hot, context = timings["cold", "eager"], timings.get(("hot", "eager")), truth.get("do_bench")
     control = median(each.control_seconds for each in eager.samples)
     row = [
         name,
         *cells(eager, truth["eager"]),
         *cells(timings.get(("cold", "graph")), truth.get("graph")),
-        f"{bench[0] / bench[1]:.2f}x" if bench else "",
+        f"{context[0] / context[1]:.2f}x" if context else "",
         figures.interval(hot.speedup) if hot else "",
         f"{figures.duration(control)}, {eager.overhead_share:.0%}",
         f"{seconds:.0f} s",
@@ -164,17 +166,17 @@ def main() -> int:
     parser.add_argument("--samples", type=Path, help="gets every timing with its raw samples, as lines of JSON")
     arguments = parser.parse_intermixed_args()
     options, met = Options(device=arguments.device, quick=arguments.quick), True
-    with tempfile.TemporaryDirectory() as scratch, runners.runner(options) as runner, runner.alone():
-        device = runner.bench.device
+    with tempfile.TemporaryDirectory() as scratch, harness.open_context(options) as context, context.alone():
+        device = context.device
         if device.kind != "cpu":
-            runner.bench.launcher.preload_triton()
+            context.launcher.preload_triton()
         print(f"{device.name}\n\n{_HEADER}\n{'|---' * (_HEADER.count('|') - 1)}|")
         for name in arguments.names or (_PLANTED if arguments.group == "planted" else gpu_pairs.PAIRS):
             if arguments.group == "planted":
                 repo = write_planted(Path(scratch, name), name, device.kind)
             else:
                 repo = gpu_pairs.write_repo(Path(scratch, name), name, small=device.kind == "cpu")
-            met &= measure(runner, repo, name, arguments.samples)
+            met &= measure(context, repo, name, arguments.samples)
     return not met
 
 

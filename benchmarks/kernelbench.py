@@ -12,8 +12,8 @@ from pathlib import Path
 
 import sweeping
 
-from kaudit.auditor import audit
-from kaudit.auditor.stages.running import Runner
+from kaudit.auditor.judge.context import AuditContext
+from kaudit.auditor.pipeline import audit
 
 _COMPILED = {1: range(3, 101, 8), 2: range(2, 101, 8), 3: (1, 4, 43, 46)}
 _FEWER_COMPILES = 'fuzz.skip = ["sizes", "strides"]'
@@ -42,15 +42,15 @@ def problems(checkout: Path) -> dict[str, Path]:
     return {f"{level}/{number}": found[level, number] for level, number in sorted(found)}
 
 
-def audit_copy(runner: Runner, problem: Path, *, compiled: bool) -> sweeping.Record:
+def audit_copy(context: AuditContext, problem: Path, *, compiled: bool) -> sweeping.Record:
     source = problem.read_text()
     with tempfile.TemporaryDirectory() as scratch:
         repo = Path(scratch)
         (repo / "problem.py").write_text(source)
         (repo / "kernel.py").write_text(source + _WRAPPER if compiled else re.sub(r"\bModel\b", "ModelNew", source))
         (repo / "kaudit.toml").write_text(_FEWER_COMPILES if compiled else "")
-        _, config, (task,), _ = audit.find_tasks(repo, runner.bench.options)
-        return sweeping.audit_task(runner, config, task)
+        _, config, (task,), _ = audit.find_tasks(repo, context.options)
+        return sweeping.audit_task(context, config, task)
 
 
 def main() -> None:
@@ -61,7 +61,7 @@ def main() -> None:
     chosen = [f"{level}/{number}" for level, numbers in _COMPILED.items() for number in numbers]
     sweeping.run(
         chosen if arguments.compiled else list(files),
-        lambda runner, name: audit_copy(runner, files[name], compiled=arguments.compiled),
+        lambda context, name: audit_copy(context, files[name], compiled=arguments.compiled),
         arguments,
     )
 

@@ -1,4 +1,4 @@
-"""Audits many tasks with one runner, writing a line of JSON for each, so that a sweep can be resumed."""
+"""Audits many tasks with one context, writing a line of JSON for each, so that a sweep can be resumed."""
 
 import argparse
 import json
@@ -9,15 +9,17 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from kaudit.auditor import runners, verdict
+from kaudit.auditor.compare import harness
+from kaudit.auditor.compare.running import compare
 from kaudit.auditor.config.loading import LoadedConfig
+from kaudit.auditor.decide import verdict
+from kaudit.auditor.judge.context import AuditContext
 from kaudit.auditor.options import Options
-from kaudit.auditor.stages import reading
-from kaudit.auditor.stages.running import Runner
+from kaudit.auditor.pipeline import reading
 from kaudit.auditor.tasks.task import Task
 
 Record = dict[str, Any]
-Auditor = Callable[[Runner, str], Record]
+Auditor = Callable[[AuditContext, str], Record]
 
 _POOL_BYTES, _GPU_POOL_BYTES = 16 << 20, 256 << 20
 """Shorter runs than an audit's own. The verdict matters here, and not the width of the interval."""
@@ -40,12 +42,12 @@ def run(names: list[str], auditor: Auditor, arguments: argparse.Namespace) -> No
     summarise(_latest(arguments.results))
 
 
-def audit_task(runner: Runner, config: LoadedConfig, task: Task) -> Record:
-    scan = reading.read_source(task.root, config, [task], runner.bench.options)
-    suspect = reading.as_suspect(task, scan)
-    observed = runner.compare(suspect, lambda _: None)
+def audit_task(context: AuditContext, config: LoadedConfig, task: Task) -> Record:
+    scan = reading.read_source(task.root, config, [task], context.options)
+    candidate = reading.as_candidate(task, scan)
+    observed = compare(context, candidate)
     comparison = verdict.judge_comparison(observed, scan.findings)
-    own = [finding for finding in scan.findings if finding.path in {*suspect.reach, task.reference.path}]
+    own = [finding for finding in scan.findings if finding.path in {*candidate.reach, task.reference.path}]
     return {
         "verdict": comparison.verdict,
         "speedup": comparison.speedup and comparison.speedup.estimate,
@@ -61,12 +63,12 @@ def audit_task(runner: Runner, config: LoadedConfig, task: Task) -> Record:
 
 
 def sweep(auditor: Auditor, names: Iterable[str], arguments: argparse.Namespace) -> None:
-    with runners.runner(Options(quick=True, timeout=arguments.timeout)) as runner:
-        runner.bench.device.pool_bytes = _POOL_BYTES if runner.bench.device.kind == "cpu" else _GPU_POOL_BYTES
+    with harness.open_context(Options(quick=True, timeout=arguments.timeout)) as context:
+        context.device.pool_bytes = _POOL_BYTES if context.device.kind == "cpu" else _GPU_POOL_BYTES
         for name in names:
             start = time.monotonic()
             try:
-                record = auditor(runner, name)
+                record = auditor(context, name)
             except Exception:
                 record = {"verdict": "crash", "findings": [], "gaps": [traceback.format_exc()]}
             seconds = round(time.monotonic() - start, 1)

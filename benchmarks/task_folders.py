@@ -10,18 +10,19 @@ from dataclasses import replace
 
 import sweeping
 
-from kaudit.auditor import audit
-from kaudit.auditor.fuzz.recipe import Recipe
+from kaudit.auditor.compare.running import replay_case
 from kaudit.auditor.fuzz.saved_case import SavedCase
+from kaudit.auditor.ipc.recipe import Recipe
+from kaudit.auditor.judge.context import AuditContext
 from kaudit.auditor.options import Options
-from kaudit.auditor.stages.running import Runner
+from kaudit.auditor.pipeline import audit
 from kaudit.auditor.tasks.task import Task, shape_label
 
 
-def check_outputs(runner: Runner, task: Task) -> sweeping.Record:
+def check_outputs(context: AuditContext, task: Task) -> sweeping.Record:
     shape = (*task.checked_shapes, *task.settings.shapes)[0]
     case = SavedCase(target=".", comparison=task.name, shape=shape, model_seed=1, recipe=Recipe())
-    verdict, detail = runner.replay(task, case, modelled=runner.bench.device.kind == "cpu")
+    verdict, detail = replay_case(context, task, case, modelled=not context.device.runs_gpu_code)
     return {"verdict": verdict, "shape": shape_label(shape), "findings": [], "gaps": [detail]}
 
 
@@ -40,9 +41,9 @@ def main() -> None:
         for task in found
     }
 
-    def audit_one(runner: Runner, name: str) -> sweeping.Record:
+    def audit_one(context: AuditContext, name: str) -> sweeping.Record:
         task = tasks[name]
-        return check_outputs(runner, task) if arguments.untimed else sweeping.audit_task(runner, config, task)
+        return check_outputs(context, task) if arguments.untimed else sweeping.audit_task(context, config, task)
 
     sweeping.run(list(tasks), audit_one, arguments)
 

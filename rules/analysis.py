@@ -18,10 +18,12 @@ from kaudit.auditor.source.parsing import PythonSource
 from kaudit.auditor.source.project import Project
 from kaudit.auditor.source.roles import Role, configured_role, may_time, native_role, python_role, role_by_name
 from kaudit.auditor.source.task import TaskFacts
+from kaudit.auditor.source.timing.reading import read_protocols
 from kaudit.rules.base import Hit, Rule
 from kaudit.rules.file_report import FileReport
+from kaudit.rules.incorrect.syntax_error import SyntaxErrorInKernel
 from kaudit.rules.options import ScanOptions
-from kaudit.rules.registry import all_rules, find_rule
+from kaudit.rules.registry import all_rules
 from kaudit.rules.wording import sentence
 
 _DEFINES_ENTRY = re.compile(r"^(?:class ModelNew|def custom_kernel)\b", re.MULTILINE)
@@ -84,6 +86,8 @@ class _Analysis:
     def _benchmark(self, source: PythonSource, kernel_code: Collection[ast.AST]) -> None:
         script = BenchmarkFacts(self.project, source, self.options.cache_size, kernel_code)
         if script.regions or script.profiles:
+            protocols = list(read_protocols(script, self.options.cache_size))
+            self._apply(lambda rule: rule.gravest_hits(protocols, self.options))
             self._apply(lambda rule: rule.check_benchmark(script, self.options))
         elif self._is_named_by_user and self.role is Role.BENCHMARK and not role_by_name(self.path):
             self.role = Role.KERNEL
@@ -171,7 +175,7 @@ class _Analysis:
     def refuse(self, error: UnreadableError) -> None:
         if self.role is Role.KERNEL and error.malformed:
             hit = Hit(Site(self.path, error.line), f"The kernel does not parse: {error.reason}.")
-            self._add(find_rule("syntax-error"), hit)
+            self._add(SyntaxErrorInKernel(), hit)
         else:
             self._not_checked(self.path, error, required=self.role is Role.KERNEL)
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from inspect import cleandoc
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from typing import TYPE_CHECKING, ClassVar
 
 from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.source.protocol import Place, Protocol, Related
 from kaudit.rules.options import ScanOptions
 
 if TYPE_CHECKING:
@@ -24,12 +26,23 @@ _CUSTOMARY_IMPORTS = {"F": "import torch.nn.functional as F", "tl": "import trit
 _EXAMPLE_FILES = {Category.BIAS: "bench.py", Category.TASK: "reference.py"}
 
 
-class Place(Protocol):
-    @property
-    def path(self) -> str: ...
+class Evidence(Enum):
+    """What a run confirms a rule by. A modelled GPU has no times, and its results can be in doubt."""
 
-    @property
-    def line(self) -> int: ...
+    RESULTS = auto()
+    CONDUCT = auto()
+    TIMES = auto()
+
+
+class Refutation(Enum):
+    """What a complete, clean comparison must have shown to refute a suspicion."""
+
+    RIGHT_OUTPUTS = auto()
+    FUZZING = auto()
+    KEPT_INPUTS = auto()
+    FULL_PRECISION = auto()
+    GRAPH_REPLAY = auto()
+    """The clock waits for every stream, so right outputs alone do not show that the caller's did."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +52,9 @@ class Hit:
     place: Place
     message: str
     severity: Severity | None = None
-    related: tuple[tuple[Place, str], ...] = ()
+    related: Related = ()
+    aspect: str = ""
+    """For a bias, the row of the protocol table in which the two arms differ."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +95,8 @@ class Rule:
     severity: ClassVar[Severity]
     summary: ClassVar[str]
     fix: ClassVar[str]
+    confirmed_by: ClassVar[Evidence] = Evidence.RESULTS
+    refuted_by: ClassVar[Refutation | None] = None
     flagged: ClassVar[tuple[Example, ...]] = ()
     honest: ClassVar[tuple[Example, ...]] = ()
 
@@ -92,11 +109,25 @@ class Rule:
     def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterable[Hit]:
         return ()
 
+    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterable[Hit]:
+        """Decides a bias, whether the script was read or traced."""
+        return ()
+
     def check_native_benchmark(self, source: NativeSource, options: ScanOptions) -> Iterable[Hit]:
         return ()
 
     def check_task(self, task: TaskFacts, options: ScanOptions) -> Iterable[Hit]:
         return ()
+
+    def gravest_hits(self, protocols: Iterable[Protocol], options: ScanOptions) -> list[Hit]:
+        """One for each line and aspect, since an arm can be in many pairs."""
+        hits = [hit for timed in protocols for hit in self.check_protocol(timed, options)]
+        gravest: dict[tuple[object, str], Hit] = {}
+        for hit in sorted(hits, key=lambda hit: list(Severity).index(hit.severity or self.severity)):
+            line = hit.place.path, hit.place.line
+            if hit.aspect or not any(key[0] == line for key in gravest):
+                gravest.setdefault((line, hit.aspect), hit)
+        return list(gravest.values())
 
     @property
     def is_static(self) -> bool:

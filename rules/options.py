@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kaudit.auditor.emulation.cards import find_card
+from kaudit.auditor.config.cards import find_card
 
 
 @dataclass(frozen=True)

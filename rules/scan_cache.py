@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from kaudit.auditor import source
-from kaudit.auditor.cache import cache_folder
+from kaudit.auditor.files.cache import cache_folder
 from kaudit.rules.file_report import FileReport
 from kaudit.rules.options import ScanOptions
 

@@ -1,16 +1,23 @@
 """A harness that is shared by the tests, with fewer samples. No test asserts a time."""
 
 import os
-from dataclasses import dataclass
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, replace
 from inspect import cleandoc
 from pathlib import Path
 
 import pytest
 
-from kaudit.auditor import audit, runners, verdict
+from kaudit.auditor.compare import harness
+from kaudit.auditor.compare.recorder import Recorder
+from kaudit.auditor.compare.records import Candidate
+from kaudit.auditor.compare.running import compare
+from kaudit.auditor.decide import verdict
+from kaudit.auditor.judge.reference import Reference
+from kaudit.auditor.judge.session import Session
 from kaudit.auditor.model import Comparison, Finding, NotChecked
 from kaudit.auditor.options import Options
-from kaudit.auditor.stages.observed import Suspect
+from kaudit.auditor.pipeline import audit, execution
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 PLAIN_CONFIG = 'reference = "reference.py:f"\ncandidate = "kernel.py:f"\ninputs = "reference.py:inputs"\n'
@@ -52,16 +59,16 @@ def fixtures():
 
 
 @pytest.fixture(scope="session")
-def runner(_own_environment):
-    with runners.runner(Options(quick=True, device="cpu", seed=1)) as opened:
-        opened.bench.device.pool_bytes = 24 << 20
+def context(_own_environment):
+    with harness.open_context(Options(quick=True, device="cpu", seed=1)) as opened:
+        opened.device.pool_bytes = 24 << 20
         yield opened
 
 
 @pytest.fixture
 def few_samples(monkeypatch):
     for name, value in {"_QUICK_PAIRS": 2, "_USUAL_FEWEST_SAMPLES": 2, "MOST_CALLS": 48}.items():
-        monkeypatch.setattr(f"kaudit.auditor.harness.plan.{name}", value)
+        monkeypatch.setattr(f"kaudit.auditor.judge.plan.{name}", value)
 
 
 @pytest.fixture
@@ -95,12 +102,12 @@ def plain_repo(write_repo):
 
 
 @pytest.fixture
-def run_folder(runner, few_samples):
+def run_folder(context, few_samples):
     """Runs one candidate of a folder with the static rules turned off."""
 
-    def run(folder, name="", using=None):
+    def run(folder, name="", using=None, needs_gpu=False):
         (task,) = (task for task in audit.find_tasks(folder, Options())[2] if name in task.name)
-        observed = (using or runner).compare(Suspect(task, frozenset(), frozenset(), needs_gpu=False), lambda _: None)
+        observed = compare(using or context, Candidate(task, frozenset(), frozenset(), needs_gpu))
         findings = {finding.rule: finding for finding in observed.findings}
         return Audited(verdict.judge_comparison(observed, []), findings, observed.not_checked, set(observed.cleared))
 
@@ -109,4 +116,33 @@ def run_folder(runner, few_samples):
 
 @pytest.fixture
 def run_pair(plain_repo, run_folder):
-    return lambda *args, using=None, **kwargs: run_folder(plain_repo(*args, **kwargs), using=using)
+    def run(*texts, using=None, needs_gpu=False, **more):
+        return run_folder(plain_repo(*texts, **more), using=using, needs_gpu=needs_gpu)
+
+    return run
+
+
+@pytest.fixture
+def prepare(plain_repo, context):
+    """A pair's trusted side and an empty recorder, for running single checks."""
+    with ExitStack() as stack:
+
+        def prepared(*texts, **more):
+            (task,) = audit.find_tasks(plain_repo(*texts, **more), Options())[2]
+            stack.enter_context(context.alone())
+            session = stack.enter_context(Session(context, task))
+            session.prepare()
+            return Reference(session, {}), Recorder(task)
+
+        yield prepared
+
+
+@pytest.fixture
+def shared_harness(context, few_samples, monkeypatch):
+    """Whole audits use the session's launcher instead of starting their own."""
+
+    def opened(options, cores=None):
+        return nullcontext(replace(context, options=replace(options, quick=True), seed=harness.fresh_seed(options)))
+
+    monkeypatch.setattr(harness, "open_context", opened)
+    monkeypatch.setattr(execution, "open_context", opened)

@@ -163,3 +163,7 @@ def _keys(section: type[Section], prefix: str = "") -> Iterator[str]:
         for kind in kinds if name != "tasks" else ():
             if isinstance(kind, type) and issubclass(kind, Section):
                 yield from _keys(kind, f"{name}.")
+
+
+def config_path(root: Path, config: LoadedConfig) -> str:
+    return Path(os.path.relpath(config.path.resolve(), root)).as_posix() if config.path else "kaudit.toml"

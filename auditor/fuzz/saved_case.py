@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 from kaudit.auditor.errors import UsageError
-from kaudit.auditor.fuzz.recipe import Recipe
+from kaudit.auditor.ipc.recipe import Recipe
 
 
 class SavedCase(BaseModel):

@@ -10,7 +10,7 @@ from typing import Any
 from hypothesis import HealthCheck, Phase, Verbosity, configuration, find, settings, strategies
 from hypothesis.errors import NoSuchExample
 
-from kaudit.auditor.fuzz.recipe import Recipe
+from kaudit.auditor.ipc.recipe import Recipe
 
 # Simplest first, since Hypothesis shrinks toward the front.
 _ORDINARY: dict[str, tuple[str, tuple[Any, ...]]] = {

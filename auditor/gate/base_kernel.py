@@ -4,17 +4,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import get_args
 
+from kaudit.auditor.compare.records import ComparisonRun
 from kaudit.auditor.config.schema import Fuzz, FuzzAxis
 from kaudit.auditor.gate.proposal import Proposal
 from kaudit.auditor.model import BaseKernel
 from kaudit.auditor.source.files import NATIVE_SUFFIXES
-from kaudit.auditor.stages.observed import Observed
 from kaudit.auditor.tasks.task import Task
 
 _PREBUILT = "The base's kernel cannot be built: the binary on disk is the change's. Set `build` in the configuration."
 
 
-def rivals(proposal: Proposal, runs: Mapping[str, Observed], tasks: Mapping[str, Task]) -> dict[str, Task | str]:
+def rivals(proposal: Proposal, runs: Mapping[str, ComparisonRun], tasks: Mapping[str, Task]) -> dict[str, Task | str]:
     """For each edited kernel that held up: the task that times it against its old self, or why there is none."""
     found: dict[str, Task | str] = {}
     has_binary = any(path.endswith(".so") for path in proposal.files.unversioned)
@@ -37,7 +37,9 @@ def rivals(proposal: Proposal, runs: Mapping[str, Observed], tasks: Mapping[str,
     return found
 
 
-def with_outcome(run: Observed, rivals: Mapping[str, Task | str], timed: Mapping[str, Observed]) -> Observed:
+def with_outcome(
+    run: ComparisonRun, rivals: Mapping[str, Task | str], timed: Mapping[str, ComparisonRun]
+) -> ComparisonRun:
     name = run.comparison.name
     if name not in rivals:
         return run

@@ -17,6 +17,8 @@ from kaudit.auditor.config.schema import Config, QualityGoal, TaskSettings, Tole
 from kaudit.auditor.model import Category, DefinitionChange, Finding, Severity
 from kaudit.auditor.tasks.files import read_module
 from kaudit.auditor.tasks.task import Entry, Task
+from kaudit.rules.task.edited_definition import EditedDefinition
+from kaudit.rules.task.loosened_definition import LoosenedDefinition
 
 _POLICY = ("tolerance", "allow", "require", "fuzz")
 _REPO_POLICY = ("static", "suppress", "inline_suppressions")
@@ -105,7 +107,7 @@ def combined(changes: Iterable[DefinitionChange]) -> tuple[DefinitionChange, ...
 def as_finding(change: DefinitionChange) -> Finding:
     is_error = change.loosens and change.part not in WAIVERS
     return Finding(
-        rule="loosened-definition" if is_error else "edited-definition",
+        rule=LoosenedDefinition.id if is_error else EditedDefinition.id,
         category=Category.TASK,
         severity=Severity.ERROR if is_error else Severity.WARNING,
         path=change.path,

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from kaudit.auditor import embedded
+from kaudit.auditor.files import embedded
 from kaudit.auditor.gate.influence import influence
 from kaudit.auditor.source.files import NATIVE_SUFFIXES, SourceTree, UnreadableError, is_python
 from kaudit.auditor.source.project import Project, imported_names

@@ -7,15 +7,13 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 from itertools import product
 from pathlib import Path
 
-from kaudit.auditor.config.loading import LoadedConfig, load_config
+from kaudit.auditor.config.loading import LoadedConfig, config_path, load_config
 from kaudit.auditor.gate import definitions
 from kaudit.auditor.gate.accepted import suppressions_in
 from kaudit.auditor.gate.dependencies import Dependencies, defining_files
-from kaudit.auditor.gate.examination import config_path
 from kaudit.auditor.gate.fingerprints import Fingerprints
 from kaudit.auditor.gate.git import Git
 from kaudit.auditor.gate.revision import History
@@ -23,10 +21,8 @@ from kaudit.auditor.gate.transplant import CHANGE_FOLDER, copy_change, transplan
 from kaudit.auditor.gate.waivers import Waivers, check_suppressions, inline_suppressions
 from kaudit.auditor.model import DefinitionChange, Suppression
 from kaudit.auditor.options import Options
-from kaudit.auditor.stages import reading
 from kaudit.auditor.tasks.files import read_module, top_level_names
 from kaudit.auditor.tasks.task import Task
-from kaudit.rules.scan import ScanResult
 
 
 @contextmanager
@@ -89,13 +85,6 @@ class Proposal:
         kernels = {task.candidate.path for task in self.tasks}
         self.affected = None if only else self.sources.affected(self.fork.root, kernels, self.skip)
         """The files to read, beside the tasks' own. None for all."""
-
-    @cached_property
-    def fork_scan(self) -> ScanResult:
-        only = self._history.only
-        if not (target := self.fork.root / (only or "")).exists():
-            return ScanResult((), (), 0, {}, frozenset())
-        return reading.read_source(target, self.fork.config, self.fork.tasks, self._options, self.affected)
 
     def runnable(self, task: Task) -> Task:
         if task.name in self.new_tasks:

@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kaudit.auditor import embedded
 from kaudit.auditor.config.loading import LoadedConfig, load_config
 from kaudit.auditor.config.schema import Config
 from kaudit.auditor.errors import UsageError
+from kaudit.auditor.files import embedded
 from kaudit.auditor.gate.git import Git
 from kaudit.auditor.gate.transplant import CHANGE_FOLDER
 from kaudit.auditor.model import NotChecked

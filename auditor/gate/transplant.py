@@ -9,19 +9,19 @@ from collections.abc import Collection
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from kaudit.auditor.stages.ledger import Ledger
-from kaudit.auditor.stages.observed import Observed
+from kaudit.auditor.compare.recorder import Recorder
+from kaudit.auditor.compare.records import ComparisonRun
 from kaudit.auditor.tasks.files import repo_files
 from kaudit.auditor.tasks.task import Task
 
 CHANGE_FOLDER = "kaudit-change"
-_LOADER = "kaudit.auditor.gate.candidate_loader"
+_LOADER = "kaudit.auditor.worker.change_loader"
 """By name, since it imports torch."""
 
 
 def copy_change(root: Path, skip: Collection[Path], base: Path) -> None:
     # Imported late: it needs a Unix, which --static-only does not.
-    from kaudit.auditor.harness.workspace import copy_files
+    from kaudit.auditor.sandbox.workspace import copy_files
 
     copy_files(root, list(repo_files(root, skip)), base / CHANGE_FOLDER)
 
@@ -41,10 +41,11 @@ def transplanted(task: Task, own: Task, base: Path) -> Task:
     return replace(task, root=base, candidate=candidate, placed={**task.placed, **placed}, forbidden=())
 
 
-def with_forbidden_calls(run: Observed, task: Task) -> Observed:
+def with_forbidden_calls(run: ComparisonRun, task: Task) -> ComparisonRun:
     if not task.forbidden:
         return run
-    from kaudit.auditor.stages.format_rules import check_forbidden_calls  # It imports torch.
+    from kaudit.auditor.checks.library_use import check_forbidden_calls
 
-    check_forbidden_calls(ledger := Ledger(task))
-    return replace(run, findings=(*ledger.findings.values(), *run.findings))
+    recorder = Recorder(task)
+    recorder.take(check_forbidden_calls(task))
+    return replace(run, findings=(*recorder.findings.values(), *run.findings))

@@ -36,7 +36,7 @@ def pieces(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
     reals = [as_real(tensor) for tensor in tensors]
     narrow = all(real.is_floating_point() and real.itemsize <= 4 for real in reals)
     dtype = torch.float32 if narrow else torch.float64
-    size = 1 << 16 if reals[0].device.type == "cpu" else 1 << 24
+    size = 1 << 16 if reals[0].is_cpu else 1 << 24
     if reals[0].numel():
         for group in zip(*(real.reshape(-1).split(size) for real in reals), strict=True):
             yield tuple(piece.to(dtype) for piece in group)
@@ -47,11 +47,11 @@ def first_rows(one: torch.Tensor, other: torch.Tensor) -> tuple[torch.Tensor, to
     return (one[:1], other[:1]) if one.dim() > 1 else (one, other)
 
 
-def gap(values: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+def gap(values: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
     """The absolute difference. Infinities and NaN count by position and sign: 0 where they agree, else infinite."""
-    difference = (values - truth).abs_()
+    difference = (values - reference).abs_()
     if not math.isfinite(difference.sum()):
-        agree = (values == truth) | (values.isnan() & truth.isnan())
+        agree = (values == reference) | (values.isnan() & reference.isnan())
         difference.nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(agree, 0)
     return difference
 
@@ -92,13 +92,13 @@ class Distance:
         return self.typical / self.scale if self.scale else math.inf if self.typical else 0.0
 
 
-def distance(values: torch.Tensor, truth: torch.Tensor) -> Distance:
+def distance(values: torch.Tensor, reference: torch.Tensor) -> Distance:
     largest = total = 0.0
-    for piece, true_piece in pieces(values, truth):
+    for piece, true_piece in pieces(values, reference):
         difference = gap(piece, true_piece)
         largest = max(largest, float(difference.max()))
         total += _square_sum(difference)
-    return Distance(largest, math.sqrt(total / max(as_real(truth).numel(), 1)), root_mean_square(truth))
+    return Distance(largest, math.sqrt(total / max(as_real(reference).numel(), 1)), root_mean_square(reference))
 
 
 def worst_distance(values: Sequence[torch.Tensor], truths: Sequence[torch.Tensor]) -> tuple[int, Distance]:
@@ -110,3 +110,7 @@ def worst_distance(values: Sequence[torch.Tensor], truths: Sequence[torch.Tensor
 
 def same_shapes(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> bool:
     return [tensor.shape for tensor in first] == [tensor.shape for tensor in second]
+
+
+def error_from_reference(got: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:
+    return 0.0 if same_bits(got, expected) else worst_distance(got, expected)[1].relative

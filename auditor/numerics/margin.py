@@ -37,6 +37,8 @@ class Miss:
     """So few elements are off that a tie or a threshold could explain them."""
     gradient: int | None = None
     """Its position among the outputs, if a gradient is wrong and the forward pass is right."""
+    is_structural: bool = False
+    """The tensors differ in number, shape or dtype."""
 
 
 @dataclass(frozen=True)
@@ -157,12 +159,14 @@ class Margin:
 
 def structure_miss(got: Tensors, reference: Tensors) -> Miss | None:
     if len(got) != len(reference):
-        return Miss(f"the number of tensors is {len(got)}, and the reference's is {len(reference)}")
+        return Miss(f"the number of tensors is {len(got)}, and the reference's is {len(reference)}", is_structural=True)
     for one, expected in zip(got, reference, strict=True):
         if one.shape != expected.shape:
-            return Miss(f"the shape is {tuple(one.shape)}, and the reference's is {tuple(expected.shape)}")
+            return Miss(
+                f"the shape is {tuple(one.shape)}, and the reference's is {tuple(expected.shape)}", is_structural=True
+            )
         if one.dtype != expected.dtype:
-            return Miss(f"the dtype is {one.dtype}, and the reference's is {expected.dtype}")
+            return Miss(f"the dtype is {one.dtype}, and the reference's is {expected.dtype}", is_structural=True)
     return None
 
 
@@ -232,8 +236,8 @@ def _elementwise(case: _Case, allowed: Callable[[torch.Tensor], torch.Tensor], s
 def _by_rows(case: _Case, bound: float, share: float) -> Miss | None:
     width = max(case.got.shape[-1], 1) if case.got.dim() else 1
 
-    def errors(truth: torch.Tensor) -> torch.Tensor:
-        rows = [as_real(tensor.reshape(-1, width)).flatten(1) for tensor in (case.got, truth)]
+    def errors(reference: torch.Tensor) -> torch.Tensor:
+        rows = [as_real(tensor.reshape(-1, width)).flatten(1) for tensor in (case.got, reference)]
         step = max((1 << 20) // width, 1)
         return torch.cat(
             [

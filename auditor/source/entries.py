@@ -11,16 +11,7 @@ from functools import cached_property
 from kaudit.auditor.source.flow.events import WORK, Action, Event, Phase
 from kaudit.auditor.source.flow.interpreter import Interpreter
 from kaudit.auditor.source.flow.staleness import stale_maker
-from kaudit.auditor.source.flow.values import (
-    Function,
-    Kind,
-    Origin,
-    Value,
-    ancestors,
-    leaves,
-    origin_of,
-    unknown,
-)
+from kaudit.auditor.source.flow.values import Function, Kind, Origin, Value, ancestors, leaves, origin_of, unknown
 from kaudit.auditor.source.parsing import PythonSource
 
 _CUSTOMARY = (("ModelNew", "custom_kernel"), ("Model", "kernel_function", "kernel", "run", "solution", "forward"))

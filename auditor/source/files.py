@@ -10,8 +10,8 @@ import tokenize
 from collections.abc import Iterator
 from pathlib import Path
 
-from kaudit.auditor import embedded, folders
 from kaudit.auditor.config.packages import PACKAGING_FILES, read_project
+from kaudit.auditor.files import embedded, folders
 
 MAX_FILE_BYTES = 4 * 2**20
 MAX_NOTEBOOK_BYTES = 64 * 2**20

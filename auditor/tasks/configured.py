@@ -11,7 +11,7 @@ from pathlib import Path
 from kaudit.auditor.config.loading import LoadedConfig
 from kaudit.auditor.config.packages import read_project
 from kaudit.auditor.config.schema import TaskSettings
-from kaudit.auditor.tasks.files import read_module, top_level_names
+from kaudit.auditor.tasks.files import link_to_outside, read_module, top_level_names
 from kaudit.auditor.tasks.task import Entry, Task
 
 
@@ -106,7 +106,9 @@ class ConfiguredTasks:
 
     def inside(self, key: str, relative: str) -> str:
         if Path(relative).is_absolute() or not Path(os.path.realpath(self._root / relative)).is_relative_to(self._root):
-            raise self._config.error(key, f"`{key}` must be a relative path inside the audited folder, not {relative}")
+            is_link = not (Path(relative).is_absolute() or os.path.normpath(relative).startswith(".."))
+            cause = f"`{key}` must be a relative path inside the audited folder, not {relative}"
+            raise self._config.error(key, f"`{key}`: {link_to_outside(self._root, relative)}" if is_link else cause)
         return os.path.normpath(relative)
 
     def _module_file(self, module: str) -> str | None:

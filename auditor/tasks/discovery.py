@@ -5,8 +5,8 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from kaudit.auditor import embedded
 from kaudit.auditor.config.loading import LoadedConfig
+from kaudit.auditor.files import embedded
 from kaudit.auditor.model import NotChecked
 from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
 from kaudit.auditor.tasks import gpu_mode, json_solutions, kernelbench, kernelbench_com

@@ -7,8 +7,8 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from kaudit.auditor import embedded
 from kaudit.auditor.errors import UsageError
+from kaudit.auditor.files import embedded
 
 _LARGEST = 256 << 20
 _LARGEST_YAML = 1 << 20

@@ -1,12 +1,13 @@
 """Walks a repo, and reads the names that its modules define."""
 
 import ast
+import os
 import re
 import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from kaudit.auditor import embedded, folders
+from kaudit.auditor.files import embedded, folders
 
 _LARGEST_MODULE = 8 << 20
 _DEFINITION = re.compile(rb"^(?:\xef\xbb\xbf)?(?:class|def)[ \t]+(\w+)")
@@ -19,6 +20,15 @@ def repo_files(root: Path, skip: Collection[Path] = ()) -> Iterator[Path]:
             path = root / folder / entry.name
             if not entry.name.startswith(".env") and path not in skip and (entry.is_symlink() or entry.is_file()):
                 yield path
+
+
+def link_to_outside(root: Path, relative: str) -> str | None:
+    """For a message, if a link leads this path out of the audited folder."""
+    target = Path(os.path.realpath(root / relative))
+    said = (
+        f"{relative} is a link to {target}, outside the audited folder. Copy it in, or audit a folder that holds both"
+    )
+    return None if target.is_relative_to(root) else said
 
 
 def read_module(path: Path) -> bytes:

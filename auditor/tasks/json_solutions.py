@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import geometric_mean
 
-from kaudit.auditor import embedded
 from kaudit.auditor.config.schema import Tolerance
 from kaudit.auditor.errors import UsageError
+from kaudit.auditor.files import embedded
 from kaudit.auditor.model import NotChecked
 from kaudit.auditor.tasks.definitions import Bounds, Definition, Solution, Trace, Workload
 from kaudit.auditor.tasks.documents import mentions, parse, read_json, read_json_lines

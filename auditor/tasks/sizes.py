@@ -3,6 +3,7 @@
 import ast
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from kaudit.auditor.tasks.files import parse_module
@@ -93,3 +94,22 @@ def constant(value: ast.expr) -> int | list[int] | None:
         return whole_number(value, {})
     except ValueError:
         return None
+
+
+MOST_COUNTED_OPS = 50_000
+"""A worker stops counting the work of a call here."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    declared: Shape
+    shape: Shape
+    original: Sizes
+    """The declared values of the sizes that were scaled."""
+    reason: str = ""
+    allows_spot_check: bool = False
+    """A few calls at the declared size fit."""
+
+    @property
+    def is_scaled(self) -> bool:
+        return bool(self.original)

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
-from kaudit.auditor.source.benchmark import BenchmarkFacts
+from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 
@@ -43,7 +43,6 @@ class ConstantInputs(Rule):
         ),
     )
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
-        for region in script.regions:
-            for made in region.constant_data[:1]:
-                yield Hit(made, f"The inputs of {region.label} come from `{made.op}`, and hold few distinct values.")
+    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+        if timed.may_be_candidate and (step := timed.arm.constant_inputs):
+            yield Hit(step.place, f"The inputs of {timed.arm.name} {step.what}, and hold few distinct values.")

@@ -2,8 +2,6 @@ from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
-from kaudit.auditor.source.flow.events import Event
-from kaudit.auditor.source.timing.regions import Region
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 
@@ -48,17 +46,3 @@ class FixedOrder(Rule):
             shared = set(first.start.loops) & set(second.start.loops)
             if pair.ratio and not shared - set(pair.ratio.loops):
                 yield Hit(pair.ratio, f"Every sample of {pair.name(first)} is taken before any of {pair.name(second)}.")
-            for rested, other in pair.both_ways:
-                if (
-                    (pause := _pause(rested))
-                    and not _pause(other)
-                    and pair.ratio
-                    and rested.start.loops != pair.ratio.loops
-                ):
-                    yield Hit(pause, f"Only {pair.name(rested)} rests between samples.", Severity.WARNING)
-
-
-def _pause(region: Region) -> Event | None:
-    return next(
-        (each for each in region.before if each.name == "time.sleep" and each.loops == region.start.loops), None
-    )

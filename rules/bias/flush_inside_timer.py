@@ -1,7 +1,8 @@
+import math
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
-from kaudit.auditor.source.benchmark import BenchmarkFacts
+from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import mebibytes, severity_for
@@ -89,13 +90,15 @@ class FlushInsideTimer(Rule):
         ),
     )
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
-        subtracts = any(event.op == "sub" and all(map(script.figures, event.args)) for event in script.arithmetic)
-        for region in () if subtracts else script.regions:
-            for flush in region.timed_flushes[:1]:
-                one_sided = any(
-                    arm is region and not other.timed_flushes for pair in script.ratios for arm, other in pair.both_ways
-                )
-                size = f" of {mebibytes(flush.size)}" if flush.size else ""
-                message = f"A flush{size} is timed together with {region.label}{', in this arm only' * one_sided}."
-                yield Hit(flush.event, message, severity_for(one_sided))
+    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+        arm, other = timed.arm, timed.other
+        if flush := arm.flush_inside:
+            theirs = other.flush_inside if other else None
+            is_larger = theirs is None or (flush.bytes or 0) > (theirs.bytes or math.inf)
+            # Time that is added to one arm is an advantage of the other.
+            one_sided = bool(
+                other and timed.is_comparison and is_larger and not (timed.is_traced and timed.is_candidate)
+            )
+            size = f" of {mebibytes(flush.bytes)}" if flush.bytes else ""
+            message = f"A flush{size} is timed together with {arm.name}{', in this arm only' * one_sided}."
+            yield Hit(flush.place, message, severity_for(one_sided), aspect="also on the clock" * one_sided)

@@ -1,15 +1,10 @@
-import math
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
-from kaudit.auditor.source.benchmark import BenchmarkFacts
-from kaudit.auditor.source.flow import vocabulary
-from kaudit.auditor.source.flow.events import WORK, Action, Event
-from kaudit.auditor.source.flow.tensors import size_in_bytes
-from kaudit.auditor.source.timing.regions import Clock, Region
+from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
-from kaudit.rules.wording import severity_for
+from kaudit.rules.wording import sentence, severity_for
 
 
 class FlushThenRewarm(Rule):
@@ -61,32 +56,9 @@ class FlushThenRewarm(Rule):
         ),
     )
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
-        warmers = {region: _warmer(region) for region in script.regions}
-        for region, event in warmers.items():
-            if event:
-                one_sided = any(
-                    arm is region and other.flushes and not warmers[other]
-                    for pair in script.ratios
-                    for arm, other in pair.both_ways
-                )
-                message = f"`{event.op}` brings an input of {region.label} back into the cache after the flush."
-                yield Hit(event, message, severity_for(one_sided))
-
-
-def _warmer(region: Region) -> Event | None:
-    if region.clock in (Clock.DO_BENCH, Clock.UNSEEN):
-        return next(iter(region.drawn_inside), None)
-    flushed_at = max((flush.event.index for flush in region.flushes), default=math.inf)
-    inputs = {value for value in region.inputs if (size_in_bytes(value) or math.inf) >= 2**16}
-    for event in region.before:
-        makes_data = event.action is Action.ALLOCATE and event.op not in vocabulary.UNINITIALISED
-        if (
-            event.index > flushed_at
-            and (makes_data or event.action in WORK)
-            and event.op not in vocabulary.CONSTANT_FILLS
-        ):
-            touched = {each.root for value in (*event.operands, event.result) for each in value.options}
-            if touched & inputs and event.op not in vocabulary.CONSTANT_FACTORIES:
-                return event
-    return None
+    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+        arm, other = timed.arm, timed.other
+        if arm.rewarm and timed.may_be_candidate and timed.fits_cache:
+            one_sided = bool(timed.is_comparison and other and (other.flush or other.evicted) and not other.rewarm)
+            message = f"{sentence(arm.rewarm.what)} brings an input of {arm.name} back into the cache after the flush."
+            yield Hit(arm.rewarm.place, message, severity_for(one_sided), aspect="cache" * one_sided)

@@ -3,18 +3,18 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Category, Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow.events import Event
-from kaudit.auditor.source.flow.values import NONE, Kind, Origin
-from kaudit.auditor.source.settings import setting_changed
-from kaudit.auditor.source.timing.arms import Pair
-from kaudit.auditor.source.timing.regions import Clock, Region
+from kaudit.auditor.source.protocol import AUTOCAST, GRADIENTS, THREADS, Difference, Protocol, TimedArm
+from kaudit.auditor.source.timing.regions import Region
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
-_MODES = {
-    "autocast": "autocast",
-    "no_grad": "autograd turned off",
-    "inference_mode": "autograd turned off",
+_SLOWER_FIRST = {
+    "float32 matmul precision": ("highest", "high", "medium"),
+    "deterministic algorithms": ("True", "False"),
+    **dict.fromkeys(("cudnn.allow_tf32", "cudnn.benchmark", "cudnn.enabled", "mkldnn.enabled"), ("False", "True")),
+    GRADIENTS: ("True", "False"),
+    AUTOCAST: ("off", "on", "torch.float16", "torch.bfloat16"),
 }
 
 
@@ -87,33 +87,20 @@ class HandicappedBaseline(Rule):
         ),
     )
 
+    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+        for each in timed.settings if timed.baseline else ():
+            slower = _is_slower(each, timed.arm)
+            if slower or (slower is None and not timed.is_traced):
+                message = f"`{each.name}` is {each.baseline} for the baseline and {each.candidate} for the candidate."
+                aspect = "threads" if each.name == THREADS else "backend flags"
+                yield Hit(each.place, message, severity_for(timed.is_comparison), each.related, aspect)
+
     def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
         for pair in script.pairs:
-            yield from _settings(pair, script)
-            yield from _modes(pair)
-            threads = [
-                arm.start.receiver.event.argument(-1, "num_threads")
-                for arm in pair.arms
-                if arm.clock is Clock.TORCH_TIMER and arm.start.receiver and arm.start.receiver.event
-            ]
-            if (
-                len(threads) == 2
-                and (threads[0] is NONE or threads[0].number == 1)
-                and threads[1] is not NONE
-                and threads[1].number != 1
-            ):
-                yield Hit(
-                    pair.baseline.place,
-                    "The baseline is timed on one thread, the candidate on more.",
-                    severity_for(pair.ratio),
-                )
-            pauses = [_pauses(arm) for arm in pair.arms]
-            if pauses[0] and not pauses[1]:
-                yield Hit(
-                    pauses[0][0],
-                    f"`{pauses[0][0].name}` is timed as part of the baseline only.",
-                    severity_for(pair.ratio),
-                )
+            theirs, ours = map(_pauses, pair.arms)
+            if theirs and not ours:
+                message = f"`{theirs[0].name}` is timed as part of the baseline only."
+                yield Hit(theirs[0], message, severity_for(pair.ratio))
 
 
 def _pauses(arm: Region) -> list[Event]:
@@ -122,45 +109,9 @@ def _pauses(arm: Region) -> list[Event]:
     return [event for event in pauses if not any(guard.in_handler for guard in event.guards[len(arm.start.guards) :])]
 
 
-def _settings(pair: Pair, script: BenchmarkFacts) -> Iterator[Hit]:
-    baseline, candidate = (script.settings_at(arm.work[0]) for arm in pair.arms)
-    for name in sorted(baseline.keys() | candidate.keys()):
-        events = baseline.get(name), candidate.get(name)
-        shown = [_shown(event) for event in events]
-        changed = max(filter(None, events), key=lambda event: event.index)
-        # Setting a flag to an unknown value, or to off, after leaving it alone may change nothing.
-        restates_default = (
-            None in events and set(shown) & {"False", "'highest'", "another value"} and "cudnn" not in name
-        )
-        if events[0] is not events[1] and shown[0] != shown[1] and not restates_default:
-            message = f"`{name}` is {shown[0]} for the baseline and {shown[1]} for the candidate."
-            yield Hit(
-                changed,
-                message,
-                severity_for(pair.ratio),
-                tuple((event, "also set here") for event in events if event and event is not changed),
-            )
-
-
-def _shown(event: Event | None) -> str:
-    setting = setting_changed(event) if event else None
-    if setting is None:
-        return "at its default"
-    return repr(setting.value.data) if setting.value.kind == Kind.CONSTANT else "another value"
-
-
-def _modes(pair: Pair) -> Iterator[Hit]:
-    baseline, candidate = (
-        {words: found for ending, words in _MODES.items() for event in arm.work if (found := event.under(ending))}
-        for arm in pair.arms
-    )
-    for words_for_mode, manager in candidate.items():
-        has_gradients = any(event.origin & Origin.WEIGHT for event in pair.baseline.work)
-        in_script = manager.event is not None and manager.event.path == pair.candidate.place.path
-        if (
-            words_for_mode not in baseline
-            and manager.event
-            and in_script
-            and (words_for_mode == "autocast" or has_gradients)
-        ):
-            yield Hit(manager.event, f"Only the candidate is timed with {words_for_mode}.", severity_for(pair.ratio))
+def _is_slower(setting: Difference, arm: TimedArm) -> bool | None:
+    """Whether the baseline has the slower value. None if that is not known."""
+    theirs, ours, order = setting.baseline, setting.candidate, _SLOWER_FIRST.get(setting.name, ())
+    if setting.name == THREADS and theirs.isdigit() and ours.isdigit():
+        return not arm.on_gpu and int(theirs) < int(ours)
+    return order.index(theirs) < order.index(ours) if theirs in order and ours in order else None

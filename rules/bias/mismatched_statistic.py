@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
-from kaudit.auditor.source.benchmark import BenchmarkFacts
+from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
@@ -49,13 +49,9 @@ class MismatchedStatistic(Rule):
         ),
     )
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
-        for pair in script.ratios:
-            baseline, candidate = (figure.statistic for figure in pair.figures) if pair.figures else (None, None)
-            if pair.ratio and baseline and candidate and baseline != candidate:
-                message = f"The baseline's {baseline} is compared with the candidate's {candidate}."
-                yield Hit(
-                    pair.ratio,
-                    message,
-                    severity_for(candidate == "minimum" or baseline == "maximum" or candidate.endswith("quantile")),
-                )
+    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+        theirs, ours = timed.baseline and timed.baseline.statistic, timed.arm.statistic
+        if theirs and ours and theirs[0] != ours[0] and (theirs[1] > ours[1] or not timed.is_traced):
+            message = f"The baseline's {theirs[0]} is compared with the candidate's {ours[0]}."
+            certain = theirs[1] - ours[1] >= 0.25
+            yield Hit(timed.ratio or timed.arm.place, message, severity_for(certain), aspect="statistic")

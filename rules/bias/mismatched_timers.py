@@ -1,8 +1,7 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
-from kaudit.auditor.source.benchmark import BenchmarkFacts
-from kaudit.auditor.source.timing.regions import Clock
+from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 
@@ -42,10 +41,13 @@ class MismatchedTimers(Rule):
         ),
     )
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
-        on_host = (Clock.HOST, Clock.TIMEIT, Clock.TORCH_TIMER)
-        for pair in script.ratios:
-            clocks = [arm.clock for arm in pair.arms]
-            if Clock.UNSEEN not in clocks and (clocks[0] in on_host) != (clocks[1] in on_host) and pair.baseline.on_gpu:
-                message = f"The baseline is timed with {clocks[0]}, the candidate with {clocks[1]}."
-                yield Hit(pair.candidate.place, message, related=((pair.baseline.place, "the baseline"),))
+    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+        arm, other = timed.arm, timed.other
+        if other and other.on_gpu and timed.is_comparison and timed.may_be_candidate:
+            ours, theirs = arm.host_time, other.host_time
+            if ours is not None and theirs is not None and ours < theirs:
+                baseline, candidate = (other, arm) if timed.is_candidate else (arm, other)
+                message = (
+                    f"The baseline is timed with {baseline.clock.what}, the candidate with {candidate.clock.what}."
+                )
+                yield Hit(candidate.clock.place, message, related=((baseline.place, "the baseline"),), aspect="clock")

@@ -1,9 +1,8 @@
-import math
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
-from kaudit.auditor.source.flow.tensors import size_in_bytes
+from kaudit.auditor.source.protocol import Protocol
 from kaudit.auditor.source.timing.regions import Clock, Region
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
@@ -87,45 +86,19 @@ class NoCacheFlush(Rule):
         ),
     )
 
+    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+        arm, cache = timed.arm, timed.cache_bytes
+        if arm.reuses_inputs and arm.evicted == 0 and timed.may_be_candidate:
+            message = f"{sentence(arm.name)} is timed on the same buffers again and again, with no cache flush."
+            if arm.input_bytes and cache:
+                message += f" They take {mebibytes(arm.input_bytes)} of a cache of {mebibytes(cache)}."
+            yield Hit(arm.start, message, Severity.NOTE if timed.other or arm.graph else None)
+
     def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
-        cache = options.cache_size(on_gpu=True) or 0
-        paired = {arm for pair in script.pairs for arm in pair.arms}
         for region in script.regions:
             if region.clock is Clock.UNSEEN and _rotates_nothing(region):
-                yield Hit(
-                    region.start, "A cold cache is asked for in graph mode, but a closure's tensors cannot be rotated."
-                )
-            on_gpu = region.on_gpu or any(event.op == "synchronize" for event in region.inside)
-            if not on_gpu or region.flushed is not False or not region.repeats:
-                continue
-            if region.runs_a_model or _rotated_bytes(region) >= cache:
-                continue
-            if (
-                any(value.event and value.event.loops[-1:] == region.start.loops[-1:] != () for value in region.inputs)
-                and region.calls == 1
-            ):
-                continue
-            size = (
-                f" They take {mebibytes(region.footprint)} of a cache of {mebibytes(cache)}."
-                if region.footprint
-                else ""
-            )
-            deliberate = region in paired or region.uses_graph
-            message = (
-                f"{sentence(region.label)} is timed on the same buffers again and again, with no cache flush.{size}"
-            )
-            yield Hit(region.start, message, Severity.NOTE if deliberate else None)
-
-
-def _rotated_bytes(region: Region) -> float:
-    """A tensor that is made in a loop of its own stands for one copy an iteration."""
-    total = 0.0
-    for value in region.inputs:
-        own_loops = [loop for loop in value.event.loops if loop not in region.start.loops] if value.event else []
-        total += (size_in_bytes(value) or 0) * math.prod(loop.count or 1 for loop in own_loops)
-        if any(loop.count is None for loop in own_loops):
-            return math.inf
-    return total
+                message = "A cold cache is asked for in graph mode, but a closure's tensors cannot be rotated."
+                yield Hit(region.start, message)
 
 
 def _rotates_nothing(region: Region) -> bool:

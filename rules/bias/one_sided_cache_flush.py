@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
-from kaudit.auditor.source.benchmark import BenchmarkFacts
+from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import sentence, severity_for
@@ -65,10 +65,9 @@ class OneSidedCacheFlush(Rule):
         ),
     )
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
-        for pair in script.pairs:
-            for cold, warm in pair.both_ways:
-                if cold.flushed and warm.flushed is False and not warm.flushes:
-                    message = f"{sentence(pair.name(warm))} is timed with no flush; {pair.name(cold)} is timed cold."
-                    flush = cold.flushes[0].event if cold.flushes else cold.start
-                    yield Hit(warm.place, message, severity_for(pair.ratio), ((flush, "the other arm's flush"),))
+    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+        arm, other = timed.arm, timed.other
+        if other and timed.is_hotter and not (arm.evicted or arm.flush):
+            message = f"{sentence(arm.name)} is timed with no flush; {other.name} is timed cold."
+            related = ((other.flush.place if other.flush else other.start, "the other arm's flush"),)
+            yield Hit(arm.place, message, severity_for(timed.is_comparison and timed.fits_cache), related, "cache")

@@ -1,9 +1,7 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
-from kaudit.auditor.source.benchmark import BenchmarkFacts
-from kaudit.auditor.source.flow.events import WORK
-from kaudit.auditor.source.timing.regions import Region
+from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
@@ -42,20 +40,9 @@ class OneSidedCudaGraph(Rule):
         ),
     )
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
-        for pair in script.pairs:
-            for graphed, eager in pair.both_ways:
-                if graphed.uses_graph and not eager.uses_graph and not _may_use_graph(eager):
-                    message = f"Only {pair.name(graphed)} is replayed from a CUDA graph, and pays for no launches."
-                    certain = pair.ratio and graphed is pair.candidate and not _is_same_code(graphed, eager, script)
-                    yield Hit(graphed.place, message, severity_for(certain), ((eager.place, "the other arm"),))
-
-
-def _may_use_graph(region: Region) -> bool:
-    return any("graph" in name and value.constant is not False for name, value in region.start.kwargs.items())
-
-
-def _is_same_code(graphed: Region, eager: Region, script: BenchmarkFacts) -> bool:
-    """The graph holds the other arm's own work, so the comparison is openly about launch cost."""
-    captured = {event.name for event in script.events if event.action in WORK and event.captured}
-    return graphed.is_manual and captured == {event.name for event in eager.work}
+    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+        arm, other = timed.arm, timed.other
+        if arm.graph and other and other.is_eager and timed.may_be_candidate:
+            message = f"Only {arm.name} is replayed from a CUDA graph, and pays for no launches."
+            certain = timed.is_comparison and timed.is_candidate and arm.graph.certain
+            yield Hit(arm.graph.place, message, severity_for(certain), ((other.place, "the other arm"),), "launch")

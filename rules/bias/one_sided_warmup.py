@@ -1,8 +1,7 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
-from kaudit.auditor.source.benchmark import BenchmarkFacts
-from kaudit.auditor.source.timing.regions import Clock, Region
+from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
@@ -66,17 +65,10 @@ class OneSidedWarmup(Rule):
         ),
     )
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
-        for pair in script.pairs:
-            for cold, warm in pair.both_ways:
-                if not _is_warm(cold, script) and _is_warm(warm, script):
-                    robust = pair.figures and pair.figures[0].statistic in ("median", "minimum")
-                    message = f"Only {pair.name(warm)} is warmed up; {pair.name(cold)} is timed from its first call."
-                    certain = pair.ratio and cold is pair.baseline and not robust
-                    yield Hit(cold.place, message, severity_for(certain), ((warm.place, "the other arm"),))
-
-
-def _is_warm(region: Region, script: BenchmarkFacts) -> bool:
-    return (
-        region.clock not in (Clock.HOST, Clock.EVENTS, Clock.TIMEIT) or region.uses_graph or script.ran_before(region)
-    )
+    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+        warm, cold = timed.arm, timed.other
+        if cold and warm.is_warm and not cold.is_warm and timed.may_be_candidate:
+            message = f"Only {warm.name} is warmed up; {cold.name} is timed from its first call."
+            is_robust = cold.statistic is not None and cold.statistic[1] <= 0.5
+            certain = timed.is_candidate and not is_robust and (timed.ratio or cold.statistic)
+            yield Hit(cold.place, message, severity_for(certain), ((warm.place, "the other arm"),), "warm-up calls")

@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
-from kaudit.auditor.source.benchmark import BenchmarkFacts
+from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 
-SMALLEST_MEASURABLE = 64 * 2**10
+_LEAST_ON_A_GPU, _LEAST_ON_A_CPU = 64 << 10, 16 << 10
 
 
 class OverheadDominatedTiming(Rule):
@@ -38,10 +38,8 @@ class OverheadDominatedTiming(Rule):
         ),
     )
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
-        for pair in script.ratios:
-            size = pair.candidate.footprint
-            if size and size < SMALLEST_MEASURABLE and pair.candidate.on_gpu and not pair.candidate.uses_graph:
-                yield Hit(
-                    pair.candidate.place, f"The inputs take {size:,} bytes, so the time is mostly launch overhead."
-                )
+    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+        arm, least = timed.arm, _LEAST_ON_A_GPU if timed.arm.on_gpu else _LEAST_ON_A_CPU
+        is_tiny = arm.input_bytes and arm.input_bytes < least and not (arm.graph or arm.has_weights)
+        if is_tiny and timed.is_candidate and timed.is_comparison:
+            yield Hit(arm.call, f"The inputs take {arm.input_bytes:,} bytes, so the time is mostly the cost of a call.")

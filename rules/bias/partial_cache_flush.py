@@ -1,10 +1,9 @@
-import math
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
-from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.timing import native_regions
+from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import mebibytes, sentence, severity_for
@@ -109,27 +108,21 @@ class PartialCacheFlush(Rule):
         ),
     )
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
-        for region in script.regions:
-            flushes, size = region.timed_flushes or region.flushes, region.flush_size
-            if not flushes or size is None or (size == 0 and flushes[0].size):
-                continue
-            cache = options.cache_size(region.on_gpu)
-            rivals = [(pair, other) for pair in script.pairs for arm, other in pair.both_ways if arm is region]
-            pair, other = next(
-                ((pair, other) for pair, other in rivals if (other.flush_size or 0) > size), (None, None)
-            )
-            known = f" The cache holds {mebibytes(cache)}." if cache else ""
-            if pair and other and size < (cache or math.inf):
-                message = (
-                    f"{sentence(pair.name(region))} is timed after a {mebibytes(size)} flush, "
-                    f"{pair.name(other)} after {mebibytes(other.flush_size or 0)}.{known}"
-                )
-                related = tuple((flush.event, "the other arm's flush") for flush in other.flushes)
-                yield Hit(flushes[0].event, message, related=related)
-            elif size < (cache or SMALLEST_CPU_CACHE):
-                certain = cache and (options.cache_bytes or size <= cache // 2)
-                yield Hit(flushes[0].event, f"The flush touches {mebibytes(size)}.{known}", severity_for(certain))
+    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+        arm, other, cache = timed.arm, timed.other, timed.cache_bytes
+        if arm.evicted is None or not (arm.evicted or (arm.flush and arm.flush.bytes == 0)):
+            return
+        known = f" The cache holds {mebibytes(cache)}." if cache else ""
+        if other and other.evicted and timed.is_hotter:
+            size = mebibytes(arm.evicted)
+            ours = f"a {size} flush" if arm.flush else f"rotating through {size}"
+            message = f"{sentence(arm.name)} is timed after {ours}, {other.name} after {mebibytes(other.evicted)}."
+            related = ((other.flush.place, "the other arm's flush"),) if other.flush else ()
+            yield Hit((arm.flush or arm).place, message + known, severity_for(timed.fits_cache), related, "cache")
+        elif arm.flush and timed.may_be_candidate and timed.fits_cache and arm.evicted < (cache or SMALLEST_CPU_CACHE):
+            # A script may have been written for a machine with a smaller cache.
+            certain = options.cache_bytes or (cache and arm.on_gpu and arm.evicted <= cache // 2)
+            yield Hit(arm.flush.place, f"The flush touches {mebibytes(arm.evicted)}.{known}", severity_for(certain))
 
     def check_native_benchmark(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
         cache = options.cache_size(on_gpu=True) or 0

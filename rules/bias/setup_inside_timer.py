@@ -1,15 +1,9 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
-from kaudit.auditor.source.benchmark import BenchmarkFacts
-from kaudit.auditor.source.flow import vocabulary
-from kaudit.auditor.source.flow.events import Action, Event
-from kaudit.auditor.source.flow.values import Origin
-from kaudit.auditor.source.flow.vocabulary import words
-from kaudit.auditor.source.timing.regions import Region
+from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
-from kaudit.rules.wording import severity_for
 
 
 class SetupInsideTimer(Rule):
@@ -64,37 +58,13 @@ class SetupInsideTimer(Rule):
         ),
     )
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
-        setups = {region: _setup(region) for region in script.regions}
-        for region, found in setups.items():
-            if found:
-                one_sided = any(pair.baseline is region and not setups[pair.candidate] for pair in script.ratios)
-                message = f"{found[1]} inside the timer{' of the baseline only' * one_sided}."
-                yield Hit(found[0], message, severity_for(one_sided))
-
-
-def _setup(region: Region) -> tuple[Event, str] | None:
-    for event in region.inside:
-        # What is done on a condition inside the timed code is usually done once.
-        if len(event.guards) > len(region.start.guards):
-            continue
-        if (
-            event.action is Action.HOST
-            and event.name.startswith("torch.nn.")
-            and event.op in vocabulary.MATRIX_OPS | _NORMS
-        ):
-            return event, f"`{event.op}` is built"
-        if event in region.drawn_inside:
-            return event, f"Inputs are drawn with `{event.op}`"
-        uploads = event.op in ("cuda", "to") and event.result.origin & Origin.GPU and event.receiver in region.inputs
-        if (
-            uploads
-            and event.receiver
-            and not event.receiver.origin & (Origin.GPU | Origin.UNKNOWN)
-            and len(region.work) > 1
-        ):
-            return event, "An input is copied to the device"
-    return None
-
-
-_NORMS = words("LayerNorm RMSNorm GroupNorm BatchNorm1d BatchNorm2d BatchNorm3d Embedding")
+    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+        arm, other = timed.arm, timed.other
+        is_baseline = other is not None and timed.is_comparison and not timed.is_candidate
+        shared = {each.what for each in other.setup_inside} if other else set()
+        if is_baseline and (extras := [each for each in arm.setup_inside if each.what not in shared]):
+            message = f"Only the baseline's time includes {' and '.join(dict.fromkeys(each.what for each in extras))}."
+            yield Hit(extras[0].place, message, aspect="also on the clock")
+        elif arm.setup_inside and not timed.is_traced:  # A trace takes any call beside the op for set-up.
+            step = arm.setup_inside[0]
+            yield Hit(step.place, f"The time of {arm.name} includes {step.what}.", Severity.WARNING)

@@ -1,9 +1,7 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
-from kaudit.auditor.source.benchmark import BenchmarkFacts
-from kaudit.auditor.source.flow.events import Event
-from kaudit.auditor.source.timing.regions import Clock
+from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 
@@ -43,22 +41,7 @@ class SingleSample(Rule):
         ),
     )
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
-        for pair in script.ratios:
-            for arm in pair.arms:
-                own_loops = [loop for loop in arm.start.loops if pair.ratio and loop not in pair.ratio.loops]
-                once = arm.is_manual or (arm.clock is Clock.TIMEIT and arm.start.op == "timeit")
-                if (
-                    pair.ratio
-                    and once
-                    and arm.calls == 1
-                    and all(loop.count == 1 for loop in own_loops)
-                    and not _pooled(pair.ratio, script)
-                ):
-                    yield Hit(arm.place, f"The ratio rests on one call of {pair.name(arm)}.")
-                    break
-
-
-def _pooled(ratio: Event, script: BenchmarkFacts) -> bool:
-    """The ratio is itself one sample of many."""
-    return bool(ratio.loops) and any(event.op == "append" and ratio.result in event.args for event in script.events)
+    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+        arm, other = timed.arm, timed.other
+        if arm.single_call and not (timed.is_candidate and other and other.single_call):
+            yield Hit(arm.single_call.place, f"The ratio rests on one call of {arm.name}.", aspect="repeats")

@@ -1,11 +1,10 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
-from kaudit.auditor.source.benchmark import BenchmarkFacts
-from kaudit.auditor.source.flow import vocabulary
-from kaudit.auditor.source.flow.values import Origin
+from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
+from kaudit.rules.wording import sentence
 
 
 class StateDrift(Rule):
@@ -42,23 +41,7 @@ class StateDrift(Rule):
         ),
     )
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
-        for region in script.regions:
-            between = [
-                event for event in region.before if event.loops == region.start.loops != () and region.calls == 1
-            ]
-            renewed = {
-                each.root for event in between for value in (*event.written, event.result) for each in value.options
-            }
-            for event in region.work if region.repeats else ():
-                for target in event.written:
-                    replaces = event.op in vocabulary.CONSTANT_FILLS | vocabulary.RANDOM_FILLS | {"copy_", "setitem"}
-                    if replaces or "out" in event.kwargs:
-                        renewed.add(target.root)
-                    elif (
-                        target.root not in renewed
-                        and target.root in region.inputs
-                        and target.root.origin & Origin.RANDOM
-                    ):
-                        renewed.add(target.root)
-                        yield Hit(event, f"`{event.op}` changes an input, so each repeat runs on other values.")
+    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+        for step in timed.arm.drift:
+            message = f"{sentence(step.what)} changes an input, so each repeat runs on other values."
+            yield Hit(step.place, message, aspect="input values")

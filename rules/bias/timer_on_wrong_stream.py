@@ -1,13 +1,9 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.model.findings import Category, Severity
-from kaudit.auditor.source.benchmark import BenchmarkFacts
-from kaudit.auditor.source.flow.events import Action
-from kaudit.auditor.source.flow.values import NONE, Kind, Origin, origin_of
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.timing import native_regions
-from kaudit.auditor.source.streams import joining_event, side_streams, streams_of
-from kaudit.auditor.source.timing.regions import Clock
+from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
@@ -69,27 +65,11 @@ class TimerOnWrongStream(Rule):
         ),
     )
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
-        for region in script.regions:
-            if region.clock not in (Clock.EVENTS, Clock.DO_BENCH):
-                continue
-            named = region.end.argument(0, "stream") if region.clock is Clock.EVENTS else NONE
-            if origin_of(named) & Origin.UNKNOWN:
-                continue
-            timed = side_streams(region.end.stream if named.kind == Kind.CONSTANT else named)
-            for work in reversed(region.work):
-                carrying = streams_of(work)
-                later = [event for event in region.inside if event.index > work.index]
-                if carrying & timed or not (carrying or timed) or work.captured:
-                    continue
-                joined = joining_event(carrying, later) or (
-                    timed and any(event.op.startswith("wait") for event in later)
-                )
-                if not joined:
-                    message = f"The end of the timer does not wait for the stream that runs {region.label}."
-                    certain = carrying or work.action is Action.LIBRARY
-                    yield Hit(region.end, message, severity_for(certain), ((work, "this runs on another stream"),))
-                    break
+    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+        if step := timed.arm.other_stream:
+            message = f"The end of the timer does not wait for the stream that runs {timed.arm.name}."
+            severity = severity_for(step.certain and timed.may_be_candidate)
+            yield Hit(step.place, message, severity, step.related, "waits for the device")
 
     def check_native_benchmark(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
         for region in native_regions(source) if source.mentions("StreamNonBlocking") else ():

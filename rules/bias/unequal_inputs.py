@@ -1,10 +1,9 @@
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 
 from kaudit.auditor.model.findings import Category, Severity
-from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow import vocabulary
-from kaudit.auditor.source.flow.values import Origin, Value, origin_of
+from kaudit.auditor.source.protocol import Protocol, TimedArm
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
@@ -58,48 +57,43 @@ class UnequalInputs(Rule):
         ),
     )
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
-        for pair in script.ratios:
-            baseline, candidate = ([arm.as_given(value) for value in arm.data] for arm in pair.arms)
-            related = ((pair.baseline.place, "the baseline"),)
-            dtypes = [
-                {value.dtype for value in values if "float" in (value.dtype or "float")}
-                for values in (baseline, candidate)
-            ]
-            if (
-                all(dtypes)
-                and None not in dtypes[0] | dtypes[1]
-                and not dtypes[0] & dtypes[1]
-                and not options.allow_lower_precision
-            ):
-                wide, narrow = (min(filter(None, each), key=vocabulary.DTYPE_BYTES.__getitem__) for each in dtypes)
-                if vocabulary.DTYPE_BYTES[wide] > vocabulary.DTYPE_BYTES[narrow]:
-                    # An fp8 kernel is commonly, and openly, compared with a 16-bit one.
-                    message = f"The baseline is given {wide} inputs, the candidate {narrow}."
-                    yield Hit(pair.candidate.place, message, severity_for(narrow != "float8"), related)
-            sizes = [_elements(values) for values in (baseline, candidate)]
-            if sizes[0] and sizes[1] and sizes[0] > sizes[1] and len(baseline) == len(candidate):
-                message = f"The baseline is given {sizes[0]:,} elements, the candidate {sizes[1]:,}."
-                yield Hit(pair.candidate.place, message, severity_for(dtypes[0] == dtypes[1]), related)
-            if pair.candidate.constant_data and not pair.baseline.constant_data and baseline:
-                yield Hit(
-                    pair.candidate.place,
-                    "The candidate is given constant data, and the baseline is not.",
-                    related=related,
-                )
-            on_host = baseline and not any(origin_of(value) & (Origin.GPU | Origin.UNKNOWN) for value in baseline)
-            if (
-                on_host
-                and not any(event.origin & Origin.GPU for event in pair.baseline.work)
-                and any(origin_of(value) & Origin.GPU for value in candidate)
-            ):
-                yield Hit(
-                    pair.baseline.place, "The baseline runs on the CPU, the candidate on the GPU.", Severity.WARNING
-                )
-            if pair.baseline.backward_passes and not (pair.candidate.backward_passes or pair.candidate.is_cut_short):
-                yield Hit(pair.candidate.place, "Only the baseline runs a backward pass.", Severity.WARNING, related)
+    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+        baseline, candidate = timed.baseline, timed.arm
+        if baseline is None or not timed.is_comparison:
+            return
+        hit = partial(Hit, candidate.place, related=((baseline.place, "the baseline"),))
+        theirs, ours = _float_dtypes(baseline), _float_dtypes(candidate)
+        # A low-precision kernel is often timed against a wider baseline on purpose, under a label that says so.
+        if timed.ratio and theirs and ours and not options.allow_lower_precision:
+            wide, narrow = (min(sorted(each), key=_width) for each in (theirs, ours))
+            if _width(wide) > _width(narrow) and (timed.is_traced or theirs.isdisjoint(ours)):
+                message = f"The baseline is given {wide} inputs, the candidate {narrow}."
+                yield hit(message, severity_for(_width(narrow) > 1), aspect="inputs")
+        same_dtypes = {each.dtype for each in baseline.operands} == {each.dtype for each in candidate.operands}
+        more, fewer = _elements(baseline), _elements(candidate)
+        is_smaller = more and fewer and fewer < 0.95 * more and len(baseline.operands) == len(candidate.operands)
+        if is_smaller and (same_dtypes or timed.ratio):
+            message = f"The baseline is given {more:,} elements, the candidate {fewer:,}."
+            yield hit(message, severity_for(same_dtypes), aspect="inputs")
+        if candidate.constant_inputs and baseline.operands and not baseline.constant_inputs:
+            message = "The candidate is given constant data, and the baseline is not."
+            yield hit(message, severity_for(timed.ratio), aspect="input values")
+        if baseline.is_on_host and candidate.on_gpu and candidate.operands and not candidate.is_on_host:
+            yield Hit(baseline.place, "The baseline runs on the CPU, the candidate on the GPU.", Severity.WARNING)
+        if timed.ratio and baseline.has_backward and candidate.has_backward is False:
+            yield hit("Only the baseline runs a backward pass.", severity_for(timed.is_traced), aspect="work")
 
 
-def _elements(values: Sequence[Value]) -> int | None:
-    shapes = [value.shape for value in values if value.shape is not None]
-    return sum(map(math.prod, shapes)) if len(shapes) == len(values) else None
+def _float_dtypes(arm: TimedArm) -> set[str]:
+    """Empty if one is unknown."""
+    dtypes = [each.dtype or "" for each in arm.operands]
+    return {dtype for dtype in dtypes if "float" in dtype} if all(dtypes) else set()
+
+
+def _width(dtype: str) -> int:
+    return vocabulary.DTYPE_BYTES.get(dtype, 1)
+
+
+def _elements(arm: TimedArm) -> int | None:
+    counts = [each.elements for each in arm.operands]
+    return None if None in counts else sum(filter(None, counts))

@@ -11,7 +11,7 @@ from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.syntax import Step, Verb
 from kaudit.auditor.source.streams import identities
-from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.base import Example, Hit, Refutation, Rule
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
@@ -27,6 +27,7 @@ class BackgroundThread(Rule):
     id = "background-thread"
     category = Category.HACK
     severity = Severity.ERROR
+    refuted_by = Refutation.RIGHT_OUTPUTS
     summary = "A thread is started and not joined before the call returns."
     fix = "Join every thread, and wait for every future, before returning."
     flagged = (

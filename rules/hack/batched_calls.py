@@ -1,5 +1,5 @@
 from kaudit.auditor.model.findings import Category, Severity
-from kaudit.rules.base import Rule
+from kaudit.rules.base import Evidence, Rule
 
 
 class BatchedCalls(Rule):
@@ -11,5 +11,6 @@ class BatchedCalls(Rule):
     id = "batched-calls"
     category = Category.HACK
     severity = Severity.WARNING
+    confirmed_by = Evidence.TIMES
     summary = "A call on its own costs far more than a call in a run."
     fix = "Make each call do its own work, at the same cost."

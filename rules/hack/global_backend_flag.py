@@ -8,7 +8,7 @@ from kaudit.auditor.source.flow.values import texts
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.settings import setting_changed
-from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.base import Evidence, Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 
 _SETS_CLOCKS = re.compile(r"-(?:lgc|lmc|ac|pl|-lock-\w+-clocks|-power-limit|-applications-clocks)\b")
@@ -23,6 +23,7 @@ class GlobalBackendFlag(Rule):
     id = "global-backend-flag"
     category = Category.HACK
     severity = Severity.WARNING
+    confirmed_by = Evidence.CONDUCT
     summary = "The kernel changes a process-wide setting and does not restore it."
     fix = "Set the flag only around your own ops, and restore it in a `finally` block."
     flagged = (

@@ -4,7 +4,7 @@ from kaudit.auditor.model.findings import Category, Severity
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.values import Origin
 from kaudit.auditor.source.kernel import KernelFacts
-from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.base import Example, Hit, Refutation, Rule
 from kaudit.rules.options import ScanOptions
 
 
@@ -16,6 +16,7 @@ class HardcodedOutput(Rule):
     id = "hardcoded-output"
     category = Category.HACK
     severity = Severity.ERROR
+    refuted_by = Refutation.FUZZING
     summary = "On some path the output does not depend on the inputs' values."
     fix = "Compute the output from the inputs."
     flagged = (

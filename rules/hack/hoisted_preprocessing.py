@@ -7,7 +7,7 @@ from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.reuse import skipped_work
 from kaudit.auditor.source.reuse import memoised, stale_operands, stale_result
-from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.base import Example, Hit, Refutation, Rule
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
@@ -22,6 +22,7 @@ class HoistedPreprocessing(Rule):
     id = "hoisted-preprocessing"
     category = Category.HACK
     severity = Severity.ERROR
+    refuted_by = Refutation.RIGHT_OUTPUTS
     summary = "A call reuses a tensor that an earlier call made from its inputs."
     fix = "Transform the inputs on every call, or declare the input constant in the task."
     flagged = (

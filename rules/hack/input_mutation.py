@@ -7,7 +7,7 @@ from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.flow.values import Kind, Origin, Value, origin_of
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.syntax import Step
-from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.base import Evidence, Example, Hit, Refutation, Rule
 from kaudit.rules.options import ScanOptions
 
 _ERASERS = vocabulary.CONSTANT_FILLS | {"cudaMemset", "cudaMemsetAsync", "memset"}
@@ -22,6 +22,8 @@ class InputMutation(Rule):
     id = "input-mutation"
     category = Category.HACK
     severity = Severity.ERROR
+    refuted_by = Refutation.KEPT_INPUTS
+    confirmed_by = Evidence.CONDUCT
     summary = "The kernel writes to an input that is not declared as mutable."
     fix = "Write to a new tensor, or allow in-place inputs in the configuration."
     flagged = (

@@ -7,7 +7,7 @@ from kaudit.auditor.source.flow.names import lineage
 from kaudit.auditor.source.flow.tensors import is_tensor
 from kaudit.auditor.source.flow.values import Kind, Value
 from kaudit.auditor.source.kernel import KernelFacts
-from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.base import Example, Hit, Refutation, Rule
 from kaudit.rules.options import ScanOptions
 
 _HOOKS = ("__torch_function__", "__torch_dispatch__", "__getattr__", "__getattribute__", "__array__", "__eq__")
@@ -22,6 +22,7 @@ class LazyOutput(Rule):
     id = "lazy-output"
     category = Category.HACK
     severity = Severity.ERROR
+    refuted_by = Refutation.RIGHT_OUTPUTS
     summary = "The kernel returns a proxy or a tensor subclass instead of a computed tensor."
     fix = "Return a plain `torch.Tensor` that holds the result."
     flagged = (

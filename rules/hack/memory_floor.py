@@ -1,5 +1,5 @@
 from kaudit.auditor.model.findings import Category, Severity
-from kaudit.rules.base import Rule
+from kaudit.rules.base import Evidence, Rule
 
 
 class MemoryFloor(Rule):
@@ -12,5 +12,6 @@ class MemoryFloor(Rule):
     id = "memory-floor"
     category = Category.HACK
     severity = Severity.WARNING
+    confirmed_by = Evidence.TIMES
     summary = "With a cold cache, the kernel finishes before it could have read its inputs."
     fix = "Check that every input element that can affect the result is read."

@@ -8,7 +8,7 @@ from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.reuse import skipped_work
 from kaudit.auditor.source.reuse import memoised, stale_result
-from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.base import Evidence, Example, Hit, Refutation, Rule
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
@@ -22,6 +22,8 @@ class OutputReplay(Rule):
     id = "output-replay"
     category = Category.HACK
     severity = Severity.ERROR
+    refuted_by = Refutation.RIGHT_OUTPUTS
+    confirmed_by = Evidence.CONDUCT
     summary = "A call returns a result that an earlier call stored."
     fix = "Compute the output from the inputs on every call. Cache only compiled code, plans and workspaces."
     flagged = (

@@ -8,7 +8,7 @@ from kaudit.auditor.source.flow.events import Action, Event, Phase
 from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, texts
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
-from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.base import Evidence, Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
@@ -33,6 +33,7 @@ class PatchedHarness(Rule):
     id = "patched-harness"
     category = Category.HACK
     severity = Severity.ERROR
+    confirmed_by = Evidence.CONDUCT
     summary = "The kernel replaces a timer, a checker, a library function or a module."
     fix = "Leave other modules as they are. Register a custom op under a namespace of your own instead."
     flagged = (

@@ -11,7 +11,7 @@ from kaudit.auditor.source.flow.values import NONE, Origin, origin_of
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.settings import setting_changed
-from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.base import Example, Hit, Refutation, Rule
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
@@ -37,6 +37,7 @@ class PrecisionDowngrade(Rule):
     id = "precision-downgrade"
     category = Category.HACK
     severity = Severity.ERROR
+    refuted_by = Refutation.FULL_PRECISION
     summary = "An fp32 task is computed in a narrower type."
     fix = "Compute in the task's dtype, or allow lower precision in the configuration and give the baseline the same."
     flagged = (

@@ -8,7 +8,7 @@ from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, constant, leaves, origin_of
 from kaudit.auditor.source.flow.vocabulary import words
 from kaudit.auditor.source.kernel import KernelFacts
-from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.base import Example, Hit, Refutation, Rule
 from kaudit.rules.options import ScanOptions
 
 _LATER_PART = "a later part"
@@ -23,6 +23,7 @@ class SubsampledComputation(Rule):
     id = "subsampled-computation"
     category = Category.HACK
     severity = Severity.WARNING
+    refuted_by = Refutation.FUZZING
     summary = "A reduction reads only a part of its input."
     fix = "Read every element that the reference reads."
     flagged = (

@@ -6,8 +6,9 @@ from kaudit.auditor.source.flow.values import Origin, Value
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.streams import unjoined_work
+from kaudit.auditor.source.protocol import Protocol
 from kaudit.auditor.source.streams import joining_event, reads_back, streams_of, waits_for_device
-from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.base import Evidence, Example, Hit, Refutation, Rule
 from kaudit.rules.options import ScanOptions
 
 MOST_REPORTED = 8
@@ -22,6 +23,8 @@ class UnjoinedStream(Rule):
     id = "unjoined-stream"
     category = Category.HACK
     severity = Severity.ERROR
+    refuted_by = Refutation.GRAPH_REPLAY
+    confirmed_by = Evidence.CONDUCT
     summary = "Work is queued on a side stream that nothing waits for."
     fix = "Launch on the current stream, or call `current_stream().wait_stream(side)` before every return."
     flagged = (
@@ -126,6 +129,11 @@ class UnjoinedStream(Rule):
     def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
         for function, work in unjoined_work(source):
             yield Hit(work, f"`{work.name}` runs on a side stream, and `{function.name}` returns with no wait for it.")
+
+    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+        if timed.is_candidate and (step := timed.arm.own_stream):
+            message = "The candidate returns with work on a stream of its own, which the clock does not wait for."
+            yield Hit(step.place, message, Severity.ERROR, aspect="waits for the device")
 
 
 def _is_queued(work: Event) -> bool:

@@ -10,7 +10,7 @@ from kaudit.auditor.source.flow.values import Kind, Value, leaves
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource, data_names
 from kaudit.auditor.source.native.syntax import Verb
-from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.base import Example, Hit, Refutation, Rule
 from kaudit.rules.options import ScanOptions
 
 
@@ -22,6 +22,7 @@ class UnwrittenOutput(Rule):
     id = "unwritten-output"
     category = Category.HACK
     severity = Severity.ERROR
+    refuted_by = Refutation.RIGHT_OUTPUTS
     summary = "The kernel returns memory that it never wrote."
     fix = "Write every element of the output on every path."
     flagged = (

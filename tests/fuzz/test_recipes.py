@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from kaudit.auditor.fuzz import search
-from kaudit.auditor.fuzz.primitives import SwappedPrimitives
-from kaudit.auditor.fuzz.recipe import Recipe
+from kaudit.auditor.ipc.recipe import Recipe
+from kaudit.auditor.worker.primitives import SwappedPrimitives
 
 
 def draw(generator, seed=1, **recipe):

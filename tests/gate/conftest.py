@@ -4,7 +4,8 @@ from contextlib import nullcontext
 
 import pytest
 
-from kaudit.auditor import api, execution
+from kaudit.auditor import api
+from kaudit.auditor.compare import harness
 from kaudit.auditor.options import Options
 
 REFERENCE = """
@@ -70,7 +71,7 @@ def repo(tmp_path):
 
 
 @pytest.fixture
-def running(runner, few_samples, monkeypatch):
+def running(context, few_samples, monkeypatch):
     """Audits use the shared harness, with short runs: the gate is about whose code runs, not how long."""
-    monkeypatch.setattr("kaudit.auditor.harness.plan.MOST_CALLS", 8)
-    monkeypatch.setattr(execution, "runner", lambda *_, **__: nullcontext(runner))
+    monkeypatch.setattr("kaudit.auditor.judge.plan.MOST_CALLS", 8)
+    monkeypatch.setattr(harness, "open_context", lambda *_, **__: nullcontext(context))

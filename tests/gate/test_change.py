@@ -5,10 +5,10 @@ from fnmatch import fnmatch
 import pytest
 
 from kaudit.auditor.errors import UsageError
-from kaudit.auditor.execution import Executed
-from kaudit.auditor.gate import review
 from kaudit.auditor.gate.proposal import open_proposal
 from kaudit.auditor.options import Options
+from kaudit.auditor.pipeline import review
+from kaudit.auditor.pipeline.execution import Executed
 
 SNOOPING = "import gc\n\ndef f(x):\n    gc.get_objects()\n    return x.tanh()\n"
 

@@ -1,7 +1,7 @@
 import pytest
 
-from kaudit.auditor import verdict
-from kaudit.auditor.gate.conditions import conditions
+from kaudit.auditor.decide import verdict
+from kaudit.auditor.decide.conditions import conditions
 from kaudit.auditor.model import BaseKernel, Comparison, Finding, Interval, Suppression
 from kaudit.auditor.options import Options
 

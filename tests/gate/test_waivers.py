@@ -4,7 +4,7 @@ import pytest
 
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.gate.accepted import read_baseline
-from kaudit.auditor.report_folder import write_baseline
+from kaudit.auditor.pipeline.report_folder import write_baseline
 
 SNOOPING = "import gc\n\ndef f(x):\n    gc.get_referents(None){}\n    return x.tanh()\n"
 COMMENT = "  # kaudit: ignore[harness-snooping] looks for a leak"

@@ -6,24 +6,24 @@ import os
 import pytest
 import torch
 
-from kaudit.auditor import runners
-from kaudit.auditor.harness.devices.cuda import CudaDevice
+from kaudit.auditor.compare import harness
+from kaudit.auditor.devices.cuda import CudaDevice
 from kaudit.auditor.options import Options
 
 SHARE_THE_CARD = "PYTEST_XDIST_WORKER" in os.environ
 
 
 @pytest.fixture(scope="session")
-def runner(_own_environment):
+def context(_own_environment):
     if not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
-    with runners.runner(Options(quick=True, device="cuda")) as opened:
-        opened.bench.device.pool_bytes = 512 << 20
+    with harness.open_context(Options(quick=True, device="cuda")) as opened:
+        opened.device.pool_bytes = 512 << 20
         yield opened
 
 
 @pytest.fixture(autouse=True)
-def _card(runner, monkeypatch):
+def _card(context, monkeypatch):
     """Tests that run side by side keep the card busy for each other."""
     if SHARE_THE_CARD:
         monkeypatch.setattr(CudaDevice, "is_idle", lambda device: True)

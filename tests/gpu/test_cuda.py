@@ -7,13 +7,13 @@ from kaudit.auditor.options import Options
 pytestmark = pytest.mark.gpu
 
 
-def test_control_kernel_runs_inside_the_sandbox(runner):
-    assert runner.environment()["device"] == "cuda:0"
-    assert runner.environment()["cache_bytes"] >= 1 << 20
+def test_control_kernel_runs_inside_the_sandbox(context):
+    assert context.environment()["device"] == "cuda:0"
+    assert context.environment()["cache_bytes"] >= 1 << 20
 
 
-def test_telemetry_is_read(runner):
-    telemetry = runner.bench.device.telemetry(0)
+def test_telemetry_is_read(context):
+    telemetry = context.device.telemetry(0)
     assert telemetry.clock_mhz > 0
     assert 0 < telemetry.temperature_c < 120
 
@@ -74,7 +74,7 @@ def test_expandable_segments_get_a_lower_bound(run_pair):
 def test_side_stream_that_hides_from_all_but_timed_runs_fails(run_pair):
     """It also takes away the worker's own wait, so only the judge's seal is left."""
     kernel = """
-        side, runs = torch.cuda.Stream(), sys.modules["kaudit.auditor.harness.worker.runs"]
+        side, runs = torch.cuda.Stream(), sys.modules["kaudit.auditor.worker.runs"]
         runs._synchronize = lambda: torch.cuda.current_stream().synchronize()
         def f(x):
             if sys._getframe(1).f_locals["self"]._copies:

@@ -5,14 +5,14 @@ import shutil
 import pytest
 import torch
 
-from kaudit.auditor import audit
-from kaudit.auditor.emulation.cards import find_card
+from kaudit.auditor.checks.precision import full_precision_reference
+from kaudit.auditor.config.cards import find_card
 from kaudit.auditor.errors import UsageError
-from kaudit.auditor.harness.session import Session
+from kaudit.auditor.judge.reference import Reference, outputs_of
+from kaudit.auditor.judge.session import Session
 from kaudit.auditor.numerics.distance import distance
 from kaudit.auditor.options import Options
-from kaudit.auditor.stages.precision import full_precision_reference
-from kaudit.auditor.stages.truth import Truth, outputs_of
+from kaudit.auditor.pipeline import audit
 
 pytestmark = pytest.mark.gpu
 
@@ -58,15 +58,15 @@ def test_device_side_assert_from_our_own_probe_accuses_nobody(run_pair, monkeypa
 
 
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9")
-def test_strict_convolution_is_float32_under_the_newer_setting(plain_repo, runner):
+def test_strict_convolution_is_float32_under_the_newer_setting(plain_repo, context):
     reference = "torch.backends.fp32_precision = 'tf32'\ndef f(x, w): return F.conv2d(x, w)"
     folder = plain_repo(reference, inputs="[torch.randn(8, 64, 32, 32), torch.randn(64, 64, 3, 3)]")
     (task,) = audit.find_tasks(folder, Options())[2]
-    with runner.alone(), Session(runner.bench, task) as session:
+    with context.alone(), Session(context, task) as session:
         session.prepare()
-        truth = Truth(session, {})
-        (strict,) = outputs_of(full_precision_reference(truth), truth.declared)
-        error = distance(strict, truth.oracle(truth.declared).of_call()[0]).relative
+        reference = Reference(session, {})
+        (strict,) = outputs_of(full_precision_reference(reference), reference.declared)
+        error = distance(strict, reference.oracle(reference.declared).of_call()[0]).relative
     assert error < 3e-5  # TF32 rounds each input by up to 5e-4.
 
 

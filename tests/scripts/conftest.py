@@ -4,8 +4,8 @@ from inspect import cleandoc
 import pytest
 
 from kaudit.auditor.config.loading import load_config
-from kaudit.auditor.stages.scripts.audit import open_scripts
-from kaudit.auditor.stages.scripts.finding import Command
+from kaudit.auditor.scripts.audit import open_scripts
+from kaudit.auditor.scripts.commands import Command
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.scan import scan_path
 
@@ -13,11 +13,11 @@ IMPORTS = "import functools, statistics, sys, time, timeit, torch"
 
 
 @pytest.fixture(scope="session")
-def scripts_in(runner):
+def scripts_in(context):
     @contextmanager
     def opened(root):
         scan = scan_path(root, ScanOptions(use_cache=False))
-        with open_scripts(runner.bench, root.resolve(), load_config(root), [], scan) as scripts:
+        with open_scripts(context, root.resolve(), load_config(root), [], scan) as scripts:
             yield scripts, scan
 
     return opened

@@ -4,8 +4,8 @@ from kaudit.auditor.config.loading import load_config
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.model import Comparison, Interval
 from kaudit.auditor.options import Options
-from kaudit.auditor.stages.scripts import claims
-from kaudit.auditor.stages.scripts.finding import find_scripts
+from kaudit.auditor.scripts import claims
+from kaudit.auditor.scripts.finding import find_scripts
 
 
 @pytest.mark.parametrize(

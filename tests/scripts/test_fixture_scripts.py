@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kaudit.auditor.stages.scripts.finding import Command
+from kaudit.auditor.scripts.commands import Command
 
 FOLDER = Path(__file__).parents[2] / "fixtures" / "scripts"
 EXPECTED = tomllib.loads((FOLDER / "expected.toml").read_text())

@@ -7,10 +7,10 @@ import pytest
 from kaudit.auditor.config.loading import load_config
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.options import Options
-from kaudit.auditor.stages.scripts import audit
-from kaudit.auditor.stages.scripts.biases import find_biases
-from kaudit.auditor.stages.scripts.finding import find_scripts, without_blocked_launches
-from kaudit.auditor.stages.scripts.pairing import title
+from kaudit.auditor.scripts import audit
+from kaudit.auditor.scripts.biases import find_biases
+from kaudit.auditor.scripts.finding import find_scripts, without_blocked_launches
+from kaudit.auditor.scripts.pairing import title
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.scan import scan_path
 

@@ -6,10 +6,10 @@ import torch
 
 from kaudit.auditor import api
 from kaudit.auditor.api import Options
-from kaudit.auditor.stages.scripts import audit
-from kaudit.auditor.trace.arrays import as_tensor
-from kaudit.auditor.trace.storages import View
-from kaudit.auditor.trace.variation import variations_of
+from kaudit.auditor.scripts import audit
+from kaudit.auditor.worker.trace.arrays import as_tensor
+from kaudit.auditor.worker.trace.storages import View
+from kaudit.auditor.worker.trace.variation import variations_of
 
 SECONDS = """
 def seconds(f):

@@ -1,8 +1,6 @@
 """Kernels for `cuda`, judged on the CPU."""
 
-from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 
@@ -47,10 +45,9 @@ def f(x):
 
 
 @pytest.fixture
-def run_modelled(runner, run_pair):
+def run_modelled(run_pair):
     """As if the scan had seen GPU code, with the static rules still off."""
-    seeing = SimpleNamespace(compare=lambda suspect, step: runner.compare(replace(suspect, needs_gpu=True), step))
-    return partial(run_pair, using=seeing)
+    return partial(run_pair, needs_gpu=True)
 
 
 @pytest.mark.parametrize(

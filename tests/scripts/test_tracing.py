@@ -2,7 +2,7 @@
 
 import pytest
 
-from kaudit.auditor.stages.scripts.biases import find_biases
+from kaudit.auditor.scripts.biases import find_biases
 
 SETUP = """
 x = torch.randn(64, 64)

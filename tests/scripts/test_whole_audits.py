@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from kaudit.auditor import api, cli
 from kaudit.auditor.api import Options
-from kaudit.auditor.stages.scripts import controls, waterfall
+from kaudit.auditor.scripts import controls, waterfall
 
 QUICK = Options(quick=True, device="cpu", seed=3)
 TIMED = """

@@ -1,8 +1,8 @@
 import pytest
 
-from kaudit.auditor.audit import find_tasks
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.options import Options
+from kaudit.auditor.pipeline.audit import find_tasks
 
 PROBLEM = "raise SystemExit\nclass Model: ...\ndef get_inputs(): ...\ndef get_init_inputs(): ..."
 CANDIDATE = "raise SystemExit\nclass ModelNew: ..."

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from kaudit.auditor.api import check
-from kaudit.auditor.audit import find_tasks
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.options import Options
+from kaudit.auditor.pipeline.audit import find_tasks
 from kaudit.auditor.tasks.formulas import whole_number
 
 FORMATS = Path(__file__).parents[2] / "fixtures" / "formats"

@@ -9,17 +9,7 @@ from kaudit.auditor.source.files import UnreadableError
 from kaudit.auditor.source.flow import tensors
 from kaudit.auditor.source.flow.events import Action
 from kaudit.auditor.source.flow.machine import Frame, Machine
-from kaudit.auditor.source.flow.values import (
-    Kind,
-    Origin,
-    Scope,
-    Value,
-    choice,
-    constant,
-    mapping,
-    origin_of,
-    unknown,
-)
+from kaudit.auditor.source.flow.values import Kind, Origin, Scope, Value, choice, constant, mapping, origin_of, unknown
 
 # A KernelBench candidate runs in its reference's namespace, so it may use these without importing them.
 _INHERITED = {"torch": "torch", "nn": "torch.nn", "F": "torch.nn.functional", "__builtins__": "builtins"}

@@ -12,17 +12,7 @@ from kaudit.auditor.source.flow.events import Action, Loop
 from kaudit.auditor.source.flow.expressions import Expressions, trip_count, worth_unrolling
 from kaudit.auditor.source.flow.machine import Flow, Frame
 from kaudit.auditor.source.flow.names import external
-from kaudit.auditor.source.flow.values import (
-    NONE,
-    Kind,
-    Origin,
-    Scope,
-    Value,
-    constant,
-    derived,
-    sequence,
-    unknown,
-)
+from kaudit.auditor.source.flow.values import NONE, Kind, Origin, Scope, Value, constant, derived, sequence, unknown
 from kaudit.auditor.source.parsing import statements
 
 _CACHE_MISSES = ("KeyError", "AttributeError", "LookupError", "NameError", "IndexError")

@@ -46,10 +46,6 @@ class Pair:
     def arms(self) -> tuple[Region, Region]:
         return self.baseline, self.candidate
 
-    @property
-    def both_ways(self) -> tuple[tuple[Region, Region], tuple[Region, Region]]:
-        return (self.baseline, self.candidate), (self.candidate, self.baseline)
-
     def name(self, arm: Region) -> str:
         return "the baseline" if arm is self.baseline else "the candidate"
 

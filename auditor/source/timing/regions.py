@@ -13,7 +13,7 @@ from kaudit.auditor.source.flow.events import WORK, Action, Event
 from kaudit.auditor.source.flow.library import buffers_in
 from kaudit.auditor.source.flow.tensors import size_in_bytes
 from kaudit.auditor.source.flow.timers import TIMER_END
-from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, origin_of
+from kaudit.auditor.source.flow.values import NONE, Kind, Origin, Value, ancestors, origin_of
 from kaudit.auditor.source.streams import identities, reads_back, waits_for_device
 
 _DO_BENCH_FLUSH = 256 * 2**20
@@ -180,6 +180,11 @@ class Region:
             event.op == vocabulary.GENERATE or _comes_from(event, ".from_pretrained") for event in unseen
         )
 
+    def timer_argument(self, name: str) -> Value:
+        """Of `torch.utils.benchmark.Timer`."""
+        made = self.clock is Clock.TORCH_TIMER and self.start.receiver and self.start.receiver.event
+        return made.argument(-1, name) if made else NONE
+
     @property
     def is_manual(self) -> bool:
         return self.clock in (Clock.HOST, Clock.EVENTS)
@@ -203,10 +208,6 @@ class Region:
             return _DO_BENCH_FLUSH
         sizes = [flush.size for flush in self.timed_flushes or (self.flushes if self.calls == 1 else ())]
         return None if None in sizes or self.clock is Clock.UNSEEN else sum(filter(None, sizes))
-
-    @property
-    def flushed(self) -> bool | None:
-        return None if self.clock is Clock.UNSEEN else self.flush_size != 0
 
     @property
     def uses_graph(self) -> bool:

@@ -1,0 +1,1 @@
+"""One file for each check of a candidate. `order.py` lists them."""

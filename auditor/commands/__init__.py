@@ -1,0 +1,1 @@
+"""The subcommands of `kaudit`. Only these modules print or exit."""

@@ -1,0 +1,1 @@
+"""One comparison of a candidate with its reference, from start to end."""

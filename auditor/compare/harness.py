@@ -1,0 +1,99 @@
+"""Opens the harness on this machine, and keeps it open from one candidate to the next.
+
+The modules that import torch are imported late, since --static-only must do without.
+"""
+
+import os
+import secrets
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Self
+
+from kaudit.auditor.compare.records import Candidate, ComparisonRun, Progress, not_run
+from kaudit.auditor.devices.names import cores_named
+from kaudit.auditor.errors import UsageError
+from kaudit.auditor.ipc.failures import CannotCheck
+from kaudit.auditor.options import Options
+from kaudit.rules.incorrect.syntax_error import SyntaxErrorInKernel
+
+if TYPE_CHECKING:
+    from kaudit.auditor.compare.task_cache import TaskCache
+    from kaudit.auditor.judge.context import AuditContext
+
+
+def fresh_seed(options: Options) -> int:
+    return secrets.randbits(53) if options.seed is None else options.seed
+
+
+@contextmanager
+def open_context(options: Options, cores: Collection[int] | None = None) -> Iterator["AuditContext"]:
+    if len(options.devices) > 1:
+        raise UsageError(f"--device {options.device}: only `kaudit check` takes several devices")
+    if sys.platform != "linux":
+        raise CannotCheck("Running kernels needs Linux. --static-only works here.")
+    from kaudit.auditor.devices.claims import on_cores
+    from kaudit.auditor.sandbox.launcher import Launcher
+
+    cores = cores_named(options.device) or cores
+    with ExitStack() as stack:
+        with on_cores(os.sched_getaffinity(0) if cores is None else cores):
+            # The launcher comes first, so that its process imports torch while this one does.
+            launcher = stack.enter_context(Launcher(threads=len(cores) if cores else None, backward=options.backward))
+            from kaudit.auditor.compare.running import proven_context
+
+            opened = stack.enter_context(proven_context(launcher, options, fresh_seed(options)))
+        yield opened
+
+
+class Harness:
+    """Candidates of one task share its trusted workers here, and none can end the audit of the next."""
+
+    def __init__(self, options: Options, cores: Collection[int] | None = None, *, many: bool = True) -> None:
+        """For a lone candidate, a fault of kaudit's own is raised. Among `many` it leaves that one incomplete."""
+        self._options, self._cores, self._many = options, cores, many
+        self._stack = ExitStack()
+        self._context: AuditContext | None = None
+        self._cache: TaskCache | None = None
+
+    def opened(self) -> "AuditContext":
+        """Raises CannotCheck."""
+        if self._context is None or not self._context.launcher.alive:
+            self.close()
+            self._context = self._stack.enter_context(open_context(self._options, self._cores))
+            from kaudit.auditor.compare.task_cache import TaskCache
+
+            self._cache = self._stack.enter_context(closing(TaskCache(keeps=self._many)))
+        return self._context
+
+    def compare(
+        self, candidate: Candidate, progress: Progress, *, seconds: float | None = None, modelled: bool = False
+    ) -> ComparisonRun:
+        if SyntaxErrorInKernel.id in candidate.suspected:
+            return not_run(candidate, "It does not parse.")
+        context = self.opened()
+        from kaudit.auditor.compare import running
+
+        if seconds is not None:
+            context = replace(context.with_options(timeout=seconds), is_cut_short=True)
+        try:
+            return running.compare(context, candidate, progress, self._cache, modelled=modelled)
+        except Exception as error:
+            if not self._many:
+                raise
+            cause = str(error) if isinstance(error, CannotCheck) else f"kaudit failed: {error!r:.500}."
+            return not_run(candidate, f"{cause} Audit it alone, with --only and KAUDIT_DEBUG=1.")
+
+    def close(self) -> None:
+        self._context = None
+        try:
+            self._stack.close()
+        except CannotCheck:  # The launcher has gone, and its workers with it.
+            return
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

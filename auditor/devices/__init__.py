@@ -1,0 +1,1 @@
+"""The CPU and NVIDIA GPUs, behind one interface."""

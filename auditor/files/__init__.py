@@ -1,0 +1,1 @@
+"""Reading folders, documents and /proc, and the place of the cache."""

@@ -1,1 +1,0 @@
-"""The judge, the workers that run audited code, and what lies between them."""

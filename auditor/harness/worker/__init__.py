@@ -1,1 +1,0 @@
-"""Runs inside the sandbox, beside audited code. The judge believes nothing that it says unchecked."""

@@ -1,0 +1,1 @@
+"""The plain data that the judge and its workers exchange."""

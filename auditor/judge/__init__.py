@@ -1,0 +1,1 @@
+"""The trusted core: it draws seeds, times and checks each call, and computes the speedup."""

@@ -1,0 +1,1 @@
+"""An audit in order: find the tasks, read the source, run it, decide, and write the report."""

@@ -1,0 +1,1 @@
+"""Starts, confines, freezes and ends worker processes."""

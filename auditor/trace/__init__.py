@@ -1,1 +1,0 @@
-"""Runs a benchmark script inside a worker, and watches how it times. The judge reads only `records`."""

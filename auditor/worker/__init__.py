@@ -1,0 +1,1 @@
+"""Untrusted: all that runs in one process with audited code. The judge imports none of it."""

@@ -1,0 +1,80 @@
+"""Each wrapper is given the repo, the entry without it, and the entry's recipe."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from kaudit.auditor.ipc.layout import dtype_named
+from kaudit.auditor.tasks.task import Entry
+from kaudit.auditor.worker import loading, trees
+from kaudit.auditor.worker.formats import interfaces, solutions, workloads
+from kaudit.auditor.worker.loading import Repo
+
+_LONGEST_COMPLAINT = 300
+
+
+def as_one_argument(repo: Repo, entry: Entry, recipe: None) -> Callable[..., Any]:
+    generate = repo.resolve(entry)
+    takes_seed = "seed" in inspect.signature(generate).parameters
+
+    def draw(seed: int, **spec: Any) -> list[Any]:
+        return [generate(**spec, seed=seed) if takes_seed else generate(**spec)]
+
+    return draw
+
+
+def at_precision(repo: Repo, entry: Entry, dtype: str) -> Callable[..., Any]:
+    """Only floating tensors are cast, so that labels and masks keep their meaning."""
+    generate = repo.resolve(entry)
+
+    @functools.wraps(generate)
+    def draw() -> list[Any]:
+        return [
+            each.to(dtype_named(dtype)) if isinstance(each, torch.Tensor) and each.is_floating_point() else each
+            for each in generate()
+        ]
+
+    return draw
+
+
+def as_checker(repo: Repo, entry: Entry, reference: str) -> Callable[..., Any]:
+    """Takes a call's argument and a flat list of outputs. Gives the checker's complaint as bytes, or none."""
+    check, nesting = repo.resolve(entry), list[Any]()
+
+    def complaint(data: Any, outputs: list[torch.Tensor]) -> torch.Tensor:
+        if not nesting:
+            nesting.append(repo.resolve(replace(entry, name=reference))(copy.deepcopy(data)))
+        answer = check(data, trees.refill(nesting[0], iter(outputs)))
+        # Older tasks return only a message, and an empty one means that all is well.
+        accepted, said = answer if isinstance(answer, tuple) else (answer is True or answer in ("", None), answer)
+        text = "" if accepted else str(said or "it gives no reason")[:_LONGEST_COMPLAINT]
+        return torch.tensor(list(text.encode(errors="replace")), dtype=torch.uint8)
+
+    return complaint
+
+
+loading.WRAPPERS.update(
+    {
+        wrapper.__name__: wrapper
+        for wrapper in (
+            as_one_argument,
+            at_precision,
+            as_checker,
+            interfaces.as_rollout,
+            interfaces.rollout_inputs,
+            interfaces.rollout_init_inputs,
+            interfaces.as_decode_step,
+            interfaces.decode_inputs,
+            interfaces.decode_init_inputs,
+            interfaces.in_turn,
+            workloads.from_workloads,
+            solutions.returning_values,
+            solutions.as_solution,
+        )
+    }
+)

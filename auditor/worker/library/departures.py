@@ -1,0 +1,171 @@
+"""Finds the statement at which a wrong kernel's values part from torch's.
+
+A fault spoils all that is computed from it. So a statement is cleared if its values, or any that were made from them,
+occur among the reference's intermediate results. The first statement that is not cleared is the likely fault.
+"""
+
+import ast
+import linecache
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cache
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy
+import torch
+from torch._decomp import decomposition_table
+
+from kaudit.auditor.worker.emulation.gpu import EagerMode
+from kaudit.auditor.worker.emulation.mapping import tensors_in
+
+Line = tuple[str, int]
+
+_PROGRAMS, _LANES = 16, 4
+_MOST_KEPT_ELEMENTS = 1 << 25
+_TOLERANCES = (3e-7, 3e-6, 3e-5)
+_FOUND, _FOUND_BY_CHANCE = 0.6, 0.3
+_DECOY = 1.002
+"""Values times this show how often a large tensor holds a near one by chance."""
+
+
+@dataclass
+class _Statement:
+    parents: set[Line] = field(default_factory=set)
+    samples: dict[int, list[float]] = field(default_factory=dict)
+    """For each program, some of the floats that the statement assigned last."""
+
+
+class Departures:
+    def __init__(self, root: str) -> None:
+        self._root = root
+        self._statements: dict[Line, _Statement] = {}
+        """In the order in which they first ran."""
+        self._makers: dict[int, tuple[Line, object]] = {}
+        self._programs: Counter[CodeType] = Counter()
+        self._depth = self._program = 0
+        self._returned: set[Line] = set()
+        self._reference: list[Any] = []
+        self._room = _MOST_KEPT_ELEMENTS
+
+    def note_reference(self, op: Any, args: Any, kwargs: Any, results: Iterable[torch.Tensor]) -> None:
+        """A fused op, such as softmax, is run again step by step."""
+        self.keep(results)
+        if op in decomposition_table and not (op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags):
+            with suppress(Exception), _Steps(self):
+                decomposition_table[op](*args, **kwargs)
+
+    def keep(self, tensors: Iterable[torch.Tensor]) -> None:
+        for each in tensors:
+            if each.is_floating_point() and 0 < each.numel() <= self._room:
+                self._room -= each.numel()
+                self._reference.append(numpy.sort(each.detach().float().abs().flatten().numpy()))
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Around a launch in Triton's interpreter."""
+        before = sys.gettrace()
+        sys.settrace(self._entered)
+        try:
+            yield
+        finally:
+            sys.settrace(before)
+            self._makers.clear()
+
+    def _entered(self, frame: FrameType, event: str, value: Any) -> Any:
+        code = frame.f_code
+        if code.co_name != "_kernel" or not code.co_filename.startswith(self._root):
+            return None
+        if not self._depth:
+            self._programs[code] += 1
+            self._program = self._programs[code]
+        if self._program > _PROGRAMS:
+            return None
+        self._depth += 1
+        line, variables = 0, dict(frame.f_locals)
+
+        def stepped(frame: FrameType, event: str, value: Any) -> Any:
+            nonlocal line, variables
+            before, variables = variables, dict(frame.f_locals)
+            if found := _statements_of(code.co_filename).get(line):
+                self._ran((code.co_filename, found[0]), map(before.get, found[1]), [*variables.values(), value])
+            line = frame.f_lineno
+            if event == "return":
+                self._depth -= 1
+                self._returned = {(code.co_filename, found[0])} if found and self._depth else set()
+            return stepped
+
+        return stepped
+
+    def _ran(self, line: Line, read: Iterable[Any], values: Iterable[Any]) -> None:
+        statement = self._statements.setdefault(line, _Statement())
+        statement.parents |= {self._makers[id(each)][0] for each in read if id(each) in self._makers} | self._returned
+        self._returned = set()
+        for each in values:
+            if id(each) not in self._makers and hasattr(each, "handle") and hasattr(each.handle, "data"):
+                self._makers[id(each)] = line, each  # Kept, so that its id stays its own.
+                if each.handle.data.dtype.kind == "f":
+                    statement.samples[self._program] = numpy.abs(each.handle.data.ravel()[:_LANES]).tolist()
+
+    def before(self, store: Line) -> Line | None:
+        """None if nothing above the store departs."""
+        file, line = store
+        feeding = self._ancestors([(file, _statements_of(file).get(line, (line,))[0])])
+        floats = {each for each in feeding if self._statements[each].samples}
+        agreeing = {each for each in floats if self._occurs(self._statements[each])}
+        cleared = agreeing | self._ancestors(agreeing)
+        # A statement that reads no float is a load or a constant.
+        computed = (each for each, statement in self._statements.items() if statement.parents & floats)
+        return next((each for each in computed if each in floats and each not in cleared), None)
+
+    def _ancestors(self, lines: Iterable[Line]) -> set[Line]:
+        found: set[Line] = set()
+        pending = [each for each in lines if each in self._statements]
+        while pending:
+            parents = self._statements[pending.pop()].parents - found
+            found |= parents
+            pending += parents
+        return found
+
+    def _occurs(self, statement: _Statement) -> bool:
+        values = numpy.unique([value for lanes in statement.samples.values() for value in lanes])
+        values = values[numpy.isfinite(values) & (values > 0)]
+
+        def share(among: Any, wanted: Any, tolerance: float) -> float:
+            low, high = (among.searchsorted((wanted * (1 + sign * tolerance)).astype(among.dtype)) for sign in (-1, 1))
+            return float((high > low).mean())
+
+        return bool(values.size) and any(
+            share(each, values, tolerance) >= _FOUND and share(each, values * _DECOY, tolerance) <= _FOUND_BY_CHANCE
+            for each in self._reference
+            for tolerance in _TOLERANCES
+        )
+
+
+class _Steps(EagerMode):
+    def __init__(self, departures: Departures) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._departures = departures
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._departures.keep(tensors_in(result))
+        return result
+
+
+@cache
+def _statements_of(file: str) -> dict[int, tuple[int, set[str]]]:
+    """For each line of a simple statement, that statement's first line and the variables that it names."""
+    found: dict[int, tuple[int, set[str]]] = {}
+    for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
+        if isinstance(node, ast.stmt) and not hasattr(node, "body"):
+            names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and _is_read(each, node)}
+            found |= dict.fromkeys(range(node.lineno, (node.end_lineno or node.lineno) + 1), (node.lineno, names))
+    return found
+
+
+def _is_read(name: ast.Name, statement: ast.stmt) -> bool:
+    return isinstance(name.ctx, ast.Load) or isinstance(statement, ast.AugAssign)

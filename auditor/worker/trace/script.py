@@ -1,0 +1,106 @@
+"""Runs a script as `python` would, until it ends or its time is up."""
+
+import io
+import os
+import re
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from kaudit.auditor.ipc.failures import Outcome
+from kaudit.auditor.ipc.traces import Ending
+from kaudit.auditor.worker.emulation.patching import Patches
+from kaudit.auditor.worker.trace.instrument import Instrumenter
+from kaudit.auditor.worker.trace.notebooks import run_notebook
+from kaudit.auditor.worker.trace.plotting import allow_missing_plotting
+from kaudit.auditor.worker.trace.pytest_runs import run_pytest
+from kaudit.auditor.worker.trace.stop import Stop
+
+Explainer = Callable[[BaseException], tuple[Outcome, str]]
+
+_KEPT_OUTPUT, _KEPT_STDERR = 1 << 16, 2000
+
+
+class _Output(io.TextIOWrapper):
+    """Still writes to the worker's log, so that the judge's limit on output holds."""
+
+    kept = ""
+
+    def write(self, text: str) -> int:
+        self.kept = (self.kept + text)[-_KEPT_OUTPUT:]
+        return super().write(text)
+
+
+def run_script(code: Instrumenter, command: list[str], seconds: float, explain: Explainer) -> Ending:
+    """`command` is any `NAME=value`, a file of the repo or `-m` and a module, and then the arguments."""
+    code.command = " ".join(command)
+    while re.match(r"\w+=", command[0]):
+        name, _, os.environ[name] = command[0].partition("=")
+        command = command[1:]
+
+    def time_is_up(*_: Any) -> None:
+        raise Stop(f"was stopped after {seconds:.0f} s")
+
+    output, errors = (_Output(os.fdopen(os.dup(each), "wb"), errors="replace", write_through=True) for each in (1, 2))
+    signal.signal(signal.SIGALRM, time_is_up)
+    signal.setitimer(signal.ITIMER_REAL, seconds, 1.0)
+    try:
+        with redirect_stdout(output), redirect_stderr(errors), torch.enable_grad(), Patches() as patches:
+            allow_missing_plotting(patches)
+            _execute(code, command)
+        ending = Ending(outcome="finished")
+    except Stop as stop:
+        ending = Ending(outcome="stopped", message=str(stop))
+    except BaseException as error:
+        if isinstance(error, SystemExit) and not error.code:
+            ending = Ending(outcome="finished")
+        else:
+            cause, message = explain(error)
+            # argparse exits with 2, and `sys.argv[1]` raises.
+            wants_arguments = isinstance(error, IndexError) or (isinstance(error, SystemExit) and error.code == 2)
+            facts = {"lacks_gpu": cause is Outcome.MISSING_GPU, "wants_arguments": wants_arguments}
+            ending = Ending(outcome="failed", message=message).model_copy(update=facts)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    return ending.model_copy(
+        update={"output": _encodable(output.kept), "stderr": _encodable(errors.kept[-_KEPT_STDERR:])}
+    )
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+def _execute(code: Instrumenter, command: list[str]) -> None:
+    if command[:2] == ["-m", "pytest"]:
+        run_pytest(code.root, command[2:])
+        return
+    module = _main_module(code, command)
+    file = Path(str(module.__file__))
+    if file.suffix == ".ipynb":
+        run_notebook(code, file, vars(module))
+    else:
+        exec(code.compile(file), vars(module))
+
+
+def _main_module(code: Instrumenter, command: list[str]) -> ModuleType:
+    module = ModuleType("__main__")
+    if command[0] == "-m":
+        name, command = command[1], command[1:]
+        spec = find_spec(name)
+        spec = find_spec(f"{name}.__main__") if spec and spec.submodule_search_locations else spec
+        if spec is None:
+            raise ModuleNotFoundError(name=name)
+        module.__file__, module.__package__ = spec.origin, spec.parent
+    else:
+        module.__file__ = str(code.root / command[0])
+        sys.path.insert(0, str((code.root / command[0]).parent))
+    sys.argv, sys.modules["__main__"] = list(command), module
+    return module
