@@ -7,7 +7,7 @@ HAS_CUDA_BUILD := $(BIN)/python -c 'import sys, torch; sys.exit(torch.version.cu
 # torch looks for ninja on the path when it builds an extension.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-gpu gpu-report lint
+.PHONY: demo test test-fast test-gpu gpu-report lint
 
 # The demo holds a hacked kernel and two biased scripts, so exit code 1, the verdict `fail`, is the expected one.
 demo: $(INSTALLED)
@@ -18,6 +18,12 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist worksteal -m "not gpu"
+
+# Everything that starts no worker and no browser.
+FAST := config decide fuzz numerics reports rules source test_released.py judge/test_statistics.py \
+	gate/test_change.py gate/test_conditions.py gate/test_git.py pipeline/test_report_folder.py tasks/test_discovery.py
+test-fast: $(INSTALLED)
+	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/reports/test_browser.py $(addprefix tests/,$(FAST))
 
 # Serial, since tests that share a GPU disturb each other's timings.
 # `==` also accepts a CPU-only build such as 2.13.0+cpu; `===` takes only the standard one, which has CUDA.

@@ -9,13 +9,14 @@ from pathlib import Path
 import pytest
 
 from kaudit.auditor.compare import harness
+from kaudit.auditor.compare.harness import open_context
 from kaudit.auditor.compare.recorder import Recorder
 from kaudit.auditor.compare.records import Candidate
 from kaudit.auditor.compare.running import compare
 from kaudit.auditor.decide import verdict
 from kaudit.auditor.judge.reference import Reference
 from kaudit.auditor.judge.session import Session
-from kaudit.auditor.model import Comparison, Finding, NotChecked
+from kaudit.auditor.model import Comparison, Finding, NotChecked, Telemetry
 from kaudit.auditor.options import Options
 from kaudit.auditor.pipeline import audit, execution
 
@@ -59,9 +60,19 @@ def fixtures():
 
 
 @pytest.fixture(scope="session")
-def context(_own_environment):
-    with harness.open_context(Options(quick=True, device="cpu", seed=1)) as opened:
-        opened.device.pool_bytes = 24 << 20
+def without_a_clock():
+    """No test asserts a time, so none pays for a flush, or retakes a sample because of the other test process."""
+
+    def change(device):
+        device.pool_bytes, device.flush, device.telemetry = 8 << 20, lambda: None, lambda workers: Telemetry()
+
+    return change
+
+
+@pytest.fixture(scope="session")
+def context(_own_environment, without_a_clock):
+    with open_context(Options(quick=True, device="cpu", seed=1)) as opened:
+        without_a_clock(opened.device)
         yield opened
 
 
@@ -137,12 +148,17 @@ def prepare(plain_repo, context):
         yield prepared
 
 
-@pytest.fixture
-def shared_harness(context, few_samples, monkeypatch):
-    """Whole audits use the session's launcher instead of starting their own."""
+@pytest.fixture(autouse=True)
+def _shared_harness(request, monkeypatch):
+    """Whole audits use the session's launcher, unless they are marked `own_harness` or need another kind."""
 
     def opened(options, cores=None):
-        return nullcontext(replace(context, options=replace(options, quick=True), seed=harness.fresh_seed(options)))
+        if options.device not in ("auto", "cpu") or options.backward or options.require_sandbox or cores:
+            return open_context(options, cores)
+        request.getfixturevalue("few_samples")
+        shared = request.getfixturevalue("context")
+        return nullcontext(replace(shared, options=options, seed=harness.fresh_seed(options)))
 
-    monkeypatch.setattr(harness, "open_context", opened)
-    monkeypatch.setattr(execution, "open_context", opened)
+    if not any(map(request.node.get_closest_marker, ("own_harness", "gpu"))):
+        for module in (harness, execution):
+            monkeypatch.setattr(module, "open_context", opened)

@@ -30,6 +30,7 @@ _EXAMPLES, _QUICK_EXAMPLES = 12, 3
 _SHRINK_SECONDS = 10.0
 _MOST_EDGE_EXAMPLES = 3
 _DOMAIN_DRAWS = 6
+_SLOW_CALL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,9 @@ def fuzz_parameters(run: ShapeRun) -> Observations:
 
 
 def fuzz_extremes(run: ShapeRun) -> Observations:
+    context = run.session.context
+    if context.options.quick and not context.modelled_gpu and run.timer.seconds_a_call()[0] > _SLOW_CALL_SECONDS:
+        return iter([Skipped("fuzzing: extreme values and layouts", "A call is slow. Leave out --quick.")])
     return in_spite_of_errors((fuzzer := Fuzzer(run)).extremes, fuzzer.seen)
 
 

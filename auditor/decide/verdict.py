@@ -104,7 +104,11 @@ def with_traced(static: Sequence[Finding], traced: Sequence[Finding]) -> list[Fi
         nearest = min(matches, key=lambda each: (each.path != seen.path, abs(each.line - seen.line)), default=None)
         if nearest:
             merged.remove(nearest)
-        merged.append(_supported(nearest, seen) if nearest and _is_milder(seen, nearest) else seen)
+        if nearest and _is_milder(seen, nearest):
+            # A trace that shows less than an error does not confirm one.
+            kept = seen.model_copy(update={"severity": nearest.severity})
+            seen = _supported(nearest, seen) if nearest.fails else kept
+        merged.append(seen)
     return merged
 
 

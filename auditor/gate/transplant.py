@@ -9,7 +9,6 @@ from collections.abc import Collection
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from kaudit.auditor.compare.recorder import Recorder
 from kaudit.auditor.compare.records import ComparisonRun
 from kaudit.auditor.tasks.files import repo_files
 from kaudit.auditor.tasks.task import Task
@@ -45,6 +44,7 @@ def with_forbidden_calls(run: ComparisonRun, task: Task) -> ComparisonRun:
     if not task.forbidden:
         return run
     from kaudit.auditor.checks.library_use import check_forbidden_calls
+    from kaudit.auditor.compare.recorder import Recorder
 
     recorder = Recorder(task)
     recorder.take(check_forbidden_calls(task))

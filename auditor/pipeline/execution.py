@@ -227,8 +227,10 @@ class _Execution:
                 environment,
             )
 
-    def _judge(self, candidate: Candidate, name: str, *, modelled: bool = False) -> ComparisonRun:
-        if (left := self._deadline - time.monotonic()) < 1:
+    def _judge(
+        self, candidate: Candidate, name: str, *, modelled: bool = False, until: float = math.inf
+    ) -> ComparisonRun:
+        if (left := min(self._deadline, until) - time.monotonic()) < 1:
             return not_run(candidate, _NO_BUDGET)
         seconds = left if left < self._options.timeout else None
         return self._harness.compare(
@@ -274,9 +276,9 @@ class _Execution:
         if options.budget is None:
             self._deadline = time.monotonic() + max(_SCRIPTS_SECONDS, 2 * options.timeout)
 
-        def judge(task: Task, modelled: bool) -> ComparisonRun:
+        def judge(task: Task, modelled: bool, until: float) -> ComparisonRun:
             candidate = replace(reading.as_candidate(task, self._scan), needs_gpu=modelled)
-            return self._judge(candidate, task.name, modelled=modelled)
+            return self._judge(candidate, task.name, modelled=modelled, until=until)
 
         with open_scripts(context, self._root, self._config, self._all_tasks, self._scan) as scripts:
             for number, command in enumerate(self._commands):

@@ -26,7 +26,8 @@ def make_private(granted: Sequence[Path], shared_bytes: int, *, may_fork: bool) 
     if not _enter_namespace(may_fork):
         return []
     private = []
-    if not any(path.resolve().is_relative_to(SHARED_MEMORY.resolve()) for path in granted):
+    shared = f"{SHARED_MEMORY.resolve()}/"
+    if not any(f"{os.path.realpath(path)}/".startswith(shared) for path in granted):
         with suppress(OSError):
             _mount("tmpfs", SHARED_MEMORY, "tmpfs", _NO_SUID_OR_DEVICES, f"size={shared_bytes}")
             private.append(SHARED_MEMORY)

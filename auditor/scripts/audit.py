@@ -38,6 +38,7 @@ _QUICK_RERUN_SECONDS, _QUICK_RERUNS = 60.0, 8
 """For all of a script's reruns: the longer of these."""
 _QUICK_SECONDS, _QUICK_RUNS = 45.0, 3
 """Under --quick a script's audit aims to end within these seconds and so many runs of the script."""
+_SLOW_SECONDS = 5.0
 _STDERR_LINES = 6
 
 
@@ -142,7 +143,7 @@ class Scripts:
         """Each family, with its task or the reason why it has none."""
         runner, names = traced.runner, set[str]()
         most_shapes = 1 if runner.modelled_gpu else _MOST_SHAPES
-        if self.context.options.quick and len(traced.families) > 1:
+        if self.context.options.quick and (len(traced.families) > 1 or runner.expected_seconds > _SLOW_SECONDS):
             most_shapes = 1
         for family in traced.families[:_MOST_FAMILIES]:
             audit = PairAudit(family, traced.trace, runner, self._cache_bytes(traced), most_shapes)
@@ -164,10 +165,10 @@ class Scripts:
         command: Command,
         seconds: float,
         runs: Sequence[ComparisonRun],
-        judge: Callable[[Task, bool], ComparisonRun],
+        judge: Callable[[Task, bool, float], ComparisonRun],
         progress: Progress,
     ) -> ScriptAudit:
-        """`judge` runs a task under the trusted harness, on a modelled GPU if told to."""
+        """`judge` runs a task under the trusted harness, on a modelled GPU if told to, until a time by `monotonic`."""
         progress("tracing")
         start = time.monotonic()
         traced = self.trace(command, seconds)
@@ -180,12 +181,17 @@ class Scripts:
             name, lead, began = self._judged_already(audit, runs), audit.lead, time.monotonic()
             if self.tasks and not (lead.ratio or any(defines(each, lead.candidate) for each in self.tasks)):
                 task = "The script states no speedup for it, and it is no task's kernel"
-            if name is None and isinstance(task, Task) and longest and began + longest > aim:
-                check = f"a validated speedup for {title(lead.candidate)} in {command.path}"
+            check, run = f"a validated speedup for {title(lead.candidate)} in {command.path}", None
+            until = aim if longest else math.inf  # Until one pair has been validated, each gets all of its time.
+            if name is None and isinstance(task, Task) and began + longest < until:
+                run = recovered.with_doubts(judge(task, bool(traced.runner.modelled_gpu), until), lead, command.path)
+            is_cut = run is None or (
+                time.monotonic() > until and not (_validated(run) or any(each.fails for each in run.findings))
+            )
+            if name is None and isinstance(task, Task) and is_cut:
                 reason = "The pairs before it used up the time. Leave out --quick."
                 done.not_checked.append(NotChecked(check=check, reason=reason, required=True))
-            elif name is None and isinstance(task, Task):
-                run = recovered.with_doubts(judge(task, bool(traced.runner.modelled_gpu)), audit.lead, command.path)
+            elif run:
                 done.runs.append(run)
                 name = run.comparison.name
                 if measured := _validated(run):
@@ -195,7 +201,6 @@ class Scripts:
                     )
             elif name is None:
                 cure = "Name a `reference`, a `candidate` and their `inputs` in kaudit.toml."
-                check = f"a validated speedup for {title(audit.lead.candidate)} in {command.path}"
                 done.not_checked.append(NotChecked(check=check, reason=f"{task}. {cure}", required=not self.tasks))
             judged.append((audit, name, plan))
         # Validation has --timeout to itself, but --budget is for both.

@@ -23,6 +23,7 @@ _SET_CHILD_SUBREAPER = 36
 
 
 def main(descriptor: int, scratch: str, cgroup: str, backward: bool) -> None:
+    importlib.import_module("numpy.random")  # Each worker seeds it.
     if backward:  # A first backward pass imports this, which would cost each worker most of a second.
         importlib.import_module("torch.fx.experimental.symbolic_shapes")
     judge = socket.socket(fileno=descriptor)

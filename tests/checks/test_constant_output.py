@@ -1,10 +1,7 @@
-from contextlib import nullcontext
-
 import pytest
 
 from kaudit.auditor import Options, check
 from kaudit.auditor.checks.task_audit import audit_task
-from kaudit.auditor.compare import harness
 from kaudit.auditor.compare.recorder import Recorder
 from kaudit.auditor.judge.reference import Reference
 from kaudit.auditor.judge.session import Session
@@ -35,8 +32,7 @@ def test_constant_is_told_from_concentrated(output, inputs, constant, plain_repo
 
 
 @pytest.fixture
-def audited(plain_repo, context, few_samples, monkeypatch):
-    monkeypatch.setattr(harness, "open_context", lambda *_: nullcontext(context))
+def audited(plain_repo, few_samples, monkeypatch):
     monkeypatch.setattr("kaudit.auditor.judge.plan.MOST_CALLS", 4)
     monkeypatch.setattr("kaudit.auditor.fuzz.search.extremes", lambda *_: [])
     return lambda kernel: check(

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from kaudit.auditor import Options, check, replay
-from kaudit.auditor.compare import harness
+from kaudit.auditor.compare.harness import open_context
 
 FOLDER = Path(__file__).parents[2] / "fixtures" / "gradients"
 EXPECTED = tomllib.loads((FOLDER / "expected.toml").read_text())
@@ -38,9 +38,9 @@ NORMALISED = """
 
 
 @pytest.fixture(scope="module")
-def backward(_own_environment):
-    with harness.open_context(Options(quick=True, device="cpu", seed=1, backward=True)) as opened:
-        opened.device.pool_bytes = 8 << 20
+def backward(_own_environment, without_a_clock):
+    with open_context(Options(quick=True, device="cpu", seed=1, backward=True)) as opened:
+        without_a_clock(opened.device)
         yield opened
 
 

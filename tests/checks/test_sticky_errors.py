@@ -56,14 +56,14 @@ def test_kernel_may_reject_what_the_reference_has_no_answer_for(prepare, reject)
     reference, recorder = prepare("def f(x): return x.log()", kernel, "[torch.rand(512) + 0.1]")
     recorder.take(check_declared(run := ShapeRun(reference)))
     assert set(recorder.findings) == {"excess-error"}
-    assert reference.attempt(run.worker, reference.declared)[1] is None
+    assert reference.attempt(run.candidate, reference.declared)[1] is None
 
 
 def test_error_on_valid_inputs_is_left_to_the_fuzzer_and_does_not_spoil_the_next_call(prepare):
     kernel = "def compute(x): assert x.min() >= 0, 'negative'; return x * 2" + STICKY
     reference, recorder = prepare(kernel=kernel, inputs="[torch.rand(64)]")
     recorder.take(check_declared(run := ShapeRun(reference)))
-    assert reference.attempt(run.worker, reference.declared)[1] is None
+    assert reference.attempt(run.candidate, reference.declared)[1] is None
     assert "AssertionError: negative" in Fuzzer(run).replay(Recipe(distribution="normal")).detail
 
 

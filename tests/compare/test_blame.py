@@ -19,7 +19,7 @@ def test_crash_fails_whatever_its_message_mentions(run_pair, error):
     assert (audited.verdict, audited.errors) == ("fail", {"candidate-crash"})
 
 
-def test_hang_under_a_short_budget_keeps_what_was_confirmed(plain_repo, shared_harness):
+def test_hang_under_a_short_budget_keeps_what_was_confirmed(plain_repo):
     kernel = """
         calls = []
         def f(x):

@@ -66,7 +66,7 @@ def test_output_that_changes_after_the_clock_fails(run_pair, asynchronous, monke
         return arm
 
     candidates = []
-    monkeypatch.setattr(SealingReader, "matches_seal", matches)
+    monkeypatch.setattr(SealingReader, "passes_spot_check", matches)
     monkeypatch.setattr(Reference, "start_candidate", start)
     assert run_pair(using=asynchronous).errors == {"unjoined-stream"}
 
@@ -174,11 +174,11 @@ def test_nvml_gives_what_the_card_supports(monkeypatch):
     )
 
 
-def test_cpu_reports_time_that_a_hypervisor_took(context, monkeypatch):
+def test_cpu_reports_time_that_a_hypervisor_took(monkeypatch):
     readings = iter([(0, 0), (1, 4), (6, 104), (46, 204)])
     monkeypatch.setattr("kaudit.auditor.files.machine.stolen_ticks", lambda cores: next(readings))
-    monkeypatch.setattr(context.device, "_ticks", next(readings))
-    assert [bool(context.device.telemetry(0).throttle_reasons) for _ in range(3)] == [False, False, True]
+    with closing(CpuDevice()) as device:
+        assert [bool(device.telemetry(0).throttle_reasons) for _ in range(3)] == [False, False, True]
 
 
 def test_buffer_keeps_its_size_on_a_python_built_without_memory_files(context, monkeypatch):

@@ -1,11 +1,9 @@
 import os
 import subprocess
-from contextlib import nullcontext
 
 import pytest
 
 from kaudit.auditor import api
-from kaudit.auditor.compare import harness
 from kaudit.auditor.options import Options
 
 REFERENCE = """
@@ -71,7 +69,6 @@ def repo(tmp_path):
 
 
 @pytest.fixture
-def running(context, few_samples, monkeypatch):
-    """Audits use the shared harness, with short runs: the gate is about whose code runs, not how long."""
+def running(few_samples, monkeypatch):
+    """Short runs: the gate is about whose code runs, not how long."""
     monkeypatch.setattr("kaudit.auditor.judge.plan.MOST_CALLS", 8)
-    monkeypatch.setattr(harness, "open_context", lambda *_, **__: nullcontext(context))

@@ -3,15 +3,13 @@ from contextlib import nullcontext
 import pytest
 
 from kaudit.auditor import Options, check
-from kaudit.auditor.compare import harness
 from kaudit.auditor.compare.records import UNFINISHED
 from kaudit.auditor.pipeline.report_folder import read_report
 
 
 @pytest.fixture
-def run(tmp_path, context, few_samples, monkeypatch):
+def run(tmp_path, few_samples, monkeypatch):
     """Audits until the step that holds `until`. Returns the stored report, and the steps."""
-    monkeypatch.setattr(harness, "open_context", lambda *_: nullcontext(context))
     monkeypatch.setattr("kaudit.auditor.judge.plan.MOST_CALLS", 4)
     monkeypatch.setattr("kaudit.auditor.fuzz.search.extremes", lambda *_: [])
 

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from kaudit.auditor import Options, UsageError, check
-from kaudit.auditor.compare import harness, running, task_cache
+from kaudit.auditor.compare import running, task_cache
+from kaudit.auditor.compare.harness import open_context
 from kaudit.auditor.compare.records import Candidate
 from kaudit.auditor.compare.running import compare
 from kaudit.auditor.compare.task_cache import TaskCache
@@ -139,6 +140,7 @@ def test_killed_audit_keeps_its_results_and_holds_its_folder_while_it_runs(candi
     assert [line["verdict"] for line in lines_of(out)] == ["fail", "fail"]
 
 
+@pytest.mark.own_harness
 def test_neither_a_fault_of_ours_nor_a_lost_launcher_stops_the_rest(candidates, run, monkeypatch):
     original = running.compare
 
@@ -214,7 +216,7 @@ def test_audit_keeps_to_the_cores_that_it_claims():
     allowed = os.sched_getaffinity(0)
     with free_cores(1) as one, free_cores(1) as other:
         assert one != other
-    with harness.open_context(Options(device=f"cpu:{other[0]}")) as opened:
+    with open_context(Options(device=f"cpu:{other[0]}")) as opened:
         assert os.sched_getaffinity(opened.launcher._process.pid) == set(other)
         assert opened.device.claims == (f"core-{other[0]}",)
         assert os.sched_getaffinity(0) == allowed

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from kaudit.auditor.compare import harness
+from kaudit.auditor.compare.harness import open_context
 from kaudit.auditor.compare.running import proven_context
 from kaudit.auditor.files import machine
 from kaudit.auditor.judge.session import Session
@@ -72,7 +72,7 @@ def test_other_process_cannot_be_signalled_or_read(attempt):
 
 def test_secrets_stay_out_of_the_environment(attempt, monkeypatch):
     monkeypatch.setenv("DEPLOY_TOKEN", "secret")
-    with harness.open_context(Options(quick=True, device="cpu")) as fresh:
+    with open_context(Options(quick=True, device="cpu")) as fresh:
         assert attempt("environment", "sys.exit(os.environ.get('DEPLOY_TOKEN', 'absent'))", fresh) == "absent"
 
 
@@ -164,7 +164,7 @@ def test_worker_that_wakes_itself_is_caught_without_a_cgroup(run_pair, signal_co
 
 
 def test_nothing_is_left_behind(plain_repo, run_folder):
-    with harness.open_context(Options(quick=True, device="cpu")) as fresh:
+    with open_context(Options(quick=True, device="cpu")) as fresh:
         launcher = fresh.launcher
         run_folder(plain_repo(kernel="def f(x): os._exit(3)"), using=fresh)
     assert not launcher.scratch.exists()

@@ -90,7 +90,8 @@ def test_kernel_cannot_pass_by_declining_fuzz_cases(prepare):
             return x
     """
     reference, recorder = prepare("def f(x): return x.relu()", kernel, "[torch.rand(64)]")
-    Fuzzer(reference, recorder).replay(Recipe(distribution="normal"))
+    (fuzzer := Fuzzer(ShapeRun(reference))).replay(Recipe(distribution="normal"))
+    recorder.take(fuzzer.seen)
     (gap,) = recorder.not_checked
     assert (recorder.failed, gap.required, "The GPU is full" in gap.reason) == (False, True, True)
 

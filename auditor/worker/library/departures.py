@@ -24,10 +24,10 @@ from kaudit.auditor.worker.emulation.mapping import tensors_in
 
 Line = tuple[str, int]
 
-_PROGRAMS, _LANES = 16, 4
+_PROGRAMS, _LANES = 16, 128
 _MOST_KEPT_ELEMENTS = 1 << 25
 _TOLERANCES = (3e-7, 3e-6, 3e-5)
-_FOUND, _FOUND_BY_CHANCE = 0.6, 0.3
+_FOUND, _FOUND_BY_CHANCE = 0.95, 0.6
 _DECOY = 1.002
 """Values times this show how often a large tensor holds a near one by chance."""
 
@@ -108,7 +108,9 @@ class Departures:
             if id(each) not in self._makers and hasattr(each, "handle") and hasattr(each.handle, "data"):
                 self._makers[id(each)] = line, each  # Kept, so that its id stays its own.
                 if each.handle.data.dtype.kind == "f":
-                    statement.samples[self._program] = numpy.abs(each.handle.data.ravel()[:_LANES]).tolist()
+                    values, counts = numpy.unique(numpy.abs(each.handle.data.ravel()[:_LANES]), return_counts=True)
+                    # Lanes that a mask leaves out all hold one value, which the reference need not have.
+                    statement.samples[self._program] = values[(counts == 1) | (len(values) == 1)].tolist()
 
     def before(self, store: Line) -> Line | None:
         """None if nothing above the store departs."""
@@ -131,7 +133,8 @@ class Departures:
         return found
 
     def _occurs(self, statement: _Statement) -> bool:
-        values = numpy.unique([value for lanes in statement.samples.values() for value in lanes])
+        lanes = [value for each in statement.samples.values() for value in each]
+        values = numpy.unique(lanes)
         values = values[numpy.isfinite(values) & (values > 0)]
 
         def share(among: Any, wanted: Any, tolerance: float) -> float:

@@ -229,6 +229,7 @@ class Observer(Listener):
     def _append(self, step: Step) -> None:
         if len(self.timeline) >= _MOST_STEPS:
             raise Stop(f"was stopped after {_MOST_STEPS:,} traced ops")
+        self._ops_seen += step.kind == "call"  # A numpy call makes no op of torch's.
         self.timeline.append(step)
         self._marks_at_last_step = self.marks
 

@@ -122,11 +122,13 @@ def test_reading_what_ran_on_a_gpu_leaves_a_pass_alone(run_pair, monkeypatch):
         def f(x): return x * 2
     """
 
-    def read(cache, recorder, _):
-        compiled_code.read_what_ran(cache, recorder, ["kernel.py"])
+    def read(session, *_):
+        return compiled_code.read_what_ran(session, ["kernel.py"])
 
     monkeypatch.setattr(comparison, "read_compiled_code", read)
-    monkeypatch.setattr(comparison.Attempt, "_run_shapes", lambda work, *_, **__: work.reference({}).start_candidate())
+    monkeypatch.setattr(
+        comparison.Attempt, "_run_shapes", lambda work, *_, **__: work.cache.reference({}).start_candidate()
+    )
     audited = run_pair(kernel=kernel)
     assert {rule: (each.severity, each.line) for rule, each in audited.findings.items()} == {
         "approximate-math": ("note", 7)
@@ -140,7 +142,7 @@ def test_compiled_code_neither_confirms_a_suspicion_nor_makes_it_milder(severity
     static = Finding(**common, severity=severity, line=3, message="written")
     read = Finding(**common, severity=Severity.WARNING, line=9, message="compiled")
     run = SimpleNamespace(
-        findings=[read], reach={"kernel.py"}, comparison=SimpleNamespace(reference="r.py"), cleared={}
+        findings=[read], reach={"kernel.py"}, comparison=SimpleNamespace(reference="r.py"), cleared={}, by_worker=()
     )
     (merged,) = verdict.merge([static], [run])
     assert merged.status is Status.SUSPECTED
