@@ -127,6 +127,8 @@ class Watch(EagerMode):
             if result.numel() * result.itemsize < result.untyped_storage().nbytes() and name.endswith("_"):
                 origin = replace(before := origin_of(result), draws=before.draws | origin.draws, blank=False)
             set_origin(result, replace(origin, dtypes=origin.dtypes | {result.dtype}))
+            if self._departures and origin.draws:
+                self._departures.keep([result])
         return result
 
     def _draw(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
