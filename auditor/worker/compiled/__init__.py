@@ -1,1 +1,1 @@
-"""Compiles a candidate's GPU kernels and reads the PTX. All but `records` runs inside a sandboxed worker."""
+"""Inside a worker: compiles a candidate's GPU kernels and reads the PTX. The judge gets `ipc/compiled_code.py`."""

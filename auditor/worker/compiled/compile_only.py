@@ -41,7 +41,8 @@ class CompileOnly:
         patches = Patches()
         os.environ.pop("TRITON_INTERPRET", None)
         patches.on_import("triton", partial(self._triton.install, patches))
-        patches.on_import("torch.utils.cpp_extension", partial(self._intercept_builds, patches))
+        for name in _POSITIONAL:
+            patches.wrap_on_import("torch.utils.cpp_extension", name, partial(self._build, name))
         for name in _READS_VALUES.split():
             patches.wrap(torch.Tensor, name, self._read_value)
 
@@ -66,10 +67,6 @@ class CompileOnly:
         # No kernel has written its output, so from here on the host may take a path that it never would.
         self._guessing |= self._skipped_work
         return read(*args, **kwargs)
-
-    def _intercept_builds(self, patches: Patches, extension: ModuleType) -> None:
-        for name in _POSITIONAL:
-            patches.wrap(extension, name, partial(self._build, name))
 
     def _build(self, function: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         options, place = dict(zip(_POSITIONAL[function], args, strict=False)) | kwargs, self._places.caller()

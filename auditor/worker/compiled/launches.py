@@ -1,4 +1,4 @@
-"""Sets a unit's launches against its kernels: which have none, and which would ask too much of the card."""
+"""Finds the kernels of a unit that nothing launches, and the launches that would exceed the card's limits."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence

@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +44,7 @@ def with_flags(unit: Unit, flags: Iterable[str]) -> Unit:
         else:
             kept.append(word)
     listed = re.findall(r"(\d+)\.(\d[af]?)", os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
-    architectures = tuple(dict.fromkeys(named or map("".join, listed)))
-    return Unit(unit.text, tuple(kept), architectures, unit.file, unit.place, unit.bindings)
+    return replace(unit, flags=tuple(kept), architectures=tuple(dict.fromkeys(named or map("".join, listed))))
 
 
 def torch_flags(options: Mapping[str, Any]) -> list[str]:

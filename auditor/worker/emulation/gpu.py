@@ -1,7 +1,6 @@
-"""A modelled GPU, for the rest of a worker's life."""
+"""Replaces CUDA in torch and Triton with a model of a GPU that runs on the CPU. It lasts until the worker ends."""
 
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,6 +15,9 @@ from kaudit.auditor.worker.emulation.ordering import StreamOrder, current_stream
 from kaudit.auditor.worker.emulation.patching import Patches
 from kaudit.auditor.worker.emulation.runtime import replace_runtime
 
+GRAPHING_MODES = ("reduce-overhead", "max-autotune")
+"""The modes of `torch.compile` that launch through CUDA graphs."""
+
 
 class EagerMode(TorchDispatchMode):
     @classmethod
@@ -23,27 +25,39 @@ class EagerMode(TorchDispatchMode):
         return False  # Otherwise the first op imports the compiler, which takes seconds.
 
 
+class AfterEachOp(EagerMode):
+    """Calls `note` with each op that torch dispatches, its arguments, its keyword arguments and its result."""
+
+    def __init__(self, note: Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._note = note
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._note(func, args, kwargs or {}, result)
+        return result
+
+
 class ModelledGpu:
     def __init__(self, name: str) -> None:
-        self.card = find_card(name)
+        card, patches = find_card(name), Patches()
         self.order = StreamOrder()
         self.mapping = DeviceMapping(self.order)
-        self.interpreter = Interpreter(self.card, self.mapping, self.order)
+        self.interpreter = Interpreter(patches, card, self.mapping, self.order)
         self.left_unjoined = False
         """A watched call returned with work on a stream that the caller's stream does not wait for."""
-        patches = Patches()
-        replace_runtime(patches, self.card, self.mapping)
+        replace_runtime(patches, card, self.mapping)
         self.order.follow_torch(patches)
-        self.interpreter.install(patches)
         patches.set(torch, "compile", _uncompiled)
         patches.wrap(torch.autograd, "_engine_run_backward", self._mapped)
-        patches.on_import("torch.utils.cpp_extension", lambda module: _refuse_cuda_sources(patches, module))
+        for function in ("load", "load_inline"):
+            patches.wrap_on_import("torch.utils.cpp_extension", function, _refuse_cuda_sources)
         self.mapping.__enter__()  # type: ignore[no-untyped-call]
 
     def watching(self, model: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             self.order.wait_for_all()
-            with _Launches(self):
+            with AfterEachOp(self._count_launch):
                 result = model(*args, **kwargs)
             if NotModelled.first:  # Then this result is a fallback's, and a GPU would have run other code.
                 raise NotModelled.first
@@ -52,25 +66,16 @@ class ModelledGpu:
 
         return call
 
+    def _count_launch(self, op: Any, *_: Any) -> None:
+        if self.mapping.working and does_work(op):
+            self.order.launch(op)
+
     def _mapped(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A mode is off while it handles a call, and `backward` runs audited code within that call."""
         if self.mapping in _get_current_function_mode_stack():
             return function(*args, **kwargs)
         with self.mapping:
             return function(*args, **kwargs)
-
-
-class _Launches(EagerMode):
-    def __init__(self, gpu: ModelledGpu) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._gpu = gpu
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if self._gpu.mapping.working and does_work(func):
-            self._gpu.order.launch(func)
-        return func(*args, **(kwargs or {}))
 
 
 class Uncompiled:
@@ -94,16 +99,12 @@ class Uncompiled:
 def _uncompiled(model: Callable[..., Any] | None = None, **options: Any) -> Any:
     if model is None:
         return lambda later: _uncompiled(later, **options)
-    return Uncompiled(model, options.get("mode") in ("reduce-overhead", "max-autotune"))
+    return Uncompiled(model, options.get("mode") in GRAPHING_MODES)
 
 
-def _refuse_cuda_sources(patches: Patches, extension: ModuleType) -> None:
-    def build(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        sources = str(args[1] if len(args) > 1 else kwargs.get("sources"))
-        inline = original.__name__ == "load_inline"
-        if kwargs.get("cuda_sources") or kwargs.get("with_cuda") or (args[2:3] if inline else ".cu'" in sources):
-            raise NotModelled("builds CUDA C++, which is read but cannot run without a GPU")
-        return original(*args, **kwargs)
-
-    patches.wrap(extension, "load", build)
-    patches.wrap(extension, "load_inline", build)
+def _refuse_cuda_sources(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    sources = str(args[1] if len(args) > 1 else kwargs.get("sources"))
+    inline = build.__name__ == "load_inline"
+    if kwargs.get("cuda_sources") or kwargs.get("with_cuda") or (args[2:3] if inline else ".cu'" in sources):
+        raise NotModelled("builds CUDA C++, which is read but cannot run without a GPU")
+    return build(*args, **kwargs)

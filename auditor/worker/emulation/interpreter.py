@@ -1,4 +1,4 @@
-"""Triton kernels, in Triton's own interpreter."""
+"""Runs Triton kernels in Triton's own interpreter, and records their launches."""
 
 import inspect
 import os
@@ -35,7 +35,7 @@ _SHARED_MEMORY = 227 << 10
 
 
 class Interpreter:
-    def __init__(self, card: Card, mapping: DeviceMapping, order: StreamOrder) -> None:
+    def __init__(self, patches: Patches, card: Card, mapping: DeviceMapping, order: StreamOrder) -> None:
         self.results_are_dropped: Callable[[], bool | None] = lambda: False
         """True skips a launch. None skips it if it is slow, and its like has run before."""
         self.on_launch: Callable[[list[torch.Tensor]], None] = lambda _: None
@@ -45,8 +45,6 @@ class Interpreter:
         self._programs: Programs | None = None
         self._dtypes: set[torch.dtype] = set()
         self._slow: set[tuple[object, ...]] = set()
-
-    def install(self, patches: Patches) -> None:
         os.environ["TRITON_INTERPRET"] = "1"
         patches.on_import("triton", partial(self._patch, patches))
 

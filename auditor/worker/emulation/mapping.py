@@ -29,6 +29,11 @@ def tensors_in(*trees: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, torch.Tensor)]
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Dense, and not of a subclass that wraps other tensors."""
+    return tensor.layout is torch.strided and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
 def writes_in_place(name: str) -> bool:
     return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
@@ -57,10 +62,7 @@ class DeviceMapping(TorchFunctionMode):
     def holds(self, tensor: torch.Tensor) -> bool:
         with torch._C.DisableTorchFunction():
             tensor = _unwrapped(tensor)
-            dense = (
-                tensor.layout is torch.strided and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-            )
-            return bool(dense and getattr(tensor.untyped_storage(), "on_modelled_gpu", self.everything))
+            return is_plain(tensor) and getattr(tensor.untyped_storage(), "on_modelled_gpu", self.everything)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

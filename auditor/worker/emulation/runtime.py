@@ -196,12 +196,10 @@ def replace_runtime(patches: Patches, card: Card, mapping: DeviceMapping) -> Non
     for key in ("range_push", "range_pop", "mark"):
         patches.set(torch.cuda.nvtx, key, _always(0))
     patches.set(torch, "Generator", _AnyGenerator("Generator", (), {}))
+    patches.wrap(torch.autocast, "__init__", _autocast_on_cpu)
 
-    def autocast_on_cpu(
-        original: Any, self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
-    ) -> None:
-        if device_type == "cuda":
-            device_type, dtype = "cpu", dtype or torch.float16
-        original(self, device_type, dtype, *args, **kwargs)
 
-    patches.wrap(torch.autocast, "__init__", autocast_on_cpu)
+def _autocast_on_cpu(init: Any, self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+    if device_type == "cuda":
+        device_type, dtype = "cpu", dtype or torch.float16
+    init(self, device_type, dtype, *args, **kwargs)

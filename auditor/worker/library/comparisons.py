@@ -1,11 +1,13 @@
-"""Finds where a test holds a kernel's result against torch's, whatever helper it does that with."""
+"""Finds where a test compares a kernel's result with torch's, whatever helper it uses for that."""
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import FrameType
+from itertools import dropwhile
+from traceback import walk_stack
 
 import torch
 
@@ -13,7 +15,7 @@ from kaudit.auditor.ipc.library_runs import MOST_PAIRS, Pair
 from kaudit.auditor.ipc.traces import Place
 from kaudit.auditor.tasks.library_tests import is_test_code
 from kaudit.auditor.worker.library.origins import Origin, origin_of
-from kaudit.auditor.worker.library.stacks import Stacks
+from kaudit.auditor.worker.trace.stacks import Stacks
 from kaudit.auditor.worker.trace.stop import Stop
 
 COMPARING = {"allclose", "isclose", "equal", "eq", "sub", "dist", "mul"}
@@ -39,6 +41,11 @@ class _Found:
         ours, theirs = (each.double().nan_to_num(0, 0, 0) for each in (self.ours, self.theirs))
         return self.claimed or self.rejected or bool((ours - theirs).norm() <= _NEAR * theirs.norm())
 
+    def as_pair(self) -> Pair:
+        own = {"key": self.key, "side": self.side, "place": self.place, "rejected": self.rejected}
+        origins = {"store": self.kernel.store or self.kernel.function, "backward": self.kernel.backward}
+        return Pair.model_validate({**own, **origins, "precision": self.reference.precision})
+
 
 class Comparisons:
     def __init__(self, stacks: Stacks, wanted: tuple[tuple[str, int], ...] | None) -> None:
@@ -51,11 +58,10 @@ class Comparisons:
         """Those that no assertion has settled yet."""
         self._seen = 0
 
-    def note(self, op: str, first: torch.Tensor, second: torch.Tensor, result: object, frame: FrameType) -> None:
+    def note(self, op: str, first: torch.Tensor, second: torch.Tensor, result: object) -> None:
         if first.numel() != second.numel() or not first.numel() or first.squeeze().shape != second.squeeze().shape:
             return
-        frames = self._stacks.in_repo(frame)
-        in_checker = any(_CHECKER.match(each.f_code.co_name) for each in self._stacks.since_test(frame))
+        frames, in_checker = self._stacks.places(), self._in_checker()
         if not frames or not (in_checker or (op != "mul" and is_test_code(frames[0].path))):
             return
         self._seen += 1
@@ -69,6 +75,12 @@ class Comparisons:
             self._taken[key] = _kept(operands[self._wanted[key]])
             if len(self._taken) == len(self._wanted):
                 raise Stop
+
+    def _in_checker(self) -> bool:
+        """Whether the repo has called, at any depth, a function that is named like `assert_close`."""
+        outermost_first = [frame.f_code for frame, _ in walk_stack(sys._getframe(1))][::-1]
+        since_test = dropwhile(lambda code: not self._stacks.relative(code.co_filename), outermost_first)
+        return any(_CHECKER.match(code.co_name) for code in since_test)
 
     def _find(self, key: str, operands: tuple[torch.Tensor, ...], place: Place | None, claimed: bool) -> None:
         origins = [origin_of(each) for each in operands]
@@ -110,15 +122,7 @@ class Comparisons:
         if self._wanted is not None:
             return [self._taken[key] for key in self._wanted] if len(self._taken) == len(self._wanted) else [], ()
         meant = [each for each in self._found if each.is_meant()]
-        return [each.ours for each in meant], tuple(map(_described, meant))
-
-
-def _described(found: _Found) -> Pair:
-    store = found.kernel.store or found.kernel.function
-    facts = {"store": store, "backward": found.kernel.backward, "precision": found.reference.precision}
-    return Pair.model_validate(
-        {"key": found.key, "side": found.side, "place": found.place, "rejected": found.rejected, **facts}
-    )
+        return [each.ours for each in meant], tuple(each.as_pair() for each in meant)
 
 
 def _kept(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Finds the statement at which a wrong kernel's values part from torch's.
+"""Finds the first statement of a wrong kernel whose values differ from torch's.
 
 A fault spoils all that is computed from it. So a statement is cleared if its values, or any that were made from them,
 occur among the reference's intermediate results. The first statement that is not cleared is the likely fault.
@@ -19,7 +19,7 @@ import numpy
 import torch
 from torch._decomp import decomposition_table
 
-from kaudit.auditor.worker.emulation.gpu import EagerMode
+from kaudit.auditor.worker.emulation.gpu import AfterEachOp
 from kaudit.auditor.worker.emulation.mapping import tensors_in
 
 Line = tuple[str, int]
@@ -55,7 +55,7 @@ class Departures:
         """A fused op, such as softmax, is run again step by step."""
         self.keep(results)
         if op in decomposition_table and not (op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags):
-            with suppress(Exception), _Steps(self):
+            with suppress(Exception), AfterEachOp(lambda _op, _args, _kwargs, made: self.keep(tensors_in(made))):
                 decomposition_table[op](*args, **kwargs)
 
     def keep(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -146,17 +146,6 @@ class Departures:
             for each in self._reference
             for tolerance in _TOLERANCES
         )
-
-
-class _Steps(EagerMode):
-    def __init__(self, departures: Departures) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._departures = departures
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self._departures.keep(tensors_in(result))
-        return result
 
 
 @cache

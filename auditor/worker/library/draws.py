@@ -51,33 +51,27 @@ def redraw(op: str, result: torch.Tensor, args: tuple[Any, ...], recipe: Recipe,
 
 
 class _Retyped(TorchFunctionMode):
-    def __init__(
-        self, dtype: torch.dtype, replaced: Callable[[torch.dtype], bool], in_test: Callable[[], bool]
-    ) -> None:
+    def __init__(self, dtype: torch.dtype, in_test: Callable[[], bool]) -> None:
         super().__init__()
-        self._dtype, self._replaced, self._in_test = dtype, replaced, in_test
+        self._dtype, self._in_test = dtype, in_test
+        self._replaced = {each: dtype for each in _CASTS.values() if each.itemsize < dtype.itemsize}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in _CASTS and self._replaced(_CASTS[name]):
+        if _CASTS.get(name) in self._replaced:
             return args[0].to(self._dtype)
         if name != "view":
-            args, kwargs = tree_map_only(
-                torch.dtype, lambda each: self._dtype if self._replaced(each) else each, (args, kwargs)
-            )
+            args, kwargs = tree_map_only(torch.dtype, lambda each: self._replaced.get(each, each), (args, kwargs))
         if name in ("rand", "randn") and self._in_test():
             kwargs = kwargs | {"dtype": self._dtype}
         return func(*args, **kwargs)
 
 
 @contextmanager
-def retyped(dtype: torch.dtype, *, throughout: bool, in_test: Callable[[], bool]) -> Iterator[None]:
-    """Random inputs and modules' weights get this dtype. With `throughout`, so does all that would be narrower."""
-
-    def replaced(other: torch.dtype) -> bool:
-        return throughout and other in _CASTS.values() and other.itemsize < dtype.itemsize
+def retyped(dtype: torch.dtype, in_test: Callable[[], bool]) -> Iterator[None]:
+    """Random inputs and modules' weights get this dtype. So does all that would be a narrower float."""
 
     def cast(module: Any, name: str, tensor: torch.Tensor | None) -> None:
         if tensor is not None and tensor.dtype in _CASTS.values():
@@ -89,5 +83,5 @@ def retyped(dtype: torch.dtype, *, throughout: bool, in_test: Callable[[], bool]
         if dtype is torch.float64:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(dtype)
-        stack.enter_context(_Retyped(dtype, replaced, in_test))
+        stack.enter_context(_Retyped(dtype, in_test))
         yield

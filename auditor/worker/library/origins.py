@@ -1,11 +1,13 @@
-"""Where the contents of each tensor's memory came from."""
+"""Records where the contents of each tensor's memory came from: which random draws, dtypes and kernel launches."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
+from kaudit.auditor.ipc.layout import dtype_name
 from kaudit.auditor.ipc.traces import Place
+from kaudit.auditor.worker.emulation.mapping import is_plain
 from kaudit.auditor.worker.trace import storages
 
 _COARSEST_FIRST = (torch.bfloat16, torch.float16, torch.float32)
@@ -28,16 +30,14 @@ class Origin:
 
     @property
     def precision(self) -> str:
-        coarsest = next((each for each in _COARSEST_FIRST if each in self.dtypes), torch.float32)
-        return str(coarsest).removeprefix("torch.")
+        return dtype_name(next((each for each in _COARSEST_FIRST if each in self.dtypes), torch.float32))
 
 
 _UNKNOWN = Origin()
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
-    plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    return plain and storages.has_memory(tensor) and not tensor.is_meta
+    return is_plain(tensor) and storages.has_memory(tensor) and not tensor.is_meta
 
 
 def origin_of(tensor: torch.Tensor) -> Origin:

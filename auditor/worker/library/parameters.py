@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from kaudit.auditor.ipc.layout import dtype_name
 from kaudit.auditor.ipc.library_runs import Case
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -109,6 +110,6 @@ def _shrunk(value: Any, degree: int) -> Any:
 
 def _shown(value: Any) -> str:
     if isinstance(value, torch.dtype):
-        return str(value).removeprefix("torch.")
+        return dtype_name(value)
     plain = value is None or isinstance(value, int | float | str | tuple | list | dict)
     return repr(value)[:60] if plain else str(getattr(value, "__name__", type(value).__name__))

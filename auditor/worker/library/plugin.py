@@ -1,7 +1,6 @@
 """Has pytest run one case of one test, with its fixtures."""
 
 import importlib
-import os
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -9,11 +8,9 @@ from typing import Any
 
 from kaudit.auditor.ipc.library_runs import Case
 from kaudit.auditor.worker.library.parameters import Axis, Choice, choose
+from kaudit.auditor.worker.trace.pytest_runs import PYTEST_OPTIONS, run_pytest
 
-_OPTIONS = (
-    "-qq -s --tb=no --no-header --no-summary --assert=plain -o addopts= -o filterwarnings= -o required_plugins= "
-    "-p no:cacheprovider -p no:faulthandler -p no:logging -p no:unraisableexception -p no:threadexception"
-)
+_QUIETER = "-q --no-header --no-summary -p no:logging -p no:unraisableexception -p no:threadexception"
 
 
 class Skipped(Exception):
@@ -23,7 +20,6 @@ class Skipped(Exception):
 def run_case(root: Path, case: Case, around: Callable[[Choice], AbstractContextManager[None]]) -> None:
     """Raises what the test raised, or its import."""
     pytest = importlib.import_module("pytest")
-    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     errors: list[BaseException] = []
     choices: list[Choice] = []
     ran: list[Any] = []
@@ -60,12 +56,13 @@ def run_case(root: Path, case: Case, around: Callable[[Choice], AbstractContextM
             if report.skipped:
                 errors.append(Skipped(str(report.longrepr[-1]).removeprefix("Skipped: ")))
 
-    pytest.main([str(root / case.test), *_OPTIONS.split(), f"--confcutdir={root}"], plugins=[Plugin()])
+    arguments = [str(root / case.test), *_QUIETER.split()]
+    run_pytest(root, arguments, Plugin())
     if errors:
         raise Skipped(str(errors[0])) if isinstance(errors[0], pytest.skip.Exception) else errors[0]
     if not ran:
         # pytest only prints what a conftest.py raised.
-        importlib.import_module("_pytest.config")._prepareconfig([str(root / case.test), *_OPTIONS.split()])
+        importlib.import_module("_pytest.config")._prepareconfig([*arguments, *PYTEST_OPTIONS.split()])
         raise Skipped("pytest does not collect it")
 
 
@@ -78,7 +75,7 @@ def _skip(pytest: Any) -> BaseException:
 
 def _narrow(pytest: Any, definition: Any, case: Case) -> Choice:
     """Leaves each `parametrize` of the test, its class and its module with the chosen row."""
-    marked = [(node, mark) for node, mark in definition.iter_markers_with_node("parametrize")]
+    marked = list(definition.iter_markers_with_node("parametrize"))
     rows_of, axes = [], []
     for _, mark in marked:
         given = dict(zip(("argnames", "argvalues"), mark.args, strict=False)) | mark.kwargs

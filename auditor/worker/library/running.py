@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from types import FrameType, ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from traceback import walk_stack
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy
 import torch
@@ -20,9 +21,10 @@ from kaudit.auditor.worker.emulation.patching import Patches
 from kaudit.auditor.worker.library.draws import retyped
 from kaudit.auditor.worker.library.parameters import Choice
 from kaudit.auditor.worker.library.plugin import Skipped, run_case
-from kaudit.auditor.worker.library.stacks import Stacks
-from kaudit.auditor.worker.library.statements import LenientTests
+from kaudit.auditor.worker.library.statements import guard_statements
 from kaudit.auditor.worker.library.watching import TooLarge, Watch
+from kaudit.auditor.worker.loading import Repo
+from kaudit.auditor.worker.trace.stacks import Stacks
 from kaudit.auditor.worker.trace.stop import Stop
 
 if TYPE_CHECKING:
@@ -30,10 +32,6 @@ if TYPE_CHECKING:
 
 _CPU_SECONDS = 12.0
 """For work that is not counted."""
-
-
-class _Repo(Protocol):
-    root: Path
 
 
 class Tests:
@@ -51,7 +49,7 @@ class Tests:
         patches.set(multiprocessing.process.BaseProcess, "start", _refuse_processes)
         apply = vars(torch.autograd.Function)["apply"].__func__
         patches.set(torch.autograd.Function, "apply", classmethod(partial(self._apply, apply)))
-        sys.meta_path.insert(0, LenientTests(root, self._statement))
+        guard_statements(patches, self._stacks, self._statement)
 
     def run(self, text: str) -> list[torch.Tensor]:
         request = Request.model_validate_json(text)
@@ -85,9 +83,7 @@ class Tests:
             # Some test modules turn this on for good, and it would fill new memory with NaN in some workers only.
             torch.use_deterministic_algorithms(False) if torch.are_deterministic_algorithms_enabled() else None
             if name := request.wide or (choice.retyped and request.case.dtype):
-                dtype = getattr(torch, name)
-                in_test = lambda: self._stacks.in_test(sys._getframe())  # noqa: E731
-                stack.enter_context(retyped(dtype, throughout=dtype.itemsize > 2, in_test=in_test))
+                stack.enter_context(retyped(getattr(torch, name), watch.in_test))
             signal.signal(signal.SIGPROF, _time_is_up)
             signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS * request.effort, 1.0)
             stack.callback(signal.setitimer, signal.ITIMER_PROF, 0)
@@ -101,13 +97,11 @@ class Tests:
 
     def _follow_launches(self, patches: Patches, triton: ModuleType) -> None:
         kind = triton.runtime.jit.JITFunction
-        if triton.knobs.runtime.interpret if hasattr(triton, "knobs") else False:
+        if hasattr(triton, "knobs") and triton.knobs.runtime.interpret:
             from kaudit.auditor.worker.emulation.triton_cpu.accesses import Accesses
 
-            kind, self._accesses = (
-                triton.runtime.interpreter.InterpretedFunction,
-                Accesses(patches, self._stacks.prefix),
-            )
+            kind = triton.runtime.interpreter.InterpretedFunction
+            self._accesses = Accesses(patches, self._stacks.innermost)
         patches.wrap(kind, "run", self._launch)
 
     def _apply(self, apply: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -121,7 +115,7 @@ class Tests:
         return self._watch.launch(launch, kernel, [*args, *kwargs.values()], self._accesses)
 
 
-def load(repo: _Repo, recipe: Any) -> Callable[[str], list[torch.Tensor]]:
+def load(repo: Repo, recipe: Any) -> Callable[[str], list[torch.Tensor]]:
     return Tests(repo.root).run
 
 
@@ -131,12 +125,10 @@ def _seed(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def _time_is_up(_: int, frame: FrameType | None) -> None:
-    while frame is not None:
-        if frame.f_code.co_name == "_find_and_load":
-            return  # A module that is left half imported would break later tests.
-        frame = frame.f_back
-    raise TooLarge
+def _time_is_up(*_: object) -> None:
+    # A module that is left half imported would break later tests.
+    if not any(frame.f_code.co_name == "_find_and_load" for frame, _ in walk_stack(sys._getframe())):
+        raise TooLarge
 
 
 def _refuse_processes(_: object) -> None:

@@ -2,39 +2,27 @@
 
 import ast
 import builtins
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType
 
 from kaudit.auditor.tasks.library_tests import is_test_code
+from kaudit.auditor.worker.emulation.patching import Patches
+from kaudit.auditor.worker.trace.instrument import compile_rewritten
+from kaudit.auditor.worker.trace.stacks import Stacks
 
 _GUARD = "_kaudit_statement"
 
 
-class LenientTests(MetaPathFinder):
-    def __init__(self, root: Path, guard: Callable[[bool], AbstractContextManager[None]]) -> None:
-        """`guard` surrounds each assertion, for which it is given True, and each call that is a statement."""
-        self._prefix = f"{root}/"
-        vars(builtins)[_GUARD] = guard
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path)
-        if spec is None or not isinstance(spec.loader, SourceFileLoader):
-            return None
-        file = spec.loader.path
-        if not (file.startswith(self._prefix) and is_test_code(file.removeprefix(self._prefix))):
-            return None
-        spec.loader.get_code = lambda fullname: _compiled(file)  # type: ignore[method-assign]
-        return spec
+def guard_statements(patches: Patches, stacks: Stacks, guard: Callable[[bool], AbstractContextManager[None]]) -> None:
+    """`guard` surrounds each assertion, for which it is given True, and each call that is a statement."""
+    vars(builtins)[_GUARD] = guard
+    patches.compile_imports(lambda file: (path := stacks.relative(file)) and is_test_code(path), _compiled)
 
 
-def _compiled(file: str) -> CodeType:
-    tree = _Guarding().visit(ast.parse(Path(file).read_bytes(), file))
-    code: CodeType = compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
-    return code
+def _compiled(file: Path) -> CodeType:
+    return compile_rewritten(_Guarding().visit(ast.parse(file.read_bytes(), file)), file)
 
 
 class _Guarding(ast.NodeTransformer):

@@ -1,7 +1,6 @@
 """Follows one run of a test through torch's ops and Triton's launches."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -18,7 +17,7 @@ from kaudit.auditor.worker.library.comparisons import COMPARING, Comparisons
 from kaudit.auditor.worker.library.departures import Departures
 from kaudit.auditor.worker.library.draws import DRAWS, NORMAL, UNIFORM, redraw, reseeded
 from kaudit.auditor.worker.library.origins import Origin, has_memory, joined, origin_of, set_origin
-from kaudit.auditor.worker.library.stacks import Stacks
+from kaudit.auditor.worker.trace.stacks import Stacks
 from kaudit.auditor.worker.trace.stop import Stop
 from kaudit.auditor.worker.trace.storages import unobserved
 
@@ -35,7 +34,7 @@ _FILLS = {"zeros", "ones", "full", "zero_", "fill_"}
 
 
 class TooLarge(Stop):
-    pass
+    """The test would take too long at these sizes."""
 
 
 class Watch(EagerMode):
@@ -73,7 +72,7 @@ class Watch(EagerMode):
                 raise TooLarge
             result = func(*args, **kwargs)
             if name in COMPARING and len(given) == 2:
-                self.comparisons.note(name, given[0], given[1], result, sys._getframe())
+                self.comparisons.note(name, given[0], given[1], result)
             made = list(filter(has_memory, tensors_in(result)))
             # These only lend their shape and dtype.
             sources = [] if name.endswith("_like") or name.startswith("new_") else given
@@ -88,18 +87,33 @@ class Watch(EagerMode):
             return result
 
     def apply(self, run: Callable[[], Any], function: type[torch.autograd.Function]) -> Any:
-        code, frame = inspect.unwrap(function.forward).__code__, sys._getframe()
+        code = inspect.unwrap(function.forward).__code__
         head = self._stacks.place(code.co_filename, code.co_firstlineno)
         if self._function or head is None or is_test_code(head.path):
             return run()
-        called_by_test = self._stacks.in_test(frame)
-        self._functions.setdefault(head, function.__name__ if called_by_test else self._stacks.op(frame))
-        self.files |= dict.fromkeys(each.path for each in (*self._stacks.in_repo(frame), head))
+        self._functions.setdefault(head, function.__name__ if self.in_test() else self._called_op())
+        self.files |= dict.fromkeys(each.path for each in (*self._stacks.places(), head))
         self._function = head
         try:
             return run()
         finally:
             self._function = None
+
+    def in_test(self) -> bool:
+        """Whether the innermost frame of the repo is a test's."""
+        place = self._stacks.innermost()
+        return place is not None and is_test_code(place.path)
+
+    def _called_op(self) -> str:
+        """The outermost function or module on the way to a launch that is the library's, and no mere decorator."""
+        frames = list(self._stacks.frames())[::-1]
+        own = [each for each, place in frames if not is_test_code(place.path)] or [each for each, _ in frames[-1:]]
+        for each in own:
+            if isinstance(module := each.f_locals.get("self"), torch.nn.Module):
+                return type(module).__name__
+            if "<" not in each.f_code.co_qualname:
+                return each.f_code.co_qualname.removesuffix(".forward")
+        return own[0].f_code.co_name if own else ""
 
     def subject(self) -> tuple[str, tuple[Place, ...]]:
         """The op and its kernels. Where nothing was launched, the library's autograd functions stand for those."""
@@ -160,12 +174,12 @@ class Watch(EagerMode):
                 raise TooLarge
             before = [_bytes(each).clone() for each in tensors]
             spans = [(each.untyped_storage().data_ptr(), each.untyped_storage().nbytes()) for each in tensors]
-        code, frame = kernel.fn.__code__, sys._getframe()
+        code = kernel.fn.__code__
         head = self._stacks.place(code.co_filename, code.co_firstlineno)
-        self.op = self.op or self._stacks.op(frame)
+        self.op = self.op or self._called_op()
         self.kernels |= {head: None} if head else {}
-        self.files |= dict.fromkeys(each.path for each in (*self._stacks.in_repo(frame), head) if each)
-        stores: dict[int, tuple[str, int]] = {}
+        self.files |= dict.fromkeys(each.path for each in (*self._stacks.places(), head) if each)
+        stores: dict[int, Place] = {}
         if accesses is None:
             result = run()
         else:
@@ -173,14 +187,13 @@ class Watch(EagerMode):
             with accesses.of([(start, start + size) for start, size in spans], self._spend) as launch, following:
                 result = run()
             stores = {spans[number][0]: line for number, line in launch.stores.items()}
-            self.stray = self.stray or (launch.stray and self._stacks.place(*launch.stray))
+            self.stray = self.stray or launch.stray
         self._launches += 1
         with unobserved():
             origin = replace(joined(tensors), launch=self._launches, backward=torch._C._current_graph_task_id() >= 0)
             for tensor, old, (start, _) in zip(tensors, before, spans, strict=True):
                 if start in stores or origin_of(tensor).blank or not torch.equal(old, _bytes(tensor)):
-                    store = self._stacks.place(*stores[start]) if start in stores else head
-                    set_origin(tensor, replace(origin, store=store))
+                    set_origin(tensor, replace(origin, store=stores.get(start, head)))
         return result
 
 

@@ -1,8 +1,8 @@
-"""From a timeline and its windows to the arms that were timed, each with its protocol."""
+"""Groups a script's timed windows into arms. An arm is one timed callable, with the way in which it was timed."""
 
 import hashlib
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median_low
@@ -27,7 +27,7 @@ def arm_key(context: str, call_key: str, settings: Mapping[str, str]) -> str:
 
 @dataclass
 class _Timed:
-    """One window, taken apart."""
+    """One window, with its steps sorted into the timed work, cache flushes and set-up."""
 
     number: int
     window: Window
@@ -50,12 +50,16 @@ class _Timed:
         return self.work[:: self.period]
 
     @property
+    def samples(self) -> list[float]:
+        return self.window.helper.samples if self.window.helper else [self.window.seconds]
+
+    @property
     def calls(self) -> int:
         """With those that were cut from its loops."""
-        working = set(map(id, self.work))
+        working = set(self.work)
 
         def count(steps: list[Step]) -> int:
-            return sum(step.repeats * count(step.repeated) + (id(step) in working) for step in steps)
+            return sum(step.repeats * count(step.repeated) + (step in working) for step in steps)
 
         skipped = sum(step.repeats * count(step.repeated) for step in self.inside if step.kind == "skip")
         return len(self.firsts) + skipped // self.period
@@ -105,20 +109,19 @@ def _take_apart(number: int, window: Window, before: list[Step], inside: list[St
     setup = [step for step in steps if step.kind in ("sleep", "construction", "transfer") or step.draws]
     rest = [step for step in steps if step.kind in ("call", "op") and not step.draws]
     # A fill, or a lone reduction, is a flush when nothing else in the window uses its memory.
-    lone = [step for step in rest if len(_large(step)) == 1 and (step.only_fills or _only_reads(step))]
-    lone_ids = set(map(id, lone))
-    if len(lone) == len(rest):
-        lone_ids = {id(step) for step in lone if step.only_fills}
-    needed = {storage for step in rest if id(step) not in lone_ids for storage in _used(step)}
-    flushes = [step for step in rest if id(step) in lone_ids and needed and not needed & _used(step)]
-    flush_ids = set(map(id, flushes))
-    work = [step for step in rest if id(step) not in flush_ids and not _only_waits(step)]
+    lone = {step for step in rest if len(_large(step)) == 1 and (step.only_fills or _only_reads(step))}
+    if lone.issuperset(rest):
+        lone = {step for step in lone if step.only_fills}
+    needed = {storage for step in rest if step not in lone for storage in _used(step)}
+    flushing = {step for step in lone if needed and not needed & _used(step)}
+    work = [step for step in rest if step not in flushing and not _only_waits(step)]
     called = [step for step in work if step.kind == "call"]
     if not called:
         return None
     # Such as `total += y`, which has no call to repeat.
     fed = {view.storage for step in called for view in step.inputs}
     work = [step for step in work if step.kind == "call" or fed & step.touched.keys()]
+    flushes = [step for step in rest if step in flushing]
     return _Timed(number, window, before, inside, work, _period(work), replay or called[0], flushes, setup)
 
 
@@ -143,9 +146,7 @@ def _arm(key: str, group: list[_Timed], data: set[int], observer: Observer) -> A
     helper, calls = window.helper, len(typical.firsts)
     inputs, described, unrecoverable = describe_program(program, observer, [s for t in group[-3:] for s in t.work])
     named = [step for step in program if step.callee and not step.callee.library] or program
-    samples = [
-        s for timed in group for s in (timed.window.helper.samples if timed.window.helper else [timed.window.seconds])
-    ]
+    samples = [sample for timed in group for sample in timed.samples]
     settings = dict(program[0].settings or marker.settings)
     if not any(step.records_gradients for step in program):
         settings[GRADIENTS] = "False"
@@ -183,9 +184,7 @@ def _arm(key: str, group: list[_Timed], data: set[int], observer: Observer) -> A
         on_gpu=any(step.on_gpu for step in program),
         graphed=bool(marker.captured or (helper and helper.graphed)) or any(step.graphed for step in program),
         unfinished=_unfinished(typical),
-        backlog=_is_host_clock(window)
-        and not _launches_block()
-        and notes.launched != {**dict.fromkeys(notes.launched, 0), **notes.finished},
+        backlog=_is_host_clock(window) and not _launches_block() and notes.launched != notes.finished,
         flush=flush,
         rewarm=rewarm,
         rotation_bytes=_rotation(group),
@@ -208,10 +207,9 @@ def _unfinished(timed: _Timed) -> Any:
     start, stop = window.start.notes, window.stop.notes
     if window.clock == PROFILER or _launches_block():
         return None
-    busy = {stream for stream, count in stop.launched.items() if count > start.launched.get(stream, 0)}
     callers = {step.stream for step in timed.inside if step.kind == "call"}
     covered = stop.finished if _is_host_clock(window) else window.stop.covers
-    missed = {stream for stream in busy if covered.get(stream, 0) < stop.launched[stream]}
+    missed = {stream for stream in stop.launched - start.launched if covered[stream] < stop.launched[stream]}
     if not missed:
         return None
     if _is_host_clock(window) and (missed & callers or stop.finished == start.finished):
@@ -219,18 +217,18 @@ def _unfinished(timed: _Timed) -> Any:
     return "other stream" if missed & callers else "kernel's stream"
 
 
-def _extra(what: str, steps: Sequence[Step], size: int | None = None) -> Extra | None:
+def _extra(what: str, steps: Sequence[Step]) -> Extra | None:
     if not steps:
         return None
     main = max(steps, key=lambda step: sum(step.touched.values()))
-    return Extra(what=what, place=main.place, site=main.site, bytes=_distinct_bytes(steps) if size is None else size)
+    return Extra(what=what, place=main.place, site=main.site, bytes=_distinct_bytes(steps))
 
 
 def _distinct_bytes(steps: Iterable[Step]) -> int:
-    sizes: dict[int, int] = {}
+    sizes: Counter[int] = Counter()
     for step in steps:
-        sizes |= {storage: max(size, sizes.get(storage, 0)) for storage, size in _large(step).items()}
-    return sum(sizes.values())
+        sizes |= Counter(_large(step))  # The most that any step touches of each storage.
+    return sizes.total()
 
 
 def _flush(group: list[_Timed], data: set[int]) -> tuple[Extra | None, Extra | None]:
@@ -247,9 +245,8 @@ def _flush(group: list[_Timed], data: set[int]) -> tuple[Extra | None, Extra | N
     # One flush before a run of calls leaves all but the first hot.
     if not steps or len(timed.firsts) > 1:
         return None, None
-    last = next(position for position, step in enumerate(timed.before) if step is steps[-1])
     inputs = {view.storage: view.bytes for step in timed.program for view in step.inputs}
-    later, half = timed.before[last + 1 :], sum(inputs.values()) / 2
+    later, half = timed.before[timed.before.index(steps[-1]) + 1 :], sum(inputs.values()) / 2
     again = [step for step in later if sum(step.touched.get(storage, 0) for storage in inputs) >= half > 0]
     return _extra("a flush", steps), _extra("touches the inputs", again[:1])
 

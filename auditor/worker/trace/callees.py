@@ -1,4 +1,4 @@
-"""Names a call so that another run of the script can know it again."""
+"""Gives each call a key that is the same in every run of the script, so that a later run can recognise it."""
 
 import gc
 import hashlib
@@ -14,10 +14,10 @@ import torch
 from pydantic import JsonValue
 from torch.utils._pytree import tree_leaves
 
-from kaudit.auditor.ipc.traces import ELEMENT_LOOP, Callee, Place
+from kaudit.auditor.ipc.traces import ELEMENT_LOOP, Callee
 from kaudit.auditor.worker.trace.arrays import as_tensor, is_array, is_data
-from kaudit.auditor.worker.trace.captures import Rebound, captured_arrays
-from kaudit.auditor.worker.trace.instrument import Instrumenter
+from kaudit.auditor.worker.trace.captures import Rebound, captured_arrays, closure_of
+from kaudit.auditor.worker.trace.stacks import Stacks
 
 _SCALARS = (bool, int, float, str, type(None))
 _LONGEST_SCAN = 256
@@ -73,8 +73,8 @@ class Invocation(NamedTuple):
 
 
 class Callees:
-    def __init__(self, code: Instrumenter) -> None:
-        self._code = code
+    def __init__(self, stacks: Stacks) -> None:
+        self._stacks = stacks
         self._known: WeakKeyDictionary[Any, Callee] = WeakKeyDictionary()
 
     def key(self, call: Invocation) -> str:
@@ -115,7 +115,7 @@ class Callees:
         if inspect.isroutine(function) or inspect.isclass(function):
             module = getattr(function, "__module__", None) or _module_of_method(function)
             name = getattr(function, "__qualname__", "").rpartition("<locals>.")[2]
-            bound = [cell for cell in _closure(function) if isinstance(cell, _SCALARS) or inspect.isfunction(cell)]
+            bound = [v for v in closure_of(function).values() if isinstance(v, _SCALARS) or inspect.isfunction(v)]
             state = [] if name.startswith(ELEMENT_LOOP) else [*map(_constant, bound), *_state_of(owner)]
             return self._named(name, module, function, _digest(*state))
         if type(function).__module__ == "torch._ops":
@@ -125,8 +125,7 @@ class Callees:
 
     def _named(self, name: str, module: str, function: Any, state: str) -> Callee:
         code = getattr(inspect.unwrap(function), "__code__", None)
-        path = code and self._code.relative(code.co_filename)
-        place = Place(path=path, line=code.co_firstlineno) if code and path else None
+        place = self._stacks.place(code.co_filename, code.co_firstlineno) if code else None
         package = module.partition(".")[0]
         library = place is None and package in (*_LIBRARIES, *sys.stdlib_module_names)
         if library:
@@ -150,14 +149,6 @@ def _module_of_method(function: Any) -> str:
     return str(owner.__module__)
 
 
-def _closure(function: Any) -> Iterator[Any]:
-    for cell in getattr(function, "__closure__", None) or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:
-            continue
-
-
 def _compiled_from(function: Any) -> Any:
     own = getattr(function, "__dict__", {})
     modules = own.get("_modules", {}) if isinstance(function, torch.nn.Module) else {}
@@ -169,7 +160,7 @@ def _launched_by(function: Any) -> Any:
     """The Python function behind Triton's `kernel[grid]`."""
     if not (inspect.isfunction(function) and function.__qualname__.startswith("KernelInterface.")):
         return None
-    kernel = next((cell for cell in _closure(function) if hasattr(cell, "fn")), None)
+    kernel = next((cell for cell in closure_of(function).values() if hasattr(cell, "fn")), None)
     while hasattr(kernel, "fn"):
         kernel = kernel.fn  # type: ignore[union-attr]
     return kernel

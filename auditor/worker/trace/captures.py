@@ -1,6 +1,6 @@
-"""A function that takes no arguments and works on arrays from outside itself, as one that `timeit` is given may.
+"""Treats the numpy arrays that a function without arguments uses, such as one given to `timeit`, as its arguments.
 
-numpy's writes and indexing cannot be watched, so such a function is one call, and those arrays are its arguments.
+numpy's writes and indexing cannot be watched, so such a function is traced as one call.
 """
 
 import dis
@@ -36,15 +36,19 @@ def captured_arrays(function: Any) -> dict[str, Any]:
     if not inspect.isfunction(function) or function.__name__ == "<lambda>":
         return {}
     scope = function.__globals__
-    values = {name: scope[name] for name in _global_names(function.__code__) if name in scope}
-    if not (function.__closure__ or any(map(is_array, values.values()))):
-        return {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):
-            values[name] = cell.cell_contents
+    values = {name: scope[name] for name in _global_names(function.__code__) if name in scope} | closure_of(function)
     if any(inspect.isfunction(each) or isinstance(each, torch.Tensor | torch.nn.Module) for each in values.values()):
         return {}
     return {name: values[name] for name in sorted(values) if is_array(values[name])}
+
+
+def closure_of(function: Any) -> dict[str, Any]:
+    """Its free variables that have a value."""
+    values = {}
+    for number, cell in enumerate(getattr(function, "__closure__", None) or ()):
+        with suppress(ValueError):
+            values[function.__code__.co_freevars[number]] = cell.cell_contents
+    return values
 
 
 @lru_cache(1024)

@@ -1,26 +1,30 @@
-"""Wraps every way to time, and reports each pair of readings that a script subtracts as a window."""
+"""Wraps every timer that a script may use. Two readings that the script subtracts are reported as a `Window`."""
 
 import inspect
 import itertools
+import math
 import random
 import sys
 import textwrap
 import time
 import timeit
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial, wraps
-from types import FrameType, ModuleType, SimpleNamespace
+from pathlib import Path
+from traceback import walk_stack
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
 from kaudit.auditor.ipc.traces import EVENTS, PROFILER, PYTEST_BENCHMARK, quantile_name
+from kaudit.auditor.worker.emulation.ordering import Progress, progress_at
 from kaudit.auditor.worker.emulation.patching import Patches
+from kaudit.auditor.worker.trace.callees import Callees
 from kaudit.auditor.worker.trace.captures import captured_arrays
-from kaudit.auditor.worker.trace.instrument import Hook, Instrumenter
+from kaudit.auditor.worker.trace.instrument import Instrumenter
 
 now = time.perf_counter
 TIMEIT_LOOP = "timeit"
@@ -44,7 +48,7 @@ class Mark:
     reached: float
     left: float = 0.0
     """`reached` and `left` lie either side of our own work."""
-    covers: dict[int, int] = field(default_factory=dict)
+    covers: Progress = field(default_factory=Progress)
     """For an event: the launches that it waits for."""
     notes: Any = None
     """The listener's."""
@@ -73,27 +77,28 @@ class Helper:
 
 
 class Listener(ABC):
+    """Is told of a running script's calls and clock readings. There is one subclass for each kind of run."""
+
     runs_helpers = False
     """Whether Triton's helpers take their full time. Otherwise they make one call."""
 
-    def __init__(self) -> None:
+    def __init__(self, root: Path, sites: Collection[str] | None = None) -> None:
+        self.code = Instrumenter(root, self.hook, sites)
+        self.stacks, self.callees = self.code.stacks, Callees(self.code.stacks)
         self.windows: list[Window] = []
         self.in_helper = False
         self.series: tuple[str, str | None] | None = None
         """The x values and the line of the `perf_report` point that is running, or the group of a test."""
         self.adapting = False
         """A helper is choosing a number of calls by how long they take, so each loop must run in full."""
-
-    @property
-    def hurried(self) -> bool:
-        """Whether helpers that run for a given time are given less."""
-        return False
+        self.hurry_after = math.inf
+        """From this time on, long loops are cut, and helpers that run for a given time are given less."""
 
     @abstractmethod
     def hook(self, site: str, function: Any) -> Any: ...
 
-    @abstractmethod
-    def marked(self, mark: Mark, frame: FrameType) -> None: ...
+    def marked(self, mark: Mark) -> None:  # noqa: B027
+        """A clock is read."""
 
     def timed(self, window: Window) -> None:
         self.windows.append(window)
@@ -103,18 +108,17 @@ class Listener(ABC):
 
 
 class Clocks:
-    def __init__(self, listener: Listener, code: Instrumenter, *, modelled: bool, on_gpu: bool) -> None:
+    def __init__(self, listener: Listener, *, modelled: bool, on_gpu: bool) -> None:
         self.sweep_points = (0, 0)
         self._listener = listener
-        self._code = code
         self._modelled = modelled
         self._on_gpu = on_gpu
         self._numbers = itertools.count()
         self._graphs = itertools.count(1)
-        self._muted = False
         self._chance = random.Random(0)
 
     def install(self, patches: Patches) -> None:
+        self._listener.code.install(patches)
         for name in _HOST_CLOCKS:
             patches.set(time, name, self._host_clock(name, float, 1.0))
             patches.set(time, f"{name}_ns", self._host_clock(f"{name}_ns", int, 1e-9))
@@ -123,16 +127,15 @@ class Clocks:
             patches.set(timeit, "itertools", SimpleNamespace(repeat=self._timeit_loop))
         patches.wrap(timeit.Timer, "__init__", self._timeit_timer)
         patches.wrap(timeit.Timer, "autorange", partial(self._keeping_last, None))
-        profilers = (
-            (torch.profiler.profile, "start", "stop"),
-            (torch.autograd.profiler.profile, "__enter__", "__exit__"),
-        )
-        for profiler, start, stop in profilers:
-            patches.wrap(profiler, start, self._start_profile)
-            patches.wrap(profiler, stop, self._stop_profile)
-        patches.on_import("torch.utils.benchmark", partial(self._patch_torch_benchmark, patches))
+        patches.wrap(torch.profiler.profile, "start", self._start_profile)
+        patches.wrap(torch.profiler.profile, "stop", self._stop_profile)
+        patches.wrap(torch.autograd.profiler.profile, "__enter__", self._start_profile)
+        patches.wrap(torch.autograd.profiler.profile, "__exit__", self._stop_profile)
+        for name in ("Timer.timeit", "Timer.blocked_autorange", "Timer.adaptive_autorange"):
+            patches.wrap_on_import("torch.utils.benchmark", name, partial(self._keeping_last, "torch.utils.benchmark"))
+        for name in ("BenchmarkFixture.__call__", "BenchmarkFixture.pedantic"):
+            patches.wrap_on_import("pytest_benchmark.fixture", name, self._benchmark_test)
         patches.on_import("triton.testing", partial(self._patch_triton, patches))
-        patches.on_import("pytest_benchmark.fixture", partial(self._patch_pytest_benchmark, patches))
         if self._on_gpu:
             patches.wrap(torch.cuda.Event, "record", self._record)
             patches.wrap(torch.cuda.Event, "elapsed_time", self._elapsed_time)
@@ -140,16 +143,14 @@ class Clocks:
             patches.wrap(torch.cuda.CUDAGraph, "capture_end", partial(self._capture, False))
 
     def _mark(self, clock: str, reached: float) -> Mark:
-        frame: FrameType | None = sys._getframe()
-        lines = [self._code.command]
-        while frame is not None:
+        lines = [self._listener.code.command]
+        for frame, line in walk_stack(sys._getframe()):
             if not str(frame.f_globals.get("__name__")).startswith("kaudit."):
-                lines.append(f"{frame.f_code.co_name}:{frame.f_lineno}")
+                lines.append(f"{frame.f_code.co_name}:{line}")
             elif frame.f_code.co_name == "run_script":
                 break
-            frame = frame.f_back
         mark = Mark(next(self._numbers), clock, " ".join(lines[:40]), reached)
-        self._listener.marked(mark, sys._getframe())
+        self._listener.marked(mark)
         mark.left = now()
         return mark
 
@@ -175,7 +176,7 @@ class Clocks:
                 caller = caller.f_back
             file = caller.f_code.co_filename
             by_timeit = file == "<timeit-src>" or caller.f_globals.get("__name__") in _TIMING_MODULES
-            if self._muted or not (by_timeit or self._code.relative(file)):
+            if listener.in_helper or not (by_timeit or listener.stacks.relative(file)):
                 return read()
             mark = self._mark("timeit" if by_timeit else f"time.{name}", reached)
             reading = Reading(read())
@@ -184,34 +185,32 @@ class Clocks:
 
         return clock
 
-    def _timeit_timer(
-        self, init: Any, timer: Any, /, stmt: Any = "pass", setup: Any = "pass", *args: Any, **kwargs: Any
-    ) -> None:
-        options = dict(zip(("timer", "globals"), args, strict=False)) | kwargs
+    def _timeit_timer(self, init: Any, timer: Any, /, stmt: Any = "pass", *args: Any, **kwargs: Any) -> None:
+        options = dict(zip(("setup", "timer", "globals"), args, strict=False)) | kwargs
         if (clock := options.get("timer", now)).__module__ == "time":
             options["timer"] = getattr(time, clock.__name__)
-        if places := self._code.places(sys._getframe()):
-            stmt = (
-                self._code.statement(textwrap.dedent(stmt), places[-1]) if isinstance(stmt, str) else self._hooked(stmt)
-            )
-        init(timer, stmt, setup, **options)
+        if not isinstance(stmt, str):
+            stmt = self._hooked(stmt)
+        elif place := self._listener.stacks.innermost():
+            stmt = self._listener.code.statement(textwrap.dedent(stmt), place)
+        init(timer, stmt, **options)
 
     def _timeit_loop(self, _: None, number: int) -> Any:
         return range(number) if self._listener.adapting else self._listener.hook(TIMEIT_LOOP, iter)(range(number))
 
     def _hooked(self, function: Callable[[], Any]) -> Callable[[], Any]:
         """A helper's own call of its argument is outside the rewritten code."""
-        places = self._code.places(sys._getframe())
-        hook: Hook = self._listener.hook
-        site = f"{places[-1].path}:{places[-1].line}:helper" if places else None
-        seen_through = inspect.isfunction(function) and not captured_arrays(function)
-        return (lambda: hook(site, function)()) if site and not seen_through else function
+        place = self._listener.stacks.innermost()
+        if place is None or (inspect.isfunction(function) and not captured_arrays(function)):
+            return function  # A plain function is seen through: the calls inside it are the steps.
+        site, hook = f"{place.path}:{place.line}:helper", self._listener.hook
+        return lambda: hook(site, function)()
 
     def _keeping_last(self, clock: str | None, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """These methods first time runs of other lengths, to warm up and to choose one."""
         windows = self._listener.windows
         before = len(windows)
-        if self._listener.hurried and "min_run_time" in inspect.signature(method).parameters:
+        if now() > self._listener.hurry_after and "min_run_time" in inspect.signature(method).parameters:
             given = inspect.signature(method).bind(*args, **kwargs).arguments
             args, kwargs = (), given | {"min_run_time": _HURRIED_SECONDS}
         self._listener.adapting = method.__name__ != "timeit"
@@ -223,14 +222,6 @@ class Clocks:
         for position, window in enumerate(reversed(windows[before:])):
             window.clock, window.discarded = clock or window.clock, position >= kept
         return result
-
-    def _patch_torch_benchmark(self, patches: Patches, module: ModuleType) -> None:
-        for name in ("timeit", "blocked_autorange", "adaptive_autorange"):
-            patches.wrap(module.Timer, name, partial(self._keeping_last, "torch.utils.benchmark"))
-
-    def _patch_pytest_benchmark(self, patches: Patches, module: ModuleType) -> None:
-        for name in ("__call__", "pedantic"):
-            patches.wrap(module.BenchmarkFixture, name, self._benchmark_test)
 
     def _benchmark_test(self, method: Any, fixture: Any, /, target: Any, *args: Any, **kwargs: Any) -> Any:
         """The plugin is disabled, and so calls its target once. That call takes a few samples."""
@@ -249,12 +240,12 @@ class Clocks:
 
     def _record(self, record: Any, event: Any, *args: Any, **kwargs: Any) -> None:
         caller = sys._getframe(2)
-        timing = not self._muted and caller.f_code.co_name != "record_event"
+        timing = not self._listener.in_helper and caller.f_code.co_name != "record_event"
         mark = self._mark(EVENTS, now()) if timing else None
         record(event, *args, **kwargs)
         event.mark = mark
         if mark is not None:
-            mark.covers = dict(getattr(event, "progress", {}))
+            mark.covers = progress_at(event)
 
     def _elapsed_time(self, elapsed_time: Any, start: Any, end_event: Any) -> float:
         milliseconds: float = elapsed_time(start, end_event)
@@ -264,7 +255,7 @@ class Clocks:
         return milliseconds
 
     def _capture(self, begins: bool, method: Any, graph: Any, *args: Any, **kwargs: Any) -> None:
-        if begins and not self._muted:
+        if begins and not self._listener.in_helper:
             graph.capture_number = next(self._graphs)
         method(graph, *args, **kwargs)
         self._listener.captured(graph, begins)
@@ -288,7 +279,8 @@ class Clocks:
         patches.wrap(testing.Mark, "_run", self._perf_report)
 
     def _do_bench(self, testing: ModuleType, original: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._muted or str(sys._getframe(2).f_globals.get("__name__")).startswith(("triton.", "torch._inductor")):
+        caller = str(sys._getframe(2).f_globals.get("__name__"))
+        if self._listener.in_helper or caller.startswith(("triton.", "torch._inductor")):
             return original(*args, **kwargs)  # An autotuner, which is part of the kernel.
         bound = inspect.signature(original).bind(*args, **kwargs)
         bound.apply_defaults()
@@ -303,34 +295,29 @@ class Clocks:
         )
         clock = f"triton {original.__name__}"
         start = self._mark(clock, now())
-        with self._inside_helper():
+        self._listener.in_helper = True
+        try:
             if self._listener.runs_helpers and not self._modelled:
                 milliseconds = original(**given | {"fn": function, "quantiles": None, "return_mode": "all"})
             else:
                 function()
                 # Made-up samples, all different, so that the judge can tell which summary the script goes on to use.
                 milliseconds = [(now() - start.left) * 1e3 * self._chance.lognormvariate(0, 0.1) for _ in range(9)]
+        finally:
+            self._listener.in_helper = False
         helper.samples = [each / 1e3 for each in milliseconds]
         stop = self._mark(clock, now())
         stop.covers = self._behind_current_stream()
         self._listener.timed(Window(start, stop, helper.samples[0], clock, helper))
         return testing._summarize_statistics(milliseconds, quantiles, mode)
 
-    def _behind_current_stream(self) -> dict[int, int]:
+    def _behind_current_stream(self) -> Progress:
         """What the helper's closing event waits for. The helper itself then waits for everything."""
         if not self._on_gpu:
-            return {}
+            return Progress()
         event = torch.cuda.current_stream().record_event()
         torch.cuda.synchronize()
-        return dict(getattr(event, "progress", {}))
-
-    @contextmanager
-    def _inside_helper(self) -> Iterator[None]:
-        self._muted = self._listener.in_helper = True
-        try:
-            yield
-        finally:
-            self._muted = self._listener.in_helper = False
+        return progress_at(event)
 
     def _perf_report(self, _: Any, report: Any, bench: Any, *args: Any, **kwargs: Any) -> None:
         """A few of its points, and no plot, which would need pandas and matplotlib."""

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
+from kaudit.auditor.worker.emulation.gpu import GRAPHING_MODES
 from kaudit.auditor.worker.emulation.patching import Patches
-
-_GRAPHING_MODES = ("reduce-overhead", "max-autotune")
 
 
 class DeferredCompiler:
@@ -43,7 +42,7 @@ class DeferredCompiler:
         else:
             stand_in = wraps(model)(call)
             stand_in._torchdynamo_orig_callable = model
-        vars(stand_in)["graphed"] = options.get("mode") in _GRAPHING_MODES and torch.cuda.is_available()
+        vars(stand_in)["graphed"] = options.get("mode") in GRAPHING_MODES and torch.cuda.is_available()
         return stand_in
 
 

@@ -4,17 +4,15 @@ import ast
 import builtins
 import operator
 import re
-import sys
-from collections.abc import Callable, Collection, Sequence
-from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from collections.abc import Callable, Collection
 from pathlib import Path
-from types import CodeType, FrameType, ModuleType
+from types import CodeType
 from typing import Any
 
 from kaudit.auditor.ipc.traces import Place
 from kaudit.auditor.worker.emulation.patching import Patches
 from kaudit.auditor.worker.trace.blocks import with_loops_as_calls
+from kaudit.auditor.worker.trace.stacks import Stacks
 
 Hook = Callable[[str, Any], Any]
 """Gets a site and a callable, and returns what to call. For a loop over a `range`, the callable is `iter`."""
@@ -32,61 +30,40 @@ def place_of(site: str) -> Place:
     return Place(path=path, line=int(line))
 
 
-class Instrumenter(MetaPathFinder):
+def compile_rewritten(tree: ast.Module, file: Path) -> CodeType:
+    return compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
+
+
+class Instrumenter:
     def __init__(self, root: Path, hook: Hook, sites: Collection[str] | None = None) -> None:
         """With `sites`, all other code runs at its own speed."""
-        self.root = root
+        self.root, self.stacks = root, Stacks(root)
         self.command = ""
         """That of the script which is running."""
         self.show: Callable[[str, Any], Any] = lambda site, value: value
         self.pick: Callable[[Any], Any] = lambda value: value
-        self._prefix = f"{root}/"
         self._hook = hook
         self._sites = sites
 
     def install(self, patches: Patches) -> None:
-        # These stay, since rewritten functions outlive the script.
-        vars(builtins).update(
-            {_HOOK: self._hook, _OPERATORS: operator, _SHOW: self.show, _PICK: self.pick, _ITER: iter}
-        )
-        sys.meta_path.insert(0, self)
-        patches.callback(sys.meta_path.remove, self)
+        hooks = {_HOOK: self._hook, _OPERATORS: operator, _SHOW: self.show, _PICK: self.pick, _ITER: iter}
+        vars(builtins).update(hooks)  # These stay, since rewritten functions outlive the script.
+        patches.compile_imports(self.stacks.relative, self.compile)
 
     @staticmethod
     def bypass() -> None:
         vars(builtins)[_HOOK] = lambda site, function: function
 
-    def relative(self, file: str | None) -> str | None:
-        return file.removeprefix(self._prefix) if file and file.startswith(self._prefix) else None
-
-    def places(self, frame: FrameType | None) -> list[Place]:
-        """The repo's part of the stack, outermost first."""
-        places = []
-        while frame is not None:
-            if path := self.relative(frame.f_code.co_filename):
-                places.append(Place(path=path, line=frame.f_lineno or 1))
-            frame = frame.f_back
-        return places[::-1]
-
     def compile(self, file: Path) -> CodeType:
         return self.compile_tree(ast.parse(file.read_bytes(), file), file)
 
     def compile_tree(self, tree: ast.Module, file: Path) -> CodeType:
-        tree = _Rewriter(self.relative(str(file)) or file.name, self._sites).visit(with_loops_as_calls(tree))
-        code: CodeType = compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
-        return code
+        tree = _Rewriter(self.stacks.relative(str(file)) or file.name, self._sites).visit(with_loops_as_calls(tree))
+        return compile_rewritten(tree, file)
 
     def statement(self, text: str, place: Place) -> str:
         """For the code in a string that `timeit` is given at `place`."""
         return ast.unparse(_Rewriter(place.path, self._sites, place.line).visit(ast.parse(text)))
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path)
-        if spec is None or not (isinstance(spec.loader, SourceFileLoader) and self.relative(spec.origin)):
-            return None
-        file = Path(spec.loader.path)
-        spec.loader.get_code = lambda fullname: self.compile(file)  # type: ignore[method-assign]
-        return spec
 
 
 class _Rewriter(ast.NodeTransformer):

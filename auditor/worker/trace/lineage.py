@@ -1,5 +1,6 @@
 """Records how a script makes its tensors, so that the harness can make fresh ones of the same kind."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from kaudit.auditor.worker.emulation.mapping import tensors_in, writes_in_place
 from kaudit.auditor.worker.trace.storages import View, fingerprint, has_memory, is_transformed, sample_of, unobserved
 
 _LONGEST_HISTORY = 256
+_numbers = itertools.count()
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,10 +35,6 @@ class _Slot:
 
 
 class Lineage(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self._count = 0
-
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -58,7 +56,7 @@ class Lineage(TorchFunctionMode):
                 free = {key: value for key, value in kwargs.items() if key not in ("generator", "requires_grad")}
                 slots = tree_map_only(torch.Tensor, lambda each: _Slot(View.of(each)), (args, free))
                 results = tuple(View.of(each).storage for each in made)
-                self._note(changed, _Made(self._next(), func, slots, results, needs, depth))
+                self._note(changed, _Made(next(_numbers), func, slots, results, needs, depth))
         return result
 
     def generator(self, tensors: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
@@ -94,7 +92,7 @@ class Lineage(TorchFunctionMode):
         storage = tensor.untyped_storage()
         made, mark = vars(storage).get("lineage", (None, None))
         if made is None or mark != _mark(storage):
-            made = _Made(self._next(), None, storage.clone(), (View.of(tensor).storage,))
+            made = _Made(next(_numbers), None, storage.clone(), (View.of(tensor).storage,))
             self._note([tensor], made)
         assert isinstance(made, _Made)
         return made
@@ -103,10 +101,6 @@ class Lineage(TorchFunctionMode):
     def _note(tensors: list[torch.Tensor], made: _Made) -> None:
         for storage in (tensor.untyped_storage() for tensor in tensors):
             vars(storage)["lineage"] = made, _mark(storage)
-
-    def _next(self) -> int:
-        self._count += 1
-        return self._count
 
 
 def _mark(storage: torch.UntypedStorage) -> int:

@@ -16,11 +16,8 @@ class Loops:
         self.skipped_seconds = 0.0
         self.repeating: set[str] = set()
         self._observer = observer
-        self._patient_until = float("inf") if os.environ.get(WHOLE_LOOPS) else now() + _GRACE_SECONDS
-
-    def hurried(self) -> bool:
-        """A short script runs exactly as it is."""
-        return now() > self._patient_until
+        if not os.environ.get(WHOLE_LOOPS):
+            observer.hurry_after = now() + _GRACE_SECONDS  # A short script runs exactly as it is.
 
     def turns(self, site: str, values: range) -> Iterator[int]:
         observer = self._observer
@@ -36,7 +33,7 @@ class Loops:
                 continue
             if not takes_samples:
                 self.repeating.add(site)
-            if (left := len(values) - done) and now() - start > _LOOP_SECONDS and self.hurried():
+            if (left := len(values) - done) and now() - start > _LOOP_SECONDS and now() > observer.hurry_after:
                 self.skipped_seconds += left * (now() - start + self.skipped_seconds - skipped) / done
                 if not takes_samples:  # The script will divide by the whole count, so the trace keeps that.
                     observer.timeline.append(Step("skip", steps[0].place, repeated=steps, repeats=left))

@@ -1,25 +1,18 @@
 """Names for arms whose callee's own name says too little, as `torch.Sequential` does."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import FrameType
 from typing import Any
 
 from kaudit.auditor.ipc.traces import Arm, Call
-from kaudit.auditor.worker.trace.instrument import Instrumenter
+from kaudit.auditor.worker.trace.stacks import Stacks
 
 _LARGEST_TABLE = 100
 
 
-def variable_holding(value: Any, code: Instrumenter) -> str | None:
+def variable_holding(value: Any, stacks: Stacks) -> str | None:
     """Its key in a table, or else its outermost variable, since a helper calls every arm `f`."""
-    scopes: list[Mapping[str, Any]] = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if code.relative(frame.f_code.co_filename):
-            scopes[:0] = frame.f_globals, frame.f_locals
-        frame = frame.f_back
+    scopes = [scope for frame, _ in reversed(list(stacks.frames())) for scope in (frame.f_globals, frame.f_locals)]
     named = [(name, each) for scope in scopes for name, each in list(scope.items()) if not name.startswith("_")]
     tables = (each for _, each in named if type(each) is dict and len(each) <= _LARGEST_TABLE)
     found = (name for name, each in (*(item for table in tables for item in table.items()), *named) if each is value)

@@ -2,13 +2,12 @@
 
 import inspect
 import operator
-import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from types import FrameType
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy
@@ -18,13 +17,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from kaudit.auditor.devices.torch_settings import current_settings
 from kaudit.auditor.ipc.traces import BACKWARD, Arithmetic, Callee, Place
-from kaudit.auditor.worker.emulation.gpu import EagerMode, ModelledGpu
+from kaudit.auditor.worker.emulation.gpu import AfterEachOp, ModelledGpu
 from kaudit.auditor.worker.emulation.mapping import tensors_in
 from kaudit.auditor.worker.emulation.ordering import Progress, StreamOrder, current_stream, does_work
 from kaudit.auditor.worker.trace.arrays import as_tensor, data_in, is_array, is_data
-from kaudit.auditor.worker.trace.callees import Callees, Invocation
+from kaudit.auditor.worker.trace.callees import Invocation
 from kaudit.auditor.worker.trace.clocks import Listener, Mark, Window
-from kaudit.auditor.worker.trace.instrument import Instrumenter, place_of
+from kaudit.auditor.worker.trace.instrument import place_of
 from kaudit.auditor.worker.trace.names import variable_holding
 from kaudit.auditor.worker.trace.stop import Stop
 from kaudit.auditor.worker.trace.storages import View, fingerprint, has_memory, is_transformed, sample_of, unobserved
@@ -43,7 +42,7 @@ _LABELS = ("provider", "kernel_provider", "impl", "implementation", "backend", "
 _SLEEP = time.sleep
 
 
-@dataclass
+@dataclass(eq=False)
 class Step:
     kind: Kind
     place: Place
@@ -113,11 +112,8 @@ class _Open:
 
 
 class Observer(Listener):
-    def __init__(
-        self, code_for: Callable[[Listener], Instrumenter], gpu: ModelledGpu | None, order: StreamOrder | None
-    ) -> None:
-        super().__init__()
-        self.code = code_for(self)
+    def __init__(self, root: Path, gpu: ModelledGpu | None, order: StreamOrder | None) -> None:
+        super().__init__(root)
         self.code.show, self.code.pick = self._show, self._pick
         self.timeline: list[Step] = []
         self.arithmetic: list[Arithmetic] = []
@@ -127,11 +123,9 @@ class Observer(Listener):
         self.compares_outputs: Place | None = None
         self.on_window: Callable[[], None] = lambda: None
         self.turns: Callable[[str, range], Iterator[int]] = lambda site, values: iter(values)
-        self.is_late: Callable[[], bool] = lambda: False
         self.variables: dict[str, str | None] = {}
         """For a call's key, what the script calls its callee."""
-        self.ops = _Ops(self)
-        self._callees = Callees(self.code)
+        self.ops = AfterEachOp(self._dispatched)
         self._gpu = gpu
         self._order = order
         self._open: list[_Open] = []
@@ -167,15 +161,10 @@ class Observer(Listener):
         self._inner_calls[None] += inside
         return function if self._inner_calls[None] > _MOST_UNSEEN_CALLS else partial(self._call, site, function)
 
-    @property
-    def has_seen_enough(self) -> bool:
+    def _has_seen_enough(self) -> bool:
         """Of the ops of the step that is running."""
         steps = (each for each in self._open if each.may_be_step and each.marks == self.marks)
         return self._order is None and any(self._ops_seen - each.ops > _MOST_OPS_IN_A_STEP for each in steps)
-
-    @property
-    def hurried(self) -> bool:
-        return self.is_late()
 
     def _inside_step(self) -> bool:
         return any(each.may_be_step and each.marks == self.marks for each in self._open)
@@ -190,12 +179,12 @@ class Observer(Listener):
                 self.timeline[-1].picked = View.of(as_tensor(value))
         return value
 
-    def marked(self, mark: Mark, frame: FrameType) -> None:
+    def marked(self, mark: Mark) -> None:
         self.marks += 1
         self._idle.clear()
-        point, label = self.series or (None, self._label(frame))
-        launched, finished = (self._order.launched, self._order.finished) if self._order else ({}, {})
-        mark.notes = Notes(len(self.timeline), self.code.places(frame), label, point, dict(launched), dict(finished))
+        point, label = self.series or (None, self._label())
+        order, stack = self._order or StreamOrder(), self.stacks.places()[::-1]
+        mark.notes = Notes(len(self.timeline), stack, label, point, order.launched.copy(), order.finished.copy())
 
     def timed(self, window: Window) -> None:
         if window.start.notes.stack:
@@ -213,18 +202,22 @@ class Observer(Listener):
 
     def note_op(self, name: str, on_gpu: bool, tensors: list[torch.Tensor]) -> None:
         self._ops_seen += 1
-        if places := self.code.places(sys._getframe()):
+        if place := self.stacks.innermost():
             with torch._C.DisableTorchFunction():
                 views = [View.of(each) for each in tensors if has_memory(each)]
-            self._append(Step("op", places[-1], touched=_bytes(views), ops={name}, on_gpu=on_gpu))
+            self._append(Step("op", place, touched=_bytes(views), ops={name}, on_gpu=on_gpu))
 
-    def dispatched(self, op: Any, tensors: list[torch.Tensor], results: list[torch.Tensor], blocking: bool) -> None:
-        on_gpu = self._gpu.mapping.working if self._gpu else self.on_gpu([*tensors, *results])
+    def _dispatched(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        if self._has_seen_enough() or not does_work(op) or op.namespace == "profiler":
+            return
+        name, tensors = op.overloadpacket.__name__, tensors_in(args, kwargs, result)
+        on_gpu = self._gpu.mapping.working if self._gpu else self.on_gpu(tensors)
         if on_gpu and self._order is not None:
             self._order.launch(op)
-            if not self._gpu and blocking and not all(each.is_cuda for each in (*tensors, *results)):
+            blocking = name in ("_to_copy", "copy_") and not (kwargs.get("non_blocking") or args[2:3] == (True,))
+            if not self._gpu and blocking and not all(each.is_cuda for each in tensors):
                 self._order.wait_for(current_stream())
-        self.note_op(op.overloadpacket.__name__, on_gpu, [*tensors, *results])
+        self.note_op(name, on_gpu, tensors)
 
     def _append(self, step: Step) -> None:
         if len(self.timeline) >= _MOST_STEPS:
@@ -282,7 +275,7 @@ class Observer(Listener):
         elif name == "replay" and isinstance(owner, torch.cuda.CUDAGraph):
             step.captured = getattr(owner, "captured_steps", [])
         if tensors or step.captured is not None:
-            step.callee, step.key = self._callees.describe(function), self._callees.key(call)
+            step.callee, step.key = self.callees.describe(function), self.callees.key(call)
             step.inputs, step.settings = [View.of(each) for each in tensors], current_settings()
             step.arrays = [is_array(leaf) for leaf in call.leaves() if is_data(leaf)]
             step.trained = [each.requires_grad for each in tensors]
@@ -296,7 +289,7 @@ class Observer(Listener):
             step.graphed = getattr(function, "graphed", False) is True
             outermost = not self._inside_step()
             if outermost and step.key not in self.variables:
-                self.variables[step.key] = variable_holding(function if owner is None else owner, self.code)
+                self.variables[step.key] = variable_holding(function if owner is None else owner, self.stacks)
             if outermost or not step.earlier_calls:
                 samples = [sample_of(each) for each in tensors]
                 step.before = list(map(fingerprint, samples))
@@ -313,14 +306,14 @@ class Observer(Listener):
         entry: _Open,
     ) -> None:
         inner = self.timeline[entry.position :]
-        callee = step.callee = step.callee or self._callees.describe(call.function)
+        callee = step.callee = step.callee or self.callees.describe(call.function)
         called = {each.callee.identity for each in inner if each.callee}
         results = list(map(as_tensor, data_in(result)))
         if step.kind == "call" and step.captured is None:
             # Such as a lambda, or a loop around the function that it is given.
             if not tensors and (called or not callee.library):
                 return
-            if called & {self._callees.describe(each).identity for each in delegates}:
+            if called & {self.callees.describe(each).identity for each in delegates}:
                 return
             if callee.library and not inner:
                 if not (any(step.arrays) and _numpy_worked(step, call, result, results)):
@@ -330,7 +323,7 @@ class Observer(Listener):
             if not inner:
                 return
             step.kind = "call"
-        step.key = step.key or self._callees.key(call)
+        step.key = step.key or self.callees.key(call)
         step.outputs, step.template = [View.of(each) for each in results], call.template()
         step.returns_scalar = isinstance(result, numpy.generic)
         step.records_gradients = any(each.grad_fn is not None for each in results)
@@ -341,9 +334,8 @@ class Observer(Listener):
             step.graphed |= each.graphed or each.captured is not None
             for storage, size in each.touched.items():
                 step.touched[storage] = max(size, step.touched.get(storage, 0))
-        if (
-            self._ops_seen - entry.ops > _MANY_OPS and tensors and self._order is None
-        ):  # On a device each launch counts.
+        # On a device each launch counts, so there every call is traced in full.
+        if self._ops_seen - entry.ops > _MANY_OPS and tensors and self._order is None:
             step.touched |= _bytes(step.outputs)
             self._laborious[step.key] = Step("op", step.place, ops=step.ops, has_backward=step.has_backward)
         if not inner and step.kind == "call":  # Native code, whose work we cannot see.
@@ -380,36 +372,13 @@ class Observer(Listener):
     def _note_arithmetic(self, operation: Any, site: str, *numbers: Any) -> None:
         left, right, result = map(float, numbers)
         if self.windows and len(self.arithmetic) < _MOST_ARITHMETIC and numpy.isfinite([left, right, result]).all():
-            self.arithmetic.append(
-                Arithmetic(operation=operation, left=left, right=right, result=result, place=place_of(site))
-            )
+            place = place_of(site)
+            self.arithmetic.append(Arithmetic(operation=operation, left=left, right=right, result=result, place=place))
 
-    def _label(self, frame: FrameType | None) -> str | None:
-        while frame is not None:
-            if self.code.relative(frame.f_code.co_filename):
-                names = frame.f_locals
-                for name in _LABELS:
-                    if isinstance(value := names.get(name), str):
-                        return value[:100]
-            frame = frame.f_back
-        return None
-
-
-class _Ops(EagerMode):
-    def __init__(self, observer: Observer) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._observer = observer
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        if not self._observer.has_seen_enough and does_work(func) and func.namespace != "profiler":
-            copies = func.overloadpacket.__name__ in ("_to_copy", "copy_")
-            blocking = copies and not (kwargs.get("non_blocking") or args[2:3] == (True,))
-            self._observer.dispatched(func, tensors_in(args, kwargs), tensors_in(result), blocking)
-        return result
+    def _label(self) -> str | None:
+        scopes = (frame.f_locals for frame, _ in self.stacks.frames())
+        values = (scope.get(name) for scope in scopes for name in _LABELS)
+        return next((value[:100] for value in values if isinstance(value, str)), None)
 
 
 def _numpy_worked(step: Step, call: Invocation, result: Any, results: list[torch.Tensor]) -> bool:

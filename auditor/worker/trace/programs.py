@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from kaudit.auditor.ipc.layout import dtype_name
 from kaudit.auditor.ipc.traces import BACKWARD, Call, Geometry, Input, Source
 from kaudit.auditor.worker.trace.observer import Observer, Step
 from kaudit.auditor.worker.trace.storages import View
@@ -67,8 +68,8 @@ def describe_pick(program: Sequence[Step]) -> Source | None:
 
 
 def _geometry(view: View, origin: int = 0) -> dict[str, Any]:
-    dtype = str(view.dtype).removeprefix("torch.")
-    return {"dtype": dtype, "shape": view.shape, "strides": view.strides, "offset": view.offset - origin}
+    dtype, offset = dtype_name(view.dtype), view.offset - origin
+    return {"dtype": dtype, "shape": view.shape, "strides": view.strides, "offset": offset}
 
 
 def _accumulates(step: Step, position: int, latest: Sequence[Step]) -> bool:

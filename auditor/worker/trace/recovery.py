@@ -1,15 +1,14 @@
-"""Lifts an arm and its inputs out of a script, for the trusted harness. The script runs until it reaches that arm."""
+"""Extracts an arm and its inputs from a script for the trusted harness, by running the script up to that arm."""
 
 import shlex
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress, islice
 from pathlib import Path
-from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -19,9 +18,10 @@ from kaudit.auditor.ipc.failures import Outcome
 from kaudit.auditor.ipc.recovery_plans import SHAPE_KEY, ArmPlan, RecoveryPlan
 from kaudit.auditor.ipc.traces import BACKWARD, Geometry, Source
 from kaudit.auditor.worker.emulation.patching import Patches
+from kaudit.auditor.worker.loading import Repo
 from kaudit.auditor.worker.trace.arrays import as_array, as_tensor, data_in, is_array, is_data
-from kaudit.auditor.worker.trace.callees import Callees, Invocation
-from kaudit.auditor.worker.trace.clocks import TIMEIT_LOOP, Clocks, Listener, Mark
+from kaudit.auditor.worker.trace.callees import Invocation
+from kaudit.auditor.worker.trace.clocks import TIMEIT_LOOP, Clocks, Listener
 from kaudit.auditor.worker.trace.compiling import DeferredCompiler
 from kaudit.auditor.worker.trace.gradients import returning_gradients
 from kaudit.auditor.worker.trace.instrument import Instrumenter
@@ -36,11 +36,6 @@ class CannotRecover(Exception):
     """A limit of the tracer. The audited code is not at fault."""
 
 
-class _Repo(Protocol):
-    root: Path
-    sizes: Mapping[str, Any]
-
-
 @dataclass
 class Recovered:
     plan: ArmPlan
@@ -49,6 +44,11 @@ class Recovered:
     @property
     def complete(self) -> bool:
         return len(self.calls) == len(self.plan.program)
+
+    def is_next(self, key: str, site: str) -> bool:
+        """Whether this call is the first of the arm's calls that has not been caught yet."""
+        left = self.plan.program[len(self.calls) :]
+        return bool(left) and key == left[0].key and (len(self.plan.program) == 1 or site == left[0].site)
 
     def inputs(self) -> list[torch.Tensor]:
         """As the script made them."""
@@ -60,9 +60,7 @@ class Recovered:
         return [found[index] for index in range(len(found))]
 
     def arguments(self) -> list[torch.Tensor]:
-        return [
-            tensor for tensor, feed in zip(self.inputs(), self.plan.feeds, strict=True) if feed.argument is not None
-        ]
+        return list(compress(self.inputs(), (feed.argument is not None for feed in self.plan.feeds)))
 
     def function(self) -> Callable[..., Any]:
         """As Python source, so that a call costs what the script's own does."""
@@ -78,16 +76,14 @@ class Recovered:
             return f"view({text}, {held(geometry)})" if geometry else text
 
         def taken(each: Source) -> str:
-            return viewed(
-                f"in{each.index}" if each.step is None else f"data_in(out{each.step})[{each.index}]", each.view
-            )
+            whole = f"in{each.index}" if each.step is None else f"data_in(out{each.step})[{each.index}]"
+            return viewed(whole, each.view)
 
         lines = []
         for number, (feed, own) in enumerate(zip(plan.feeds, self.inputs(), strict=True)):
             buffer = f"torch.{'zeros' if feed.zeroed else 'empty'}_like({held(own.detach())})"
-            lines.append(
-                f"in{number} = {buffer if feed.argument is None else viewed(f'given[{feed.argument}]', feed.view)}"
-            )
+            given = buffer if feed.argument is None else viewed(f"given[{feed.argument}]", feed.view)
+            lines.append(f"in{number} = {given}")
         steps = list(zip(plan.program, self.calls, strict=True))
         for number, (described, call) in enumerate(steps[:-2] if plan.takes_upstream else steps):
 
@@ -102,10 +98,8 @@ class Recovered:
                 leaves, structure = tree_flatten(value)
                 return f"unflatten([{', '.join(map(spelt, leaves))}], {held(structure)})"
 
-            arguments = [
-                *map(spelt, call.args),
-                *(f"**{{{key!r}: {spelt(value)}}}" for key, value in call.kwargs.items()),
-            ]
+            arguments = [spelt(value) for value in call.args]
+            arguments += [f"**{{{key!r}: {spelt(value)}}}" for key, value in call.kwargs.items()]
             lines.append(f"out{number} = {held(call.function)}({', '.join(arguments)})")
         if plan.takes_upstream:
             lines.append(f"torch.autograd.backward({taken(plan.program[-2].sources[0])}, given[-1])")
@@ -114,10 +108,8 @@ class Recovered:
             result = f"narrowed({result}, given[0].dtype)"
         if written := [f"in{n}" for n, feed in enumerate(plan.feeds) if feed.written and not plan.has_backward]:
             lines.append(f"if not data_in({result}): return {', '.join(written)}")
-        backward = [
-            n for n, each in enumerate(plan.program) if each.callee.name in BACKWARD and not plan.takes_upstream
-        ]
-        lines.append(f"return {', '.join([result, *(f'out{n}' for n in backward)])}")
+        backward = [f"out{n}" for n, each in enumerate(plan.program) if each.callee.name in BACKWARD]
+        lines.append(f"return {result if plan.takes_upstream else ', '.join([result, *backward])}")
         exec("\n    ".join(["def arm(*given):", *lines]), names)
         arm: Callable[..., Any] = names["arm"]
         trained = {feed.argument for feed in plan.feeds if feed.requires_grad and feed.argument is not None}
@@ -135,11 +127,10 @@ def _view(value: Any, geometry: Geometry) -> torch.Tensor:
 
 class _Catcher(Listener):
     def __init__(self, root: Path, plan: RecoveryPlan, wanted: Sequence[ArmPlan]) -> None:
-        super().__init__()
+        super().__init__(root, {*plan.sites, *plan.loops})
+        self.hurry_after = 0.0
         self.arms = [Recovered(each, []) for each in wanted]
-        self.code = Instrumenter(root, self.hook, {*plan.sites, *plan.loops})
         self._sites = plan.sites
-        self._callees = Callees(self.code)
         self._repeated: dict[str, tuple[str, Invocation, Any]] = {}
         self._loops = {TIMEIT_LOOP, *plan.loops}
         self._keys = plan.keys
@@ -150,23 +141,11 @@ class _Catcher(Listener):
             return lambda values: islice(values, 1)
         return partial(self._call, site, function) if site in self._sites else function
 
-    @property
-    def hurried(self) -> bool:
-        return True
-
-    def marked(self, mark: Mark, frame: FrameType) -> None:
-        pass
-
     def _call(self, site: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = Invocation.of(function, args, kwargs)
-        key = self._callees.key(call)
+        key = self.callees.key(call)
         for arm in self.arms:
-            program = arm.plan.program
-            if (
-                not arm.complete
-                and key == program[len(arm.calls)].key
-                and (len(program) == 1 or site == program[len(arm.calls)].site)
-            ):
+            if arm.is_next(key, site):
                 arm.calls.append(call)
         if all(arm.complete for arm in self.arms):
             raise Stop
@@ -191,8 +170,7 @@ def recover(
     for hurried in (True, False) if plan.modelled else (False,):
         catcher = _Catcher(root, plan, wanted)
         with Patches() as patches, lineage or nullcontext():
-            catcher.code.install(patches)
-            Clocks(catcher, catcher.code, modelled=plan.modelled, on_gpu=False).install(patches)
+            Clocks(catcher, modelled=plan.modelled, on_gpu=False).install(patches)
             patches.set(time, "sleep", lambda seconds: None)
             if not plan.modelled:
                 DeferredCompiler(patches)
@@ -213,29 +191,27 @@ def _skip_interpreting(patches: Patches, catcher: _Catcher) -> None:
     def launch(execute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return None if catcher.in_timed_callee else execute(*args, **kwargs)
 
-    patches.on_import(
-        "triton.runtime.interpreter", lambda module: patches.wrap(module.GridExecutor, "__call__", launch)
-    )
+    patches.wrap_on_import("triton.runtime.interpreter", "GridExecutor.__call__", launch)
     for owner, name in ((torch, "allclose"), (torch.testing, "assert_close")):
         patches.set(owner, name, lambda *args, **kwargs: True)
 
 
-def _plans(repo: _Repo, recipe: Any) -> tuple[RecoveryPlan, ArmPlan, ArmPlan]:
+def _plans(repo: Repo, recipe: Any) -> tuple[RecoveryPlan, ArmPlan, ArmPlan]:
     plan = RecoveryPlan.model_validate(recipe)
     return plan, *plan.shapes[repo.sizes[SHAPE_KEY]]
 
 
-def baseline(repo: _Repo, recipe: Any) -> Callable[..., Any]:
+def baseline(repo: Repo, recipe: Any) -> Callable[..., Any]:
     plan, wanted, _ = _plans(repo, recipe)
     return recover(repo.root, plan, [wanted])[0].function()
 
 
-def candidate(repo: _Repo, recipe: Any) -> Callable[..., Any]:
+def candidate(repo: Repo, recipe: Any) -> Callable[..., Any]:
     plan, _, wanted = _plans(repo, recipe)
     return recover(repo.root, plan, [wanted])[0].function()
 
 
-def inputs(repo: _Repo, recipe: Any) -> Callable[..., list[torch.Tensor]]:
+def inputs(repo: Repo, recipe: Any) -> Callable[..., list[torch.Tensor]]:
     """The baseline's, made afresh by the ops that the script made them with."""
     plan, wanted, _ = _plans(repo, recipe)
     torch.manual_seed(0)
@@ -249,11 +225,9 @@ def inputs(repo: _Repo, recipe: Any) -> Callable[..., list[torch.Tensor]]:
     marks = [list(map(fingerprint, map(sample_of, compress(made, varied)))) for made in samples]
     summed = found.calls[-2].tensors()[:1] if wanted.takes_upstream else []
     upstream = [(each.shape, each.dtype) for each in summed]
-    variations = (
-        [variations_of(each) if varies else each.clone for each, varies in zip(samples[0], varied, strict=True)]
-        if marks[0] == marks[1]
-        else []
-    )
+    variations = []
+    if marks[0] == marks[1]:  # The script's own ops give the same values each time.
+        variations = [variations_of(each) if on else each.clone for each, on in zip(samples[0], varied, strict=True)]
 
     def draw(**_: Any) -> list[torch.Tensor]:
         made = [vary() for vary in variations] or make()

@@ -10,13 +10,12 @@ from kaudit.auditor.worker.emulation.gpu import ModelledGpu
 from kaudit.auditor.worker.emulation.ordering import StreamOrder
 from kaudit.auditor.worker.emulation.patching import Patches
 from kaudit.auditor.worker.trace.arms import find_arms
-from kaudit.auditor.worker.trace.clocks import Clocks, now
+from kaudit.auditor.worker.trace.clocks import Clocks, Listener, now
 from kaudit.auditor.worker.trace.compiling import DeferredCompiler
-from kaudit.auditor.worker.trace.instrument import Instrumenter
 from kaudit.auditor.worker.trace.loops import Loops
 from kaudit.auditor.worker.trace.observer import Observer
 from kaudit.auditor.worker.trace.script import Explainer, run_script
-from kaudit.auditor.worker.trace.stopwatch import Stopwatch, watched_sites
+from kaudit.auditor.worker.trace.stopwatch import Stopwatch
 from kaudit.auditor.worker.trace.storages import unobserved
 
 _CHECKPOINT_SECONDS = 0.25
@@ -37,9 +36,9 @@ class ScriptRun:
             order = self.gpu.order if self.gpu else None
             if backend_for(self.device).queues_work:
                 (order := StreamOrder()).follow_torch(patches)
-            observer = Observer(lambda listener: Instrumenter(self.root, listener.hook), self.gpu, order)
+            observer = Observer(self.root, self.gpu, order)
             clocks, loops = self._install(patches, observer), Loops(observer)
-            observer.turns, observer.is_late = loops.turns, loops.hurried
+            observer.turns = loops.turns
             # The compiler would trace the tracer. Repeat runs compile for real.
             compiler = None if self.gpu else DeferredCompiler(patches)
 
@@ -71,8 +70,7 @@ class ScriptRun:
         return trace(ending)
 
     def repeat(self, arms: list[Arm], remedies: Remedies) -> Repeat:
-        sites = watched_sites(arms, remedies)
-        watch = Stopwatch(lambda listener: Instrumenter(self.root, listener.hook, sites), arms, remedies, self.device)
+        watch = Stopwatch(self.root, arms, remedies, self.device)
         if self.gpu:
             self.gpu.interpreter.results_are_dropped = lambda: watch.in_helper or (None if watch.windows else False)
         with Patches() as patches:
@@ -80,11 +78,8 @@ class ScriptRun:
             ending = run_script(watch.code, self.command, self.seconds, self.explain)
         return Repeat(ending=ending, samples=watch.samples(), unswapped=watch.unswapped)
 
-    def _install(self, patches: Patches, listener: Observer | Stopwatch) -> Clocks:
+    def _install(self, patches: Patches, listener: Listener) -> Clocks:
         modelled = self.gpu is not None
-        clocks = Clocks(
-            listener, listener.code, modelled=modelled, on_gpu=modelled or backend_for(self.device).queues_work
-        )
-        listener.code.install(patches)
+        clocks = Clocks(listener, modelled=modelled, on_gpu=modelled or backend_for(self.device).queues_work)
         clocks.install(patches)
         return clocks

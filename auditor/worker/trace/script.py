@@ -20,7 +20,7 @@ from kaudit.auditor.worker.emulation.patching import Patches
 from kaudit.auditor.worker.trace.instrument import Instrumenter
 from kaudit.auditor.worker.trace.notebooks import run_notebook
 from kaudit.auditor.worker.trace.plotting import allow_missing_plotting
-from kaudit.auditor.worker.trace.pytest_runs import run_pytest
+from kaudit.auditor.worker.trace.pytest_runs import run_benchmark_tests
 from kaudit.auditor.worker.trace.stop import Stop
 
 Explainer = Callable[[BaseException], tuple[Outcome, str]]
@@ -51,36 +51,29 @@ def run_script(code: Instrumenter, command: list[str], seconds: float, explain: 
     output, errors = (_Output(os.fdopen(os.dup(each), "wb"), errors="replace", write_through=True) for each in (1, 2))
     signal.signal(signal.SIGALRM, time_is_up)
     signal.setitimer(signal.ITIMER_REAL, seconds, 1.0)
+    ending = Ending(outcome="finished")
     try:
         with redirect_stdout(output), redirect_stderr(errors), torch.enable_grad(), Patches() as patches:
             allow_missing_plotting(patches)
             _execute(code, command)
-        ending = Ending(outcome="finished")
     except Stop as stop:
         ending = Ending(outcome="stopped", message=str(stop))
     except BaseException as error:
-        if isinstance(error, SystemExit) and not error.code:
-            ending = Ending(outcome="finished")
-        else:
+        if not isinstance(error, SystemExit) or error.code:
             cause, message = explain(error)
             # argparse exits with 2, and `sys.argv[1]` raises.
             wants_arguments = isinstance(error, IndexError) or (isinstance(error, SystemExit) and error.code == 2)
-            facts = {"lacks_gpu": cause is Outcome.MISSING_GPU, "wants_arguments": wants_arguments}
-            ending = Ending(outcome="failed", message=message).model_copy(update=facts)
+            lacks_gpu = cause is Outcome.MISSING_GPU
+            ending = Ending(outcome="failed", message=message, lacks_gpu=lacks_gpu, wants_arguments=wants_arguments)
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
-    return ending.model_copy(
-        update={"output": _encodable(output.kept), "stderr": _encodable(errors.kept[-_KEPT_STDERR:])}
-    )
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="replace").decode()
+    printed = {"output": output.kept, "stderr": errors.kept[-_KEPT_STDERR:]}
+    return ending.model_copy(update={name: text.encode(errors="replace").decode() for name, text in printed.items()})
 
 
 def _execute(code: Instrumenter, command: list[str]) -> None:
     if command[:2] == ["-m", "pytest"]:
-        run_pytest(code.root, command[2:])
+        run_benchmark_tests(code.root, command[2:])
         return
     module = _main_module(code, command)
     file = Path(str(module.__file__))

@@ -1,11 +1,11 @@
-"""A repeat run: the script at its own speed, watched only where its arms are called, and with chosen remedies."""
+"""Reruns a script at its own speed to take new samples. Only its timed calls are hooked, to apply `Remedies`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from types import FrameType
+from pathlib import Path
 from typing import Any
 
 import numpy
@@ -17,9 +17,8 @@ from kaudit.auditor.devices.torch_settings import current_settings, under_settin
 from kaudit.auditor.ipc.traces import EVENTS, Arm, Remedies
 from kaudit.auditor.worker.trace.arms import arm_key
 from kaudit.auditor.worker.trace.arrays import as_tensor, data_in, is_array
-from kaudit.auditor.worker.trace.callees import Callees, Invocation
+from kaudit.auditor.worker.trace.callees import Invocation
 from kaudit.auditor.worker.trace.clocks import Listener, Mark, innermost, now
-from kaudit.auditor.worker.trace.instrument import Instrumenter
 
 _WARM_UPS = 3
 _FLUSHED_CALLS = 24
@@ -27,14 +26,10 @@ _FLUSHED_CALLS = 24
 _MOST_TRIES = 8
 
 
-def watched_sites(arms: Sequence[Arm], remedies: Remedies) -> set[str]:
+def _watched_sites(arms: Sequence[Arm], remedies: Remedies) -> set[str]:
     calls = [call for arm in arms for call in (arm.marker, *arm.program)]
     changed = (call for call in calls if call.key in remedies.swaps or call.callee.identity in remedies.spoil)
-    return {
-        *(call.site for call in calls),
-        *remedies.unclocked_sites,
-        *(site for call in changed for site in call.sites),
-    }
+    return {call.site for call in calls}.union(remedies.unclocked_sites, *(call.sites for call in changed))
 
 
 class Ballast:
@@ -63,15 +58,11 @@ class _Stretch:
 class Stopwatch(Listener):
     runs_helpers = True
 
-    def __init__(
-        self, code_for: Callable[[Listener], Instrumenter], arms: Sequence[Arm], remedies: Remedies, device: str
-    ) -> None:
-        super().__init__()
-        self.code = code_for(self)
+    def __init__(self, root: Path, arms: Sequence[Arm], remedies: Remedies, device: str) -> None:
+        self._sites = _watched_sites(arms, remedies)
+        super().__init__(root, self._sites)
         self.unswapped = False
-        self._callees = Callees(self.code)
         self._arms = {arm.key: arm for arm in arms}
-        self._sites = watched_sites(arms, remedies)
         self._remedies = remedies
         self._device, self._backend = device, backend_for(device)
         self._changes_calls = bool(remedies.swaps or remedies.spoil)
@@ -95,7 +86,7 @@ class Stopwatch(Listener):
             return function
         return partial(self._call, site, function)
 
-    def marked(self, mark: Mark, frame: FrameType) -> None:
+    def marked(self, mark: Mark) -> None:
         self._stretch = mark.notes = _Stretch(mark)
 
     def samples(self) -> dict[str, tuple[float, ...]]:
@@ -123,13 +114,13 @@ class Stopwatch(Listener):
     def _call(self, site: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         entered, stretch = now(), self._stretch
         call = Invocation.of(function, args, kwargs)
-        key = self._callees.key(call)
+        key = self.callees.key(call)
         if stretch is not None and stretch.arm is None:
             stretch.tries += 1
             stretch.arm = self._arms.get(arm_key(stretch.mark.context, key, current_settings()))
         arm = stretch.arm if stretch else None
         ours = arm is not None and any(each.key == key for each in (arm.marker, *arm.program))
-        spoil = self._remedies.spoil.get(self._callees.describe(call.function).identity)
+        spoil = self._remedies.spoil.get(self.callees.describe(call.function).identity)
         call = self._swapped(key, call)
         acts = ours and self._acts and not self._backend.is_capturing()
         wanted = self._remedies.settings.get(arm.key) if acts and arm else None
@@ -141,7 +132,7 @@ class Stopwatch(Listener):
             try:
                 result = call()
                 if acts:
-                    self._synchronize()
+                    self._backend.synchronize()
             finally:
                 self._inside = before
             spent = now() - start
@@ -169,11 +160,8 @@ class Stopwatch(Listener):
                 stretch.cut = entered - stretch.mark.left - stretch.unclocked, done
             else:
                 self._ballast.read()
-        self._synchronize()
+        self._backend.synchronize()
         return call
-
-    def _synchronize(self) -> None:
-        backend_for(self._device).synchronize()
 
     def _on_other_inputs(self, arm: Arm, key: str, call: Invocation) -> Invocation:
         sources = iter(next(each.sources for each in (*arm.program, arm.marker) if each.key == key))
@@ -195,7 +183,7 @@ class Stopwatch(Listener):
         if (other := self._remedies.swaps.get(key)) is None:
             return call
         if self._found.get(other.key) is None and not self.unswapped:
-            self._found[other.key] = self._callees.find(other.callee)
+            self._found[other.key] = self.callees.find(other.callee)
         if (function := self._found.get(other.key)) is None:
             self.unswapped = True
             return call

@@ -1,4 +1,4 @@
-"""Follows tensors by their memory, so that a view is known for what it is a view of."""
+"""Identifies tensors by their memory, so that a view can be matched with the tensor that it is a view of."""
 
 import itertools
 from collections.abc import Iterator
@@ -56,13 +56,8 @@ def unobserved() -> Iterator[None]:
 
 def sample_of(tensor: torch.Tensor) -> torch.Tensor:
     """Some values from all over it, as doubles on the CPU. Call it `unobserved`."""
-    count = tensor.numel()
-    if (
-        not count
-        or tensor.is_meta
-        or tensor.is_complex()
-        or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-    ):
+    is_capturing = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    if not tensor.numel() or tensor.is_meta or tensor.is_complex() or is_capturing:
         return torch.zeros(0)
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     step = span // _SAMPLED_VALUES | 1

@@ -37,9 +37,8 @@ def sweep(arms: Sequence[Recovered], flushes: Sequence[int], cache_bytes: int, d
         return tuple(seconds_of(calls[0], sizes[0]) / seconds_of(calls[1], sizes[1]) for _ in range(_ROUNDS))
 
     points = []
-    for count in sorted(
-        {max(round(rows[0] * share * cache_bytes / size), 1) for share in _CACHE_SHARES} if rows else ()
-    ):
+    counts = {max(round(rows[0] * share * cache_bytes / size), 1) for share in _CACHE_SHARES} if rows else ()
+    for count in sorted(counts):
         # An arm may take only the size that the script gave it.
         with suppress(Exception):
             index = torch.arange(count, device=device) % rows[0]

@@ -38,9 +38,7 @@ def variations_of(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
             return tensor.clone
         if is_sorted:
             return partial(_sorted_between_ends, tensor)
-        return lambda: torch.empty_like(tensor).copy_(
-            tensor.flatten()[torch.randperm(tensor.numel())].view(tensor.shape)
-        )
+        return lambda: torch.empty_like(tensor).copy_(tensor.flatten()[torch.randperm(tensor.numel())].view_as(tensor))
     low, high = (low, high) if varies else (0.0, 1.0)
     is_symmetric = varies and values.dim() > 1 and values.shape[-1] == values.shape[-2] and values.allclose(values.mT)
     is_definite = is_symmetric and not torch.linalg.cholesky_ex(values).info.any()

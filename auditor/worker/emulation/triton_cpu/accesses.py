@@ -2,7 +2,6 @@
 
 # mypy: disable-error-code="import-untyped"
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,9 +11,8 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from kaudit.auditor.ipc.traces import Place
 from kaudit.auditor.worker.emulation.patching import Patches
-
-Line = tuple[str, int]
 
 
 @dataclass
@@ -23,18 +21,18 @@ class Launch:
     """Where the storage of each tensor that it was given starts and ends."""
     spend: Callable[[float, float], None]
     """Is told what an access cost, or what the programs still to come will. It may raise."""
-    stores: dict[int, Line] = field(default_factory=dict)
+    stores: dict[int, Place] = field(default_factory=dict)
     """For each span that it wrote, the last line that did."""
-    stray: Line | None = None
+    stray: Place | None = None
     programs: int = 1
     started: int = 0
     cost: float = 0.0
 
 
 class Accesses:
-    def __init__(self, patches: Patches, root: str) -> None:
+    def __init__(self, patches: Patches, current_line: Callable[[], Place | None]) -> None:
         self._launch: Launch | None = None
-        self._root = root
+        self._current_line = current_line
         patches.wrap(InterpreterBuilder, "set_grid_dim", self._grid)
         patches.wrap(InterpreterBuilder, "set_grid_idx", self._program)
         for name, pointers, mask in (("masked_load", 1, 2), ("masked_store", 1, 3), ("atomic_rmw", 2, 4)):
@@ -82,17 +80,11 @@ class Accesses:
             # No span is found for a pointer that the kernel has read from a table.
             for number, (start, end) in enumerate(launch.spans):
                 if start <= probe < end:
-                    if writes and (line := self._line()):
+                    if writes and (line := self._current_line()):
                         launch.stores[number] = line
                     if start <= low and high < end:
                         return mask
-                    launch.stray = launch.stray or self._line()
+                    launch.stray = launch.stray or self._current_line()
                     inside = [(first <= addresses) & (addresses < last) for first, last in launch.spans]
                     return np.logical_and(mask, np.logical_or.reduce(inside))
         return mask
-
-    def _line(self) -> Line | None:
-        frame: Any = sys._getframe()
-        while frame and not frame.f_code.co_filename.startswith(self._root):
-            frame = frame.f_back
-        return (frame.f_code.co_filename, frame.f_lineno) if frame else None

@@ -1,6 +1,6 @@
 """Small Triton kernels whose answers are known. An interpreter may get a dtype wrong without an error."""
 
-# mypy: disable-error-code="import-untyped"
+# mypy: disable-error-code="import-untyped, untyped-decorator"
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,33 +9,31 @@ import torch
 import triton
 import triton.language as tl
 
+from kaudit.auditor.ipc.layout import dtype_name
+
 _SIDE = 16
 
 
-def _kernel(function: Callable[..., None]) -> Any:
-    return triton.jit(function)
-
-
-@_kernel
+@triton.jit
 def _arithmetic(first: Any, second: Any, out: Any) -> None:
     index = tl.arange(0, 256)
     tl.store(out + index, tl.load(first + index) * tl.load(second + index) - tl.load(first + index))
 
 
-@_kernel
+@triton.jit
 def _casts(first: Any, second: Any, out: Any) -> None:
     index = tl.arange(0, 256)
     wide = tl.load(first + index).to(tl.float32) * tl.load(second + index).to(tl.float32)
     tl.store(out + index, (wide - tl.load(first + index).to(tl.float32)).to(out.dtype.element_ty))
 
 
-@_kernel
+@triton.jit
 def _dot(first: Any, second: Any, out: Any) -> None:
     index = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
     tl.store(out + index, tl.dot(tl.load(first + index), tl.load(second + index)))
 
 
-@_kernel
+@triton.jit
 def _atomics(first: Any, second: Any, out: Any) -> None:
     index = tl.arange(0, 256)
     tl.atomic_add(out + index, tl.load(first + index))
@@ -55,7 +53,7 @@ _IN_FLOAT8 = ("casts", "tl.dot")
 def failing(dtypes: Iterable[torch.dtype], source: str) -> list[str]:
     """Such as "tl.dot in bfloat16", for each of these dtypes and each op that `source` names."""
     return sorted(
-        f"{name} in {str(dtype).removeprefix('torch.')}"
+        f"{name} in {dtype_name(dtype)}"
         for dtype in dtypes
         for name, (sign, kernel, exact) in _CONTROLS.items()
         if sign in source and (dtype.itemsize > 1 or name in _IN_FLOAT8) and not _passes(kernel, exact, dtype)
