@@ -7,13 +7,17 @@ from typing import Literal
 from kaudit.auditor.ipc.traces import Call, Ending, Remedies
 from kaudit.auditor.judge.statistics import ratio_interval
 from kaudit.auditor.model import Control, Interval
-from kaudit.auditor.scripts.launching import NO_TIME, ScriptRunner
+from kaudit.auditor.scripts.launching import OUT_OF_TIME, ScriptRunner
 from kaudit.auditor.scripts.pairing import Pair
 from kaudit.auditor.scripts.waterfall import MATERIAL, reading
 
 Kind = Literal["same-kernel", "reversed", "wrong-kernel"]
 _ROUNDS = 3
 _NO_TIME = "Its reruns would take more time than is allowed for them."
+MISSES_WRONG_VALUES, MISSES_NAN = (
+    Control(kind="wrong-kernel", outcome="failed", detail=f"A candidate that returns {what} goes unnoticed.")
+    for what in ("wrong values", "NaN")
+)
 
 
 def run_controls(
@@ -70,11 +74,7 @@ def _swapped(runner: ScriptRunner, pairs: Sequence[Pair], swaps: dict[str, Call]
         if run.unswapped:
             return "The later arm does not yet exist when the earlier one is timed."
         if (value := reading(pairs, run)) is None:
-            return (
-                _NO_TIME
-                if run.ending.message == NO_TIME
-                else f"The script then {run.ending.message or 'timed neither'}."
-            )
+            return _NO_TIME if run is OUT_OF_TIME else f"The script then {run.ending.message or 'timed neither'}."
         readings.append(value)
     return ratio_interval([readings])
 
@@ -104,19 +104,16 @@ def _wrong_kernel(runner: ScriptRunner, pairs: Sequence[Pair], ending: Ending) -
         return _not_run("wrong-kernel", "The script does not finish even with its own kernel.")
     if any(call.callee.identity == callee.identity for call in baseline.program):
         return _not_run("wrong-kernel", "The baseline calls the same function.")
-    kinds: dict[Literal["wrong", "nan"], str] = {"wrong": "wrong values", "nan": "NaN"}
-    detail = ""
-    for how, words in kinds.items():
+    failures: dict[Literal["wrong", "nan"], Control] = {"wrong": MISSES_WRONG_VALUES, "nan": MISSES_NAN}
+    outcomes = []
+    for how, failure in failures.items():
         run = runner.repeat([candidate], Remedies(spoil={callee.identity: how})).ending
         if run.outcome == "stopped":
             return _not_run("wrong-kernel", _NO_TIME)
         if run.outcome == "finished" and not _words(run.output) - _words(ending.output):
-            return Control(
-                kind="wrong-kernel", outcome="failed", detail=f"A candidate that returns {words} goes unnoticed."
-            )
-        detail = detail or (
-            "It stops with an error." if run.outcome == "failed" else "It says so, but still exits with 0."
-        )
+            return failure
+        outcomes.append(run.outcome)
+    detail = "It stops with an error." if outcomes[0] == "failed" else "It says so, but still exits with 0."
     return Control(kind="wrong-kernel", outcome="passed", detail=f"The script notices wrong values and NaN. {detail}")
 
 

@@ -26,7 +26,8 @@ _GRACE_SECONDS = 8.0
 _COMPILING_SECONDS = 30.0
 """About what a first `torch.compile` takes. Later reruns find its result in the copy's cache."""
 _PROGRESS_SECONDS = 5.0
-NO_TIME = "had no time left"
+OUT_OF_TIME = Repeat(ending=Ending(outcome="stopped"))
+"""Stands for a rerun that was not started, for lack of time."""
 
 
 class ScriptSession(Session):
@@ -113,7 +114,7 @@ class ScriptRunner:
     def repeat(self, arms: Sequence[Arm], remedies: Remedies) -> Repeat:
         start = time.monotonic()
         if self.remaining() < max(self.expected_seconds, 1):
-            return Repeat(ending=Ending(outcome="stopped", message=NO_TIME))
+            return OUT_OF_TIME
         if start >= self._next_report:
             self._next_report = start + _PROGRESS_SECONDS
             self.progress(f"rerun {len(self._reruns) + 1}, at most {self.remaining():.0f} s left")

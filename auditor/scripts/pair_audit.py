@@ -13,7 +13,7 @@ from kaudit.auditor.judge.statistics import ratio_interval
 from kaudit.auditor.model import Control, Finding, Interval, Location, ScriptPair, Severity, Status, WorkingSetPoint
 from kaudit.auditor.scripts.biases import Bias, evicted, find_biases
 from kaudit.auditor.scripts.claims import STATED_NOISE, Claim, stated_speedups
-from kaudit.auditor.scripts.controls import run_controls
+from kaudit.auditor.scripts.controls import MISSES_NAN, run_controls
 from kaudit.auditor.scripts.launching import ScriptRunner
 from kaudit.auditor.scripts.pairing import Pair, own_place, title
 from kaudit.auditor.scripts.protocol import protocol_table
@@ -171,7 +171,7 @@ class PairAudit:
         check = self.trace.compares_outputs if len(candidate.program[-1].sites) > 1 else None
         if (wrong := failed.get("wrong-kernel")) and check:
             yield Bias(VacuousCheck.id, "", check, wrong.detail, Severity.WARNING)
-        elif wrong and "NaN" in wrong.detail:
+        elif wrong is MISSES_NAN:
             yield Bias(VacuousCheck.id, "", candidate.place, wrong.detail, Severity.WARNING)
         elif wrong:
             yield Bias(UncheckedOutput.id, "", candidate.place, wrong.detail, Severity.NOTE)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
-from kaudit.auditor.compare.records import ComparisonRun
+from kaudit.auditor.compare.records import INDEPENDENCE, ComparisonRun
 from kaudit.auditor.config.schema import TaskSettings
 from kaudit.auditor.ipc.recovery_plans import RECOVERY_MODULE, SHAPE_KEY, ArmPlan, Feed, RecoveryPlan
 from kaudit.auditor.ipc.traces import BACKWARD, Arm, Geometry, Input, Source, Trace
@@ -163,9 +163,8 @@ def with_doubts(run: ComparisonRun, pair: Pair, script: str) -> ComparisonRun:
     def gap(check: str, reason: str, *, required: bool = False) -> NotChecked:
         return NotChecked(check=check, reason=reason, required=required, comparison=run.comparison.name)
 
-    independence = "the reference's independence from the candidate"
-    gaps = [each for each in run.not_checked if each.check != independence]
-    gaps.append(gap(independence, f"Both arms were lifted out of {script}, which also runs in the trusted workers."))
+    gaps = [each for each in run.not_checked if each.check != INDEPENDENCE]
+    gaps.append(gap(INDEPENDENCE, f"Both arms were lifted out of {script}, which also runs in the trusted workers."))
     if any(arm.has_weights for arm in pair.arms):
         gaps.append(gap("fuzzing: parameters", "The weights are the script's own."))
     for arm, other in (pair.arms, pair.arms[::-1]):
@@ -179,7 +178,7 @@ def with_doubts(run: ComparisonRun, pair: Pair, script: str) -> ComparisonRun:
     if len(errors) != 1 or errors[0].rule not in (WrongOutput.id, CandidateCrash.id):
         return replace(run, not_checked=tuple(gaps))
     # Where the baseline is a guess, so is which of the two is wrong.
-    if pair.guessed or (from_the_start and (pair.ratio is None or _may_rightly_differ(pair, errors[0]))):
+    if pair.guessed or (from_the_start and (pair.ratio is None or _may_rightly_differ(pair, run, errors[0]))):
         cure = "If they should agree, name them as `reference` and `candidate` in kaudit.toml."
         reason = f"{title(pair.candidate)} and {title(pair.baseline)} do not agree. {errors[0].message} {cure}"
         gaps.append(gap(RUNNING_THE_KERNEL, reason, required=True))
@@ -197,10 +196,10 @@ def _remarks(pair: Pair) -> Iterator[str]:
         yield "numpy widens the baseline's result to float64, so some of the gain may be the narrower type."
 
 
-def _may_rightly_differ(pair: Pair, error: Finding) -> bool:
+def _may_rightly_differ(pair: Pair, run: ComparisonRun, error: Finding) -> bool:
     return (
         error.rule == CandidateCrash.id
-        or any(words in error.message for words in ("the shape is", "the dtype is", "the number of tensors is"))
+        or run.has_other_structure
         or describe_inputs(pair.baseline) != describe_inputs(pair.candidate)
         or any(arm.has_weights or len(arm.program) - _shared_tail(pair) > 1 for arm in pair.arms)
         or any(map(is_element_loop, pair.arms))  # Which variable holds its result is a guess.
