@@ -1,4 +1,4 @@
-"""A library's tests from start to end: as many ops as possible first, and then more cases of each."""
+"""Audits a library through its tests: first as many ops as possible, and then more cases of each."""
 
 import math
 import time
@@ -43,8 +43,8 @@ class LibraryAudit:
     def __init__(
         self, context: AuditContext, root: Path, config: LoadedConfig, tests: Sequence[str], progress: Progress
     ) -> None:
-        self.agreed: dict[str, bool] = {}
-        """For each test that compared anything, whether it always agreed."""
+        self._compared: set[str] = set()
+        """The tests that compared anything."""
         self._context, self._root, self._config, self._progress = context, root, config, progress
         self._options = options = context.options
         self._card = None if context.device.runs_gpu_code else find_card(options.target_gpu).name
@@ -157,8 +157,8 @@ class LibraryAudit:
         """Whether anything was compared."""
         if trial.obstacle:
             return False
-        op, test = self._op(trial), trial.request.case.test
-        self.agreed[test] = self.agreed.get(test, True) and trial.wrong is None
+        op = self._op(trial)
+        self._compared.add(trial.request.case.test)
         if trial.wrong is None or op.failed:
             op.trials.append(trial)
             return True
@@ -174,8 +174,8 @@ class LibraryAudit:
 
     def gaps(self) -> list[NotChecked]:
         gaps = []
-        checked = {file_of(test) for test in self.agreed}
-        if waiting := [test for test in self._tests if test not in self.agreed and test not in self._obstacles]:
+        checked = {file_of(test) for test in self._compared}
+        if waiting := [test for test in self._tests if test not in self._compared and test not in self._obstacles]:
             files = dict.fromkeys(sorted(map(file_of, waiting), key=lambda path: path in checked))
             reason = f"They were not reached: {_some(map(subject_of, files))}. Raise --budget, or choose with --only."
             gaps.append(NotChecked(check=f"{len(waiting):,} of the library's tests", reason=reason, required=True))

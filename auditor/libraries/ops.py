@@ -1,4 +1,4 @@
-"""What the cases of one op showed in one dtype, as a comparison for the report."""
+"""Collects the results of one op in one dtype, and turns them into a comparison for the report."""
 
 from collections.abc import Container
 from dataclasses import dataclass, field
@@ -12,7 +12,6 @@ from kaudit.auditor.tasks.library_tests import file_of
 from kaudit.rules.incorrect.edge_case_failure import EdgeCaseFailure
 from kaudit.rules.incorrect.wrong_gradient import WrongGradient
 from kaudit.rules.incorrect.wrong_output import WrongOutput
-from kaudit.rules.registry import find_rule
 
 _MOST_GAPS = 3
 
@@ -84,8 +83,8 @@ class Op:
         trial, wrong = blame.trial, blame.trial.wrong
         assert wrong and blame.severity
         seen, pair = trial.seen, wrong.pair
-        rule = WrongGradient.id if pair.backward else WrongOutput.id
-        rule = rule if blame.severity is Severity.ERROR else EdgeCaseFailure.id
+        error = WrongGradient if pair.backward else WrongOutput
+        rule = error if blame.severity is Severity.ERROR else EdgeCaseFailure
         labelled = (
             (seen.stray, "this leaves its tensor's memory"),
             (blame.departure, "its values first differ from all that torch computes"),
@@ -102,8 +101,8 @@ class Op:
         what = "A gradient" if pair.backward else "The output"
         evidence = [blame.reason, f"The case is {_where(trial)}.", f"At this line, {lead.label}."]
         return Finding(
-            rule=rule,
-            category=find_rule(rule).category,
+            rule=rule.id,
+            category=rule.category,
             severity=blame.severity,
             status=Status.CONFIRMED,
             path=lead.path,

@@ -73,7 +73,6 @@ class Trials:
         values = (values or Recipe()).model_copy(update={"seed": self.workers.fresh_seed()})
         request = Request(case=case, values=values, effort=effort)
         ours = self.workers.run(request)
-        trial = Trial(request, ours.seen)
         if not ours.seen.pairs or len(ours.tensors) != len(ours.seen.pairs):
             return Trial(request, ours.seen, _why_no_pair(ours.seen))
         wanted = tuple((pair.key, 1 - pair.side) for pair in ours.seen.pairs)
@@ -84,10 +83,10 @@ class Trials:
         if not same_shapes(theirs.tensors, ours.tensors):
             said = theirs.seen.message or "did not reach the same comparisons"
             return Trial(request, ours.seen, f"In the reference's worker it {said}")
-        return self._judged(trial, ours, theirs.tensors, asked)
+        return self._judged(request, ours, theirs.tensors, asked)
 
-    def _judged(self, trial: Trial, ours: Side, expected: list[torch.Tensor], asked: Request) -> Trial:
-        request, pairs = trial.request, ours.seen.pairs
+    def _judged(self, request: Request, ours: Side, expected: list[torch.Tensor], asked: Request) -> Trial:
+        trial, pairs = Trial(request, ours.seen), ours.seen.pairs
         valid = [n for n, each in enumerate(expected) if not each.is_floating_point() or all_finite(each)]
         if not any(expected[n].any() for n in valid):
             return Trial(request, ours.seen, "Its reference gives only zeros, or is not finite")

@@ -1,4 +1,4 @@
-"""A repo's scripts from start to end: trace, pair, find the biases, validate, and rerun with each bias removed."""
+"""Audits a repo's benchmark scripts: trace, pair, find the biases, validate, and rerun with each bias removed."""
 
 import copy
 import json
@@ -120,13 +120,12 @@ class Scripts:
 
     def _observe(self, command: Command, seconds: float) -> Traced:
         on_cpu, card = not self.context.device.runs_gpu_code, find_card(self.context.options.target_gpu).name
-        runner = ScriptRunner(
-            self.session, command, card if on_cpu and command.path in self.gpu_files else None, seconds
-        )
+        needs_model = on_cpu and command.path in self.gpu_files
+        runner = ScriptRunner(self.session, command, card if needs_model else None, seconds)
         trace = runner.observe(_TRACING_SHARE * seconds)
         if trace.skipped_seconds and trace.ending.outcome == "failed" and not self._families(trace):
             trace = runner.observe(_TRACING_SHARE * seconds, whole_loops=True)  # It may count on all of its samples.
-        if on_cpu and not runner.modelled_gpu and not (trace.arms and trace.ending.outcome != "failed"):
+        if on_cpu and not needs_model and not (trace.arms and trace.ending.outcome != "failed"):
             # It may ask for a GPU in a file that it imports, or end at once for lack of one.
             runner.modelled_gpu = card
             modelled = runner.observe(_TRACING_SHARE * seconds) if trace.ending.outcome != "stopped" else trace
@@ -156,7 +155,7 @@ class Scripts:
             except recovered.Unrecoverable as cause:
                 yield audit, str(cause), None
                 continue
-            owner = next((task for task in self.tasks if defines(task, audit.lead.candidate)), None)
+            owner = next((task for task in self.tasks if defines(task.candidate, audit.lead.candidate)), None)
             policy = owner.settings if owner else self.config.settings
             yield audit, recovered.as_task(name, self._root, runner.commands, audit.lead, plan, policy), plan
 
@@ -179,16 +178,14 @@ class Scripts:
         longest = 0.0
         for audit, task, plan in self.recover(traced):
             name, lead, began = self._judged_already(audit, runs), audit.lead, time.monotonic()
-            if self.tasks and not (lead.ratio or any(defines(each, lead.candidate) for each in self.tasks)):
+            if self.tasks and not (lead.ratio or any(defines(each.candidate, lead.candidate) for each in self.tasks)):
                 task = "The script states no speedup for it, and it is no task's kernel"
             check, run = f"a validated speedup for {title(lead.candidate)} in {command.path}", None
             until = aim if longest else math.inf  # Until one pair has been validated, each gets all of its time.
             if name is None and isinstance(task, Task) and began + longest < until:
                 run = recovered.with_doubts(judge(task, bool(traced.runner.modelled_gpu), until), lead, command.path)
-            is_cut = run is None or (
-                time.monotonic() > until and not (_validated(run) or any(each.fails for each in run.findings))
-            )
-            if name is None and isinstance(task, Task) and is_cut:
+            is_settled = run and (time.monotonic() <= until or _validated(run) or any(f.fails for f in run.findings))
+            if name is None and isinstance(task, Task) and not is_settled:
                 reason = "The pairs before it used up the time. Leave out --quick."
                 done.not_checked.append(NotChecked(check=check, reason=reason, required=True))
             elif run:
@@ -196,9 +193,8 @@ class Scripts:
                 name = run.comparison.name
                 if measured := _validated(run):
                     longest = max(longest, time.monotonic() - began)
-                    progress(
-                        f"{title(lead.candidate)} measures {measured.estimate:.2f}x against {title(lead.baseline)}"
-                    )
+                    ours, theirs = title(lead.candidate), title(lead.baseline)
+                    progress(f"{ours} measures {measured.estimate:.2f}x against {theirs}")
             elif name is None:
                 cure = "Name a `reference`, a `candidate` and their `inputs` in kaudit.toml."
                 done.not_checked.append(NotChecked(check=check, reason=f"{task}. {cure}", required=not self.tasks))
@@ -241,15 +237,10 @@ class Scripts:
         shapes = [tuple(each.shape for each in pair.baseline.inputs) for pair in audit.pairs]
         by_name = {run.comparison.name: run for run in runs}
         for task in self.tasks:
-            run = by_name.get(task.name)
-            same_arms = defines(task, audit.lead.candidate) and defines(
-                replace(task, candidate=task.baseline), audit.lead.baseline
-            )
-            if (
-                run
-                and same_arms
-                and (list(run.input_shapes) == shapes or not run.input_shapes or audit.runner.modelled_gpu)
-            ):
+            run, lead = by_name.get(task.name), audit.lead
+            if not (run and defines(task.candidate, lead.candidate) and defines(task.baseline, lead.baseline)):
+                continue
+            if list(run.input_shapes) == shapes or not run.input_shapes or audit.runner.modelled_gpu:
                 return task.name
         return None
 
@@ -289,8 +280,8 @@ def _gaps(traced: Traced) -> Iterator[NotChecked]:
         yield NotChecked(check=check, reason=f"It {trace.ending.message}.{kept}{cure}{said}")
     elif not trace.arms:
         yield NotChecked(check=check, reason="It ran to its end, and timed no call on tensors or arrays.")
-    if guess := next((family[0].baseline for family in traced.families if family[0].guessed), None):
-        rival = next(family[0].candidate for family in traced.families if family[0].guessed)
+    if guessed := next((family[0] for family in traced.families if family[0].guessed), None):
+        guess, rival = guessed.arms
         setting = f"    [benchmark]\n    baseline = {json.dumps(rival.label or rival.name, ensure_ascii=False)}"
         reason = f"The script does not say, so {title(guess)} was chosen. To choose another, put this in kaudit.toml:"
         yield NotChecked(check=f"which arm of {path} is the baseline", reason=f"{reason}\n\n{setting}")

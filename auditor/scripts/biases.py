@@ -1,4 +1,4 @@
-"""Gives a traced pair's protocols to the rules, and finds the remedy for each bias that they report."""
+"""Runs the bias rules on how a traced pair was timed, and chooses a remedy for each bias that they report."""
 
 import math
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from kaudit.auditor.ipc.traces import EVENTS, PROFILER, Arm, Extra, Geometry, Re
 from kaudit.auditor.model import Severity
 from kaudit.auditor.scripts.pairing import Pair, describe_inputs, is_library, own_place, title
 from kaudit.auditor.scripts.protocol import warm_ups
-from kaudit.auditor.source.protocol import Difference, Operand, Place, Protocol, Related, Step, TimedArm
+from kaudit.auditor.source.protocol import Difference, Operand, Protocol, Step, TimedArm
 from kaudit.rules.base import Hit, Rule
 from kaudit.rules.bias.flush_inside_timer import FlushInsideTimer
 from kaudit.rules.bias.state_drift import StateDrift
@@ -31,33 +31,21 @@ class Remedy:
 
 @dataclass(frozen=True)
 class Bias:
-    rule: str
-    aspect: str
-    place: Place
-    message: str
-    severity: Severity
-    """Where its effect cannot be measured."""
+    rule: Rule
+    hit: Hit
+    """Its severity holds only where the effect of the remedy cannot be measured."""
     remedy: Remedy | None = None
-    related: Related = ()
 
 
 def find_biases(pair: Pair, cache_bytes: int) -> list[Bias]:
     """In the order in which they are removed."""
     protocols = _protocols(pair, cache_bytes)
     biases = [
-        Bias(
-            rule.id,
-            hit.aspect,
-            hit.place,
-            hit.message,
-            hit.severity or rule.severity,
-            _remedy(rule, hit, pair, cache_bytes),
-            hit.related,
-        )
+        Bias(rule, hit, _remedy(rule, hit, pair, cache_bytes))
         for rule in all_rules()
         for hit in rule.gravest_hits(protocols, ScanOptions())
     ]
-    return sorted(biases, key=lambda bias: (*_REMOVAL_ORDER, bias.aspect).index(bias.aspect))
+    return sorted(biases, key=lambda bias: (*_REMOVAL_ORDER, bias.hit.aspect).index(bias.hit.aspect))
 
 
 def evicted(arm: Arm) -> int:
@@ -92,8 +80,10 @@ def _timed_arm(pair: Pair, arm: Arm, cache_bytes: int) -> TimedArm:
     if flush and is_candidate and other.flush and other.flush.place == flush.place and other.flush.bytes != flush.bytes:
         flush = flush._replace(place=place)  # Both go through one helper, and the call sets the size.
     read = [each for each in arm.inputs if not each.written or each.accumulates] or arm.inputs
-    values = {each.values for each in read} - {"not floating"}
+    values = sorted({each.values for each in read} - {"not floating"})
     has_many = len(arm.samples) > 2
+    # Among many samples, a median or a minimum leaves out a cold first one.
+    drops_cold_sample = has_many and statistic is not None and statistic.rank <= 0.5
     unsynced = f"The clock of {title(arm)} stops while the device still has work queued, so only the launch is timed."
     graphed_at = arm.stack[-1] if arm.budget else arm.place if arm.place != other.place else place
     return TimedArm(
@@ -104,11 +94,7 @@ def _timed_arm(pair: Pair, arm: Arm, cache_bytes: int) -> TimedArm:
         call=arm.place,
         start=arm.stack[-1],
         clock=Step(arm.stack[-1], arm.clock),
-        host_time=0
-        if arm.clock == PROFILER or "proton" in arm.clock
-        else 1
-        if arm.clock == EVENTS or arm.budget
-        else 2,
+        host_time=_host_time(arm),
         on_gpu=arm.on_gpu,
         unsynced=Step(arm.stop, unsynced) if arm.unfinished == "unsynced" else None,
         other_stream=Step(arm.stop, related=((arm.place, "the work"),)) if arm.unfinished == "other stream" else None,
@@ -122,22 +108,23 @@ def _timed_arm(pair: Pair, arm: Arm, cache_bytes: int) -> TimedArm:
         reuses_inputs=arm.on_gpu and arm.input_bytes < cache_bytes and not (arm.rewarm or evicted(other)),
         flush_inside=_step(arm.flush_inside),
         setup_inside=[Step(each.place, each.what) for each in arm.setup_inside],
-        # Among many samples, a median or a minimum leaves out a cold first one.
-        is_warm=bool(
-            warm_ups(arm, statistic) or (not is_candidate and has_many and statistic and statistic.rank <= 0.5)
-        ),
+        is_warm=bool(warm_ups(arm, statistic) or (drops_cold_sample and not is_candidate)),
         pause=_step(arm.pause),
         single_call=Step(arm.stop) if len(arm.samples) * arm.calls == 1 and arm.clock != PROFILER else None,
         statistic=(statistic.name, statistic.rank) if statistic and has_many else None,
         operands=[Operand(each.dtype, math.prod(each.shape)) for each in read],
         input_bytes=arm.input_bytes,
-        constant_inputs=Step(arm.place, f"are {' or '.join(sorted(values))}")
-        if values and "varied" not in values
-        else None,
+        constant_inputs=Step(arm.place, f"are {' or '.join(values)}") if values and "varied" not in values else None,
         drift=[Step(arm.place, f"each call of {title(arm)}")] * any(each.accumulates for each in arm.inputs),
         has_weights=arm.has_weights,
         has_backward=arm.has_backward,
     )
+
+
+def _host_time(arm: Arm) -> int:
+    if arm.clock == PROFILER or "proton" in arm.clock:
+        return 0
+    return 1 if arm.clock == EVENTS or arm.budget else 2
 
 
 def _step(extra: Extra | None) -> Step | None:

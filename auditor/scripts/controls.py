@@ -1,4 +1,4 @@
-"""Runs the script with an arm swapped. A fair one reads 1.0x for equal arms, and rejects a wrong kernel."""
+"""Reruns a script with an arm replaced. A fair script reads 1.0x for equal arms, and rejects a wrong kernel."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -37,11 +37,8 @@ def run_controls(
         forward = {later.program[0].key: earlier.program[0] for earlier, later in earlier_first}
         backward = {earlier.program[0].key: later.program[0] for earlier, later in earlier_first}
         same = _swapped(runner, pairs, forward)
-        yield (
-            _not_run("same-kernel", same)
-            if isinstance(same, str)
-            else _same_kernel(same, "With one kernel in both arms")
-        )
+        how = "With one kernel in both arms"
+        yield _not_run("same-kernel", same) if isinstance(same, str) else _same_kernel(same, how)
         turned = _swapped(runner, pairs, forward | backward)
         yield _not_run("reversed", turned) if isinstance(turned, str) else _reversed(turned, claimed)
     yield _wrong_kernel(runner, pairs, ending)
@@ -80,10 +77,8 @@ def _swapped(runner: ScriptRunner, pairs: Sequence[Pair], swaps: dict[str, Call]
 
 
 def _same_kernel(interval: Interval, how: str) -> Control:
-    off = (interval.low > 1 and interval.estimate > MATERIAL) or (
-        interval.high < 1 and interval.estimate < 1 / MATERIAL
-    )
-    off = off or not 1 / 1.5 < interval.estimate < 1.5
+    change = max(interval.estimate, 1 / interval.estimate)
+    off = change > MATERIAL if interval.low > 1 or interval.high < 1 else change >= 1.5
     detail = f"{how}, the script reads {interval.estimate:.2f}x."
     return Control(kind="same-kernel", outcome="failed" if off else "passed", detail=detail, reading=interval)
 

@@ -1,4 +1,4 @@
-"""Works out what a script made of its samples, by finding their summaries among the floats that it computed with."""
+"""Finds which statistic and which ratio a script computes, by matching its arithmetic against its samples."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -105,10 +105,9 @@ class Figures:
         shown = self._shown[arm]
         if len({each.name for each in shown}) == 1:
             return shown[0]
-        declared = self._arms[arm].helper_statistic
-        return next(
-            (each for each in _STATISTICS if each.name == declared), MEAN if len(self._arms[arm].samples) == 1 else None
-        )
+        timed = self._arms[arm]
+        declared = (each for each in _STATISTICS if each.name == timed.helper_statistic)
+        return next(declared, MEAN if len(timed.samples) == 1 else None)
 
     def ratio(self, one: int, other: int) -> Ratio | None:
         """The fairest of those between two arms, since a script may also divide extremes to show a range."""

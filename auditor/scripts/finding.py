@@ -17,8 +17,6 @@ from kaudit.auditor.source.roles import Role, configured_role, matches
 from kaudit.auditor.tasks.files import parse_module, read_module, repo_files
 from kaudit.rules.bias.missing_sync import MissingSync
 
-__all__ = ["Command", "find_scripts", "is_chosen", "without_blocked_launches"]
-
 _TIMES = re.compile(
     rb"perf_counter|elapsed_time|do_bench|timeit|utils\.benchmark|import benchmark|monotonic|process_time|time_ns"
     rb"|time\.time\(|from time import|profiler|perf_report"

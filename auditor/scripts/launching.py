@@ -5,9 +5,8 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from kaudit.auditor.compare.records import Progress
 from kaudit.auditor.files.memory_files import memory_file
@@ -17,10 +16,9 @@ from kaudit.auditor.ipc.recovery_plans import RecoveryPlan
 from kaudit.auditor.ipc.traces import WHOLE_LOOPS, Arm, Ending, Remedies, Repeat, Sweep, Trace
 from kaudit.auditor.judge.session import Session
 from kaudit.auditor.sandbox.budget import Budget
-from kaudit.auditor.sandbox.process import CANDIDATE
+from kaudit.auditor.sandbox.process import CANDIDATE, WorkerProcess
 from kaudit.auditor.scripts.commands import USUAL_ENV, Command
 
-Reply = TypeVar("Reply", bound=BaseModel)
 _GRACE_SECONDS = 8.0
 """For a script that was told to stop, to give its trace."""
 _COMPILING_SECONDS = 30.0
@@ -33,23 +31,15 @@ OUT_OF_TIME = Repeat(ending=Ending(outcome="stopped"))
 class ScriptSession(Session):
     """One copy and one build serve all of a repo's scripts."""
 
-    def ask(
-        self,
-        script: Command,
-        card: str | None,
-        seconds: float,
-        do: str,
-        reply: type[Reply],
-        /,
-        *files: int,
-        **more: Any,
-    ) -> Reply:
+    @contextmanager
+    def worker(self, script: Command, card: str | None, seconds: float) -> Iterator[WorkerProcess]:
+        """A fresh worker, with the script's environment and a model of `card`, if one is named."""
         task, context = self.task, self.context
         env = USUAL_ENV | task.settings.env | script.env
         self.task = replace(task, settings=task.settings.model_copy(update={"env": env}))
         self.context, self.budget = replace(context, modelled_gpu=card), Budget(seconds + _GRACE_SECONDS)
         try:
-            return self._start(CANDIDATE).ask(do, reply, files, seconds=seconds, **more)
+            yield self._start(CANDIDATE)
         finally:
             self.end_workers()
             self.task, self.context = task, context
@@ -90,17 +80,15 @@ class ScriptRunner:
         start = time.monotonic()
         env = self.command.env | ({WHOLE_LOOPS: "1"} if whole_loops else {})
         trace = self._observe(replace(self.command, env=env), seconds)
-        self.expected_seconds = (
-            _COMPILING_SECONDS * trace.left_eager + (time.monotonic() - start + trace.skipped_seconds) / 2
-        )
+        traced_seconds = time.monotonic() - start + trace.skipped_seconds
+        self.expected_seconds = _COMPILING_SECONDS * trace.left_eager + traced_seconds / 2
         return trace.model_copy(update={"arms": tuple(arm.model_copy(update={"run": 0}) for arm in trace.arms)})
 
     def _observe(self, command: Command, seconds: float) -> Trace:
         checkpoints = memory_file()
         try:
-            return self._session.ask(
-                command, self.modelled_gpu, seconds, "observe_script", Trace, checkpoints, command=self.command.line
-            )
+            with self._session.worker(command, self.modelled_gpu, seconds) as worker:
+                return worker.ask("observe_script", Trace, [checkpoints], seconds=seconds, command=self.command.line)
         except (WorkerFailure, CannotCheck) as failure:
             ending = Ending(outcome="failed", message=getattr(failure, "message", None) or f"could not run: {failure}")
             try:
@@ -127,17 +115,18 @@ class ScriptRunner:
 
     def _repeat(self, command: Command, arms: Sequence[Arm], remedies: Remedies) -> Repeat:
         more = {"command": command.line, "arms": [arm.model_dump() for arm in arms], "remedies": remedies.model_dump()}
+        seconds = max(self.remaining(), 1)
         try:
-            return self._session.ask(
-                command, self.modelled_gpu, max(self.remaining(), 1), "repeat_script", Repeat, **more
-            )
+            with self._session.worker(command, self.modelled_gpu, seconds) as worker:
+                return worker.ask("repeat_script", Repeat, seconds=seconds, **more)
         except (WorkerFailure, CannotCheck) as failure:
             return Repeat(ending=Ending(outcome="stopped", message=getattr(failure, "message", str(failure))))
 
     def sweep(self, plan: RecoveryPlan, label: str, flushes: Sequence[int], cache_bytes: int) -> Sweep:
         more = {"plan": plan.model_dump(mode="json"), "label": label, "flushes": flushes, "cache_bytes": cache_bytes}
+        seconds = min(max(self.remaining(), 1), 30)
         try:
-            seconds = min(max(self.remaining(), 1), 30)
-            return self._session.ask(self.command, self.modelled_gpu, seconds, "sweep_script", Sweep, **more)
+            with self._session.worker(self.command, self.modelled_gpu, seconds) as worker:
+                return worker.ask("sweep_script", Sweep, seconds=seconds, **more)
         except (WorkerFailure, CannotCheck):
             return Sweep(points=())

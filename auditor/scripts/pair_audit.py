@@ -1,4 +1,4 @@
-"""One baseline and candidate of a script, at a few of their shapes: biases, waterfall and controls."""
+"""Audits one baseline and candidate of a script at a few shapes: finds the biases, and measures their effects."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,15 +19,15 @@ from kaudit.auditor.scripts.pairing import Pair, own_place, title
 from kaudit.auditor.scripts.protocol import protocol_table
 from kaudit.auditor.scripts.waterfall import MATERIAL, Level, measure_levels
 from kaudit.auditor.source.protocol import Place
+from kaudit.rules.base import Hit
 from kaudit.rules.bias.fixed_order import FixedOrder
 from kaudit.rules.bias.missing_sync import MissingSync
 from kaudit.rules.bias.timer_on_wrong_stream import TimerOnWrongStream
 from kaudit.rules.bias.unchecked_output import UncheckedOutput
 from kaudit.rules.bias.vacuous_check import VacuousCheck
 from kaudit.rules.hack.unjoined_stream import UnjoinedStream
-from kaudit.rules.registry import find_rule
 
-_WRONG_FOR_EITHER_ARM = (MissingSync.id, TimerOnWrongStream.id, UnjoinedStream.id)
+_WRONG_FOR_EITHER_ARM = (MissingSync, TimerOnWrongStream, UnjoinedStream)
 
 
 @dataclass
@@ -50,12 +50,8 @@ class PairAudit:
         self.pairs = [pair for pair in self.family if pair.shape in shapes]
         """The shapes that are measured and validated."""
         self._biases = [bias for _, biases in found for bias in biases]
-        self._remedies = [
-            (bias.rule, bias.remedy)
-            for pair, biases in found
-            for bias in biases
-            if bias.remedy and pair.shape in shapes
-        ]
+        measured = (bias for pair, biases in found if pair.shape in shapes for bias in biases)
+        self._remedies = [(bias.rule.id, bias.remedy) for bias in measured if bias.remedy]
 
     def measure(self, plan: RecoveryPlan | None, validated: Interval | None, *, quick: bool) -> None:
         """Only a bias, or a reading above `validated`, is worth more than the runner's spare time."""
@@ -67,13 +63,12 @@ class PairAudit:
             if self.levels and validated:
                 suspect = self.levels[0].interval.estimate > MATERIAL * validated.high
         if has_times and suspect:
-            self.levels = measure_levels(runner, self.pairs, self._remedies, quick=quick) or self.levels
+            self.levels = measure_levels(runner, self.pairs, self._remedies, quick=quick, brief=False) or self.levels
         claimed = self.levels[0].interval if self.levels else None
+        swaps = suspect or not quick
         with nullcontext() if suspect or runner.modelled_gpu else runner.in_spare_time():
-            self.controls = tuple(
-                run_controls(runner, self.pairs, self.trace.ending, claimed, swaps=suspect or not quick)
-            )
-        if plan and self.levels and any(bias.aspect == "cache" for bias in self._lead_biases):
+            self.controls = tuple(run_controls(runner, self.pairs, self.trace.ending, claimed, swaps=swaps))
+        if plan and self.levels and any(bias.hit.aspect == "cache" for bias in self._lead_biases):
             sweep = self.runner.sweep(plan, self.lead.shape, [evicted(arm) for arm in self.lead.arms], self.cache_bytes)
             self.working_sets = tuple(
                 WorkingSetPoint(
@@ -89,28 +84,27 @@ class PairAudit:
         effects = {rule: (before, after) for before, after in pairwise(self.levels) for rule in after.rules}
         findings: dict[tuple[str, str, int], Finding] = {}
         for bias in (*self._biases, *self._from_controls()):
-            severity, evidence = bias.severity, []
-            if bias.remedy and bias.rule in effects:
-                before, after = effects[bias.rule]
+            rule, hit = bias.rule, bias.hit
+            severity, evidence = hit.severity or rule.severity, []
+            if bias.remedy and rule.id in effects:
+                before, after = effects[rule.id]
                 severity = Severity.ERROR if after.is_materially_below(before) else Severity.WARNING
                 change = f"from {before.interval.estimate:.2f}x to {after.interval.estimate:.2f}x"
                 evidence.append(f'With the remedy "{after.label}", the script\'s reading goes {change}.')
-            elif self.runner.modelled_gpu:
-                evidence.append(
-                    f"Seen with a modelled {self.runner.modelled_gpu} on the CPU, so its effect was not measured."
-                )
-            if self.lead.guessed and severity is Severity.ERROR and bias.rule not in _WRONG_FOR_EITHER_ARM:
+            elif card := self.runner.modelled_gpu:
+                evidence.append(f"Seen with a modelled {card} on the CPU, so its effect was not measured.")
+            if self.lead.guessed and severity is Severity.ERROR and not isinstance(rule, _WRONG_FOR_EITHER_ARM):
                 severity = Severity.WARNING
                 evidence.append("The baseline was chosen by kaudit, so this may favour the script's own baseline.")
             finding = Finding(
-                rule=bias.rule,
-                category=find_rule(bias.rule).category,
+                rule=rule.id,
+                category=rule.category,
                 severity=severity,
                 status=Status.CONFIRMED,
-                path=bias.place.path,
-                line=bias.place.line,
-                message=bias.message,
-                related=tuple(Location(path=at.path, line=at.line, label=label) for at, label in self._related(bias)),
+                path=hit.place.path,
+                line=hit.place.line,
+                message=hit.message,
+                related=tuple(Location(path=at.path, line=at.line, label=label) for at, label in self._related(hit)),
                 evidence=tuple(evidence),
                 comparison=comparison,
             )
@@ -124,16 +118,11 @@ class PairAudit:
         if self.lead.guessed:
             return None
         place = self.lead.ratio.place if self.lead.ratio else own_place(*self.lead.arms[::-1])
-        source, usual = self.runner.command.path, backend_flags()
+        source, usual, ours = self.runner.command.path, backend_flags(), self.lead.candidate
         # A fair script may choose one thread or a graph for both arms, and the harness does not.
-        chosen = [name for name in usual if name != "threads" and self.lead.candidate.settings.get(name) != usual[name]]
+        chosen = [name for name in usual if name != "threads" and ours.settings.get(name) != usual[name]]
         explained = any(after.is_materially_below(before) for before, after in pairwise(self.levels))
-        firm = explained or not (
-            chosen
-            or self.lead.candidate.has_backward
-            or self.lead.candidate.graphed
-            or self.lead.candidate.settings.get("threads") == "1"
-        )
+        firm = explained or not (chosen or ours.has_backward or ours.graphed or ours.settings.get("threads") == "1")
         if self.levels:
             interval = self.levels[0].interval
             low = max(interval.low, math.exp(min(self.levels[0].readings)))
@@ -144,7 +133,7 @@ class PairAudit:
         return None
 
     def record(self, comparison: str | None) -> ScriptPair:
-        rules = {bias.aspect: bias.rule for bias in reversed(self._lead_biases)}
+        rules = {bias.hit.aspect: bias.rule.id for bias in reversed(self._lead_biases)}
         return ScriptPair(
             baseline=title(self.lead.baseline),
             candidate=title(self.lead.candidate),
@@ -156,27 +145,26 @@ class PairAudit:
             working_sets=self.working_sets,
         )
 
-    def _related(self, bias: Bias) -> list[tuple[Place, str]]:
+    def _related(self, hit: Hit) -> list[tuple[Place, str]]:
         baseline, candidate = self.lead.arms
         timed = (
             (own_place(baseline, candidate), "the baseline is timed here"),
             (own_place(candidate, baseline), "the candidate is timed here"),
         )
-        return [each for each in dict((*bias.related, *timed * bool(bias.aspect))).items() if each[0] != bias.place]
+        return [each for each in dict((*hit.related, *timed * bool(hit.aspect))).items() if each[0] != hit.place]
 
     def _from_controls(self) -> Iterator[Bias]:
         failed = {each.kind: each for each in self.controls if each.outcome == "failed"}
         baseline, candidate = self.lead.arms
         # A test of something else, such as the kernel inside the timed wrapper, is not a vacuous one.
         check = self.trace.compares_outputs if len(candidate.program[-1].sites) > 1 else None
-        if (wrong := failed.get("wrong-kernel")) and check:
-            yield Bias(VacuousCheck.id, "", check, wrong.detail, Severity.WARNING)
-        elif wrong is MISSES_NAN:
-            yield Bias(VacuousCheck.id, "", candidate.place, wrong.detail, Severity.WARNING)
+        wrong = failed.get("wrong-kernel")
+        if wrong and (check or wrong is MISSES_NAN):
+            yield Bias(VacuousCheck(), Hit(check or candidate.place, wrong.detail, Severity.WARNING))
         elif wrong:
-            yield Bias(UncheckedOutput.id, "", candidate.place, wrong.detail, Severity.NOTE)
+            yield Bias(UncheckedOutput(), Hit(candidate.place, wrong.detail, Severity.NOTE))
         same = failed.get("same-kernel")
         in_turn = baseline.last < candidate.first or candidate.last < baseline.first
         if same and same.reading and same.reading.low > 1 and in_turn and not self._remedies:
             message = f"All samples of one arm come before the other's. {same.detail}"
-            yield Bias(FixedOrder.id, "order", own_place(candidate, baseline), message, Severity.WARNING)
+            yield Bias(FixedOrder(), Hit(own_place(candidate, baseline), message, Severity.WARNING, aspect="order"))

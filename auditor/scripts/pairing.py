@@ -12,7 +12,7 @@ from kaudit.auditor.ipc.traces import BACKWARD, ELEMENT_LOOP, PYTEST_BENCHMARK, 
 from kaudit.auditor.scripts.figures import Figures, Ratio, Statistic
 from kaudit.auditor.source.naming import leaning
 from kaudit.auditor.tasks.files import read_module
-from kaudit.auditor.tasks.task import Task
+from kaudit.auditor.tasks.task import Entry, Task
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,8 @@ def is_element_loop(arm: Arm) -> bool:
     return arm.marker.callee.name.startswith(ELEMENT_LOOP)
 
 
-def defines(task: Task, arm: Arm) -> bool:
-    """Whether this arm is the task's candidate."""
-    entry = task.candidate
+def defines(entry: Entry, arm: Arm) -> bool:
+    """Whether the arm calls this entry of a task."""
     callees = (call.callee for call in arm.program)
     return any(each.place and (each.place.path, each.name) == (entry.path, entry.name) for each in callees)
 
@@ -93,6 +92,13 @@ def _calls(pair: Pair) -> Hashable:
 
 def _arms_timed_once(pair: Pair) -> int:
     return 0 if pair.ratio else sum(len(arm.samples) * arm.calls == 1 and not arm.budget for arm in pair.arms)
+
+
+def _unlikeness(one: Arm, other: Arm) -> tuple[object, ...]:
+    """Of several runs of the baseline, the one that was measured most alike is the one to compare with."""
+    traits = [(describe_inputs(a), a.clock, bool(a.flush), a.graphed, a.settings, a.calls) for a in (one, other)]
+    differences = [left != right for left, right in zip(*traits, strict=True)]
+    return differences, not is_library(one), abs(one.first - other.first)
 
 
 def own_place(arm: Arm, other: Arm) -> Place:
@@ -169,19 +175,8 @@ class Pairing:
         return [job for job in jobs.values() if len({title(self._arms[each]) for each in job}) > 1] or [group]
 
     def _within(self, group: list[int]) -> Iterator[Pair]:
-        def unlikeness(one: Arm, other: Arm) -> tuple[object, ...]:
-            """Of several runs of the baseline, the one that was measured most alike is the one to compare with."""
-            traits = [
-                (describe_inputs(a), a.clock, bool(a.flush), a.graphed, a.settings, a.calls) for a in (one, other)
-            ]
-            return (
-                [left != right for left, right in zip(*traits, strict=True)],
-                not is_library(one),
-                abs(one.first - other.first),
-            )
-
         def most_alike(numbers: list[int], arm: Arm) -> int:
-            return min(numbers, key=lambda each: unlikeness(self._arms[each], arm))
+            return min(numbers, key=lambda each: _unlikeness(self._arms[each], arm))
 
         pairs = []
         for number in [each for each in group if leaning(title(self._arms[each])) <= 0] or group:
@@ -213,7 +208,7 @@ class Pairing:
             files = " ".join(Path(call.callee.place.path).stem for call in arm.program if call.callee.place)
             return (
                 bool(names & set(settings.baseline)) - bool(names & set(settings.candidate)),
-                -any(defines(task, arm) for task in self._tasks),
+                -any(defines(task.candidate, arm) for task in self._tasks),
                 leaning(arm.label),
                 stated and on_top,
                 is_element_loop(arm),
@@ -234,9 +229,8 @@ class Pairing:
             ratio = replace(ratio, top=baseline, bottom=candidate, statistics=turned, factor=1 / ratio.factor)
         if ratio and self._was_cut and any(each and each.adds_up for each in ratio.statistics):
             ratio = replace(ratio, factor=1.0)  # The script divided its sum by more samples than it was let take.
-        statistics = (
-            ratio.statistics if ratio else (self._figures.statistic(baseline), self._figures.statistic(candidate))
-        )
+        summary = self._figures.statistic
+        statistics = ratio.statistics if ratio else (summary(baseline), summary(candidate))
         return Pair(self._arms[baseline], self._arms[candidate], statistics, ratio)
 
     def _line(self, place: Place) -> str:

@@ -1,4 +1,4 @@
-"""Turns a traced pair into a task for the trusted harness, and words what the harness makes of it."""
+"""Turns a traced pair into a task for the trusted harness, and adds the caveats to that task's result."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -47,11 +47,10 @@ def _arm_plans(pair: Pair, commands: Sequence[Command]) -> tuple[ArmPlan, ArmPla
         raise Unrecoverable("Only one of the two arms runs a backward pass")
     theirs, ours = (_arguments(arm, other) for arm, other in (pair.arms, pair.arms[::-1]))
     if len(theirs) != len(ours):
-        raise Unrecoverable(
-            f"{title(pair.baseline)} reads {len(theirs)} tensors, and {title(pair.candidate)} {len(ours)}"
-        )
+        baseline, candidate = map(title, pair.arms)
+        raise Unrecoverable(f"{baseline} reads {len(theirs)} tensors, and {candidate} {len(ours)}")
 
-    def plan(arm: Arm, arguments: list[Input]) -> ArmPlan:
+    def plan(arm: Arm, other: Arm, arguments: list[Input]) -> ArmPlan:
         shared = {each.storage for each in arguments} == {each.storage for each in theirs}
         feeds = []
         for each in arm.inputs:
@@ -68,7 +67,6 @@ def _arm_plans(pair: Pair, commands: Sequence[Command]) -> tuple[ArmPlan, ArmPla
                 if (each.shape, each.strides) != (whole.shape, whole.strides) and each.bytes == whole.bytes:
                     view = Geometry.model_validate(each.model_dump() | {"offset": each.offset - whole.offset})
             feeds.append(Feed(argument=position, view=view, written=each.written, requires_grad=each.requires_grad))
-        other = pair.candidate if arm is pair.baseline else pair.baseline
         return ArmPlan(
             command=commands[arm.run].line,
             program=arm.program,
@@ -79,7 +77,7 @@ def _arm_plans(pair: Pair, commands: Sequence[Command]) -> tuple[ArmPlan, ArmPla
             takes_upstream=_shared_tail(pair) >= 2 and all(map(_differentiates_a_sum, pair.arms)),
         )
 
-    return plan(pair.baseline, theirs), plan(pair.candidate, ours)
+    return plan(pair.baseline, pair.candidate, theirs), plan(pair.candidate, pair.baseline, ours)
 
 
 def _is_promoted(arm: Arm, other: Arm) -> bool:
@@ -134,14 +132,13 @@ def as_task(
         env=USUAL_ENV | policy.env | common,
         shapes=[{SHAPE_KEY: label} for label in plan.shapes],
     )
-    feeds = [feed for arms in plan.shapes.values() for arm in arms for feed in arm.feeds]
     plans = [arm for arms in plan.shapes.values() for arm in arms]
+    feeds = [feed for arm in plans for feed in arm.feeds]
     sources = [each for arm in plans for call in arm.program for each in call.sources]
     sources += [arm.result for arm in plans if isinstance(arm.result, Source)]
     if any(feed.view for feed in feeds) or any(source.view for source in sources):
-        settings = settings.model_copy(
-            update={"fuzz": settings.fuzz.model_copy(update={"skip": [*settings.fuzz.skip, "strides"]})}
-        )
+        fuzz = settings.fuzz.model_copy(update={"skip": [*settings.fuzz.skip, "strides"]})
+        settings = settings.model_copy(update={"fuzz": fuzz})
     if any(feed.written and feed.argument is not None for feed in feeds):  # No task forbids it.
         settings = settings.model_copy(update={"allow": settings.allow.model_copy(update={"inplace_inputs": True})})
     baseline = entry("baseline", pair.baseline)

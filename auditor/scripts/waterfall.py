@@ -59,12 +59,7 @@ def combined(first: Remedies, second: Remedies) -> Remedies:
 
 
 def measure_levels(
-    runner: ScriptRunner,
-    pairs: Sequence[Pair],
-    remedies: Sequence[tuple[str, Remedy]],
-    *,
-    quick: bool,
-    brief: bool = False,
+    runner: ScriptRunner, pairs: Sequence[Pair], remedies: Sequence[tuple[str, Remedy]], *, quick: bool, brief: bool
 ) -> list[Level]:
     """The first is the script as it is. Levels take turns, so that a drift of the machine falls on all alike."""
     plans: dict[str, tuple[tuple[str, ...], Remedies, frozenset[str | None]]] = {

@@ -101,7 +101,7 @@ def test_endless_loops_are_cut_and_keep_their_counts(trace, divisor, rules):
     assert pairs(traced) == [("ref", "mine")]
     for pair in traced.families[0]:
         assert (pair.baseline.calls, pair.candidate.calls) == (10**7, 10**6)
-        assert {bias.rule for bias in find_biases(pair, 1 << 20) if bias.aspect} == rules
+        assert {bias.rule.id for bias in find_biases(pair, 1 << 20) if bias.hit.aspect} == rules
 
 
 def test_stopped_script_shows_the_end_of_its_stderr(trace):

@@ -98,7 +98,8 @@ measure(ref, False)
 measure(mine, False)
     """)
     assert len(traced.families) == 2
-    assert {bias.rule for (pair,) in traced.families for bias in find_biases(pair, 32 << 20) if bias.aspect} == set()
+    biases = [bias for (pair,) in traced.families for bias in find_biases(pair, 32 << 20)]
+    assert {bias.rule.id for bias in biases if bias.hit.aspect} == set()
 
 
 def test_baseline_of_a_bare_table_is_a_guess_until_configured(trace):
@@ -150,7 +151,7 @@ def test_backward_pass_in_the_baseline_alone_is_unequal_work(trace):
         speedup = slow / timeit.timeit(lambda: x.exp2(), number=3)
     """
     pair = only_pair(trace(script))
-    assert ("unequal-inputs", "work") in {(bias.rule, bias.aspect) for bias in find_biases(pair, 1 << 20)}
+    assert ("unequal-inputs", "work") in {(bias.rule.id, bias.hit.aspect) for bias in find_biases(pair, 1 << 20)}
 
 
 @pytest.mark.parametrize(
