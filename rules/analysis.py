@@ -182,7 +182,8 @@ class _Analysis:
     def _not_checked(self, path: str, error: UnreadableError, required: bool) -> None:
         reason = f"It does not parse (line {error.line}): {error.reason}." if error.malformed else None
         reason = reason or f"{sentence(error.reason)}."
-        self.not_checked.append(NotChecked(check=f"static analysis of {path}", reason=reason, required=required))
+        gap = NotChecked(check=f"static analysis of {path}", reason=reason, required=required, path=path)
+        self.not_checked.append(gap)
 
     def report(self) -> FileReport:
         return FileReport(

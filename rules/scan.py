@@ -68,10 +68,11 @@ def _combine(reports: dict[str, FileReport], tree: SourceTree) -> ScanResult:
         if not (path in imported and report.role is Role.LIBRARY and finding.category is not Category.BIAS)
     ]
     gaps = [gap for report in reports.values() for gap in report.not_checked]
-    gaps += [NotChecked(check=f"static analysis of {path}", reason="It cannot be listed.") for path in tree.unlistable]
-    by_check = {gap.check: gap for gap in sorted(gaps, key=lambda gap: (gap.check, gap.required))}
+    for path in tree.unlistable:
+        gaps.append(NotChecked(check=f"static analysis of {path}", reason="It cannot be listed.", path=path))
+    by_path = {gap.path: gap for gap in sorted(gaps, key=lambda gap: (gap.path, gap.required))}
     gpu_files = frozenset(path for path, report in reports.items() if report.needs_gpu)
-    return ScanResult(_distinct(findings), tuple(by_check.values()), len(reports), reach, gpu_files)
+    return ScanResult(_distinct(findings), tuple(by_path.values()), len(reports), reach, gpu_files)
 
 
 def _distinct(findings: Iterable[Finding]) -> tuple[Finding, ...]:

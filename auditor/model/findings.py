@@ -97,3 +97,5 @@ class NotChecked(Record):
     required: bool = False
     """The verdict needs this check, so without it the best verdict is `incomplete`."""
     comparison: str | None = None
+    path: str | None = None
+    """The file or folder that could not be read or run, if the check is of one. Relative to the audited folder."""

@@ -2,7 +2,6 @@
 
 import glob
 import platform
-import re
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -94,13 +93,7 @@ def _judged(
 
 def _unread_of(seen: Examination, run: ComparisonRun) -> list[NotChecked]:
     """A kernel that could not be read earns no speedup, however its run went."""
-    return [
-        gap
-        for gap in seen.unread
-        if any(
-            path in gap.check and re.search(rf"(?<!\S){re.escape(path)}(?![\w./-])", gap.check) for path in run.reach
-        )
-    ]
+    return [gap for gap in seen.unread if gap.path in run.reach]
 
 
 @cache

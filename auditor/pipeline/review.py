@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from kaudit.auditor.compare.records import ComparisonRun, Progress
+from kaudit.auditor.files import embedded
 from kaudit.auditor.gate import base_kernel, definitions
 from kaudit.auditor.gate.dependencies import defining_files
 from kaudit.auditor.gate.fingerprints import Fingerprints
@@ -80,8 +81,8 @@ class Review:
             root=proposal.root,
             files_scanned=self._scan.files_scanned,
             static=static,
-            unpaired=[gap for gap in proposal.gaps if gap not in proposal.fork.gaps or self._names_scope(gap.check)],
-            unread=[gap for gap in self._scan.not_checked if self._names_scope(gap.check)],
+            unpaired=[gap for gap in proposal.gaps if gap not in proposal.fork.gaps or self._is_in_scope(gap)],
+            unread=[gap for gap in self._scan.not_checked if self._is_in_scope(gap)],
             done=done,
             waivers=self._waivers,
             expects_a_run=touches_code and not proposal.tasks,
@@ -174,8 +175,9 @@ class Review:
     def _was_read_at_fork(self, finding: Finding) -> bool:
         return self._fingerprints.at(finding.rule, finding.path, finding.line) in self._fork_fingerprints
 
-    def _names_scope(self, check: str) -> bool:
-        return any(path in check for path in self._scope)
+    def _is_in_scope(self, gap: NotChecked) -> bool:
+        """Source inside a JSON document is in scope whenever the document is."""
+        return gap.path is not None and not self._scope.isdisjoint((gap.path, embedded.split(gap.path)[0]))
 
     @cached_property
     def _fork_scan(self) -> ScanResult:

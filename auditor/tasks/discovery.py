@@ -68,8 +68,7 @@ def discover(
                 if (text := getattr(settings, key))
             }
             tasks += [replace(task, metric=metric, **parts) for task in found if isinstance(task, Task)]  # type: ignore[arg-type]
-            gaps = (gap for gap in found if isinstance(gap, NotChecked))
-            unpaired += [gap for gap in gaps if only is None or gap.check == search.cannot_run(root / only, "").check]
+            unpaired += [gap for gap in found if isinstance(gap, NotChecked) and only in (None, gap.path)]
     seen: Counter[str] = Counter()
     for position, task in enumerate(tasks):
         seen[task.name] += 1

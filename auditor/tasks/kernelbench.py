@@ -58,7 +58,8 @@ def find_tasks(search: Search) -> Iterator[Task | NotChecked]:
             task = _task(search, problem, names, candidate, modules[candidate]["ModelNew"], rivals)
             yield _in_run(task, search, run, run.claim(sample, problem)) if sample else task
         if run.no_claim:
-            yield NotChecked(check=f"the claim in {search.relative(run.results)}", reason=run.no_claim)
+            results = search.relative(run.results)
+            yield NotChecked(check=f"the claim in {results}", reason=run.no_claim, path=results)
 
 
 def _problem_for(candidate: Path, problems: list[Path]) -> Path | None:

@@ -61,7 +61,8 @@ class Search:
         return timed, tuple(shape for shape in _distinct([*tests, *listed]) if shape not in timed)
 
     def cannot_run(self, candidate: Path, reason: str) -> NotChecked:
-        return NotChecked(check=f"running {self.relative(candidate)}", reason=reason, required=True)
+        path = self.relative(candidate)
+        return NotChecked(check=f"running {path}", reason=reason, required=True, path=path)
 
 
 Adapter = Callable[[Search], Iterator[Task | NotChecked]]

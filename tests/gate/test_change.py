@@ -118,6 +118,12 @@ def test_only_scripts_that_the_change_reaches_are_chosen(repo, monkeypatch):
     ]
 
 
+def test_unreadable_file_is_listed_only_if_the_change_reaches_it(repo):
+    repo.branch({"old/notes.py": "def (", "notes.py": "A = 1", "tuning.json": "{}"})
+    repo.write({"notes.py": "def (", "tuning.json": "[]"})
+    assert [gap.path for gap in repo.read().not_checked if gap.path] == ["notes.py"]
+
+
 def test_edit_behind_a_link_affects_its_task(repo):
     (repo.root / "kernel.py").rename(repo.root / "v2.py")
     (repo.root / "kernel.py").symlink_to("v2.py")

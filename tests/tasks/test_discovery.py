@@ -16,7 +16,7 @@ def test_layout_is_found_without_importing(write_repo):
     repo = write_repo({"1_relu_.py": PROBLEM, "a.py": CANDIDATE, "b.py": CANDIDATE, "sub/c.py": CANDIDATE})
     assert pairs(repo) == [("a.py", "1_relu_.py"), ("b.py", "1_relu_.py")]
     (alone,) = find_tasks(repo, Options())[3]
-    assert (alone.check, alone.required) == ("running sub/c.py", True)
+    assert (alone.check, alone.path, alone.required) == ("running sub/c.py", "sub/c.py", True)
 
 
 def test_file_stands_for_its_own_tasks(write_repo):
