@@ -1,7 +1,6 @@
 """Finds and reads the configuration, and words its errors."""
 
 import difflib
-import json
 import os
 import re
 import tomllib
@@ -17,6 +16,7 @@ from pydantic_core import ErrorDetails
 
 from kaudit.auditor.config.schema import Config, Section, TaskSettings
 from kaudit.auditor.errors import UsageError
+from kaudit.auditor.files.reading import read_text
 
 _MISNAMED = re.compile(r"\.?kaudit\.toml(\.txt|\.rtf| )?", re.IGNORECASE)
 _SLIPS = {
@@ -88,19 +88,6 @@ def with_pythonpath(config: LoadedConfig, root: Path, folders: Sequence[Path]) -
 
     tasks = [extended(task) if "pythonpath" in task.model_fields_set else task for task in config.settings.tasks]
     return replace(config, settings=extended(config.settings).model_copy(update={"tasks": tasks})) if first else config
-
-
-def read_text(path: Path) -> str:
-    """As editors and shells save it: UTF-8, UTF-16 or UTF-32, with or without a mark, and any line ending."""
-    try:
-        data = path.read_bytes()
-        encoding = json.detect_encoding(data)
-        return re.sub(r"\r\n?", "\n", data.decode(encoding))
-    except OSError as error:
-        raise UsageError(f"{path}: cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}:{line}: not UTF-8 at byte {error.start}; save it as UTF-8") from None
 
 
 def _own_file(root: Path) -> Path | None:

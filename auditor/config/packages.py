@@ -5,12 +5,13 @@ import configparser
 import os
 import re
 import tomllib
-import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
 from typing import Any
+
+from kaudit.auditor.files.reading import parse_python
 
 PACKAGING_FILES = ("pyproject.toml", "setup.cfg", "setup.py")
 _CUSTOMARY_FOLDERS = ("src", "python")
@@ -90,11 +91,7 @@ def _setup_cfg(folder: Path) -> configparser.ConfigParser:
 
 def _setup_arguments(folder: Path) -> dict[str | None, Any]:
     """The keywords of `setup(...)` that are literals, or names of literals."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(_text(folder, "setup.py"))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return {}
+    tree = parse_python(_text(folder, "setup.py")) or ast.Module([], [])
     assignments = (node for node in tree.body if isinstance(node, ast.Assign))
     named = {target.id: node.value for node in assignments for target in node.targets if isinstance(target, ast.Name)}
     found = {}

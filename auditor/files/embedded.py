@@ -6,6 +6,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from kaudit.auditor.files.reading import decode, read_if_small
+
 MARK = "!"
 REFERENCE = "reference.py"
 LARGEST_DOCUMENT = 16 << 20
@@ -33,14 +35,9 @@ def plain_name(name: str) -> str:
 def sources_in(document: Path) -> dict[str, bytes]:
     """Empty for any other JSON, and for what cannot be read: finding the tasks reports that."""
     try:
-        status = document.stat()
-        if not document.is_file() or status.st_size > LARGEST_DOCUMENT:
-            return {}
-        text = _text(document.read_bytes())
-        if '"entry_point"' not in text and '"axes"' not in text:
-            return {}
-        listed = _listed(text)
-    except (OSError, ValueError, RecursionError):
+        text = decode(read_if_small(document, LARGEST_DOCUMENT) or b"")
+        listed = _listed(text) if '"entry_point"' in text or '"axes"' in text else {}
+    except (ValueError, RecursionError):
         return {}
     found = {name: _beside(document, name) if content is None else content for name, content in listed.items()}
     return {name: content for name, content in found.items() if content is not None}
@@ -50,10 +47,6 @@ def read(path: Path) -> bytes | None:
     """None unless `path` names a source inside a document."""
     document, inner = split(path.as_posix())
     return None if inner is None else sources_in(Path(document)).get(inner)
-
-
-def _text(data: bytes) -> str:
-    return data.decode(json.detect_encoding(data))
 
 
 @lru_cache(maxsize=16)
@@ -76,7 +69,7 @@ def _beside(document: Path, name: str) -> bytes | None:
     """SOL-ExecBench fills in a missing content from the file of that name."""
     try:
         file = (document.parent / name).resolve()
-        is_plain = file.is_relative_to(document.parent.resolve()) and file.is_file() and not name.startswith(".")
-        return file.read_bytes() if is_plain and file.stat().st_size <= LARGEST_DOCUMENT else None
+        is_plain = file.is_relative_to(document.parent.resolve()) and not name.startswith(".")
+        return read_if_small(file, LARGEST_DOCUMENT) if is_plain else None
     except (OSError, RuntimeError):
         return None

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
-from kaudit.auditor.config.loading import read_text
 from kaudit.auditor.config.schema import Reason
 from kaudit.auditor.errors import UsageError
+from kaudit.auditor.files.reading import parse_stored, read_text
 from kaudit.auditor.model import Finding, Severity, Status, Suppression
 
 
@@ -35,14 +35,8 @@ class BaselineFile(BaseModel):
 
 
 def read_baseline(file: Path, shown: Path | None = None) -> BaselineFile:
-    try:
-        return BaselineFile.model_validate_json(read_text(file))
-    except ValidationError as error:
-        problem = min(error.errors(), key=lambda each: each["loc"] != ("baseline_version",))
-        place = ".".join(map(str, problem["loc"]))
-        if place == "baseline_version" and problem["type"] != "missing":
-            raise UsageError(f"{shown or file}: its version is {problem['input']!r}; this kaudit reads 1") from None
-        raise UsageError(f"{shown or file}: not a baseline file: {place}{': ' * bool(place)}{problem['msg']}") from None
+    text = read_text(file)
+    return parse_stored(BaselineFile, text, shown or file, what="baseline file", version_key="baseline_version")
 
 
 def suppressions_in(file: Path, shown: Path) -> dict[str, Suppression]:

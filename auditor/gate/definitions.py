@@ -4,8 +4,8 @@ import ast
 import dataclasses
 import difflib
 import json
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from kaudit.auditor.config.loading import LoadedConfig
 from kaudit.auditor.config.schema import Config, QualityGoal, TaskSettings, Tolerance
+from kaudit.auditor.files.reading import parse_python
 from kaudit.auditor.model import Category, DefinitionChange, Finding, Severity
 from kaudit.auditor.tasks.files import read_module
 from kaudit.auditor.tasks.task import Entry, Task
@@ -180,9 +181,9 @@ def _is_wider(old: Tolerance | None, new: Tolerance | None) -> bool:
 
 def _code(source: bytes, without: str | None) -> str | None:
     """A module as it runs, whatever its comments and layout, less the definition named `without`."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            body = ast.parse(source).body
-        return "\n".join(ast.dump(node) for node in body if without is None or getattr(node, "name", None) != without)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    if (tree := parse_python(source)) is None:
         return None
+    kept = (node for node in tree.body if without is None or getattr(node, "name", None) != without)
+    with suppress(RecursionError, ValueError):
+        return "\n".join(map(ast.dump, kept))
+    return None

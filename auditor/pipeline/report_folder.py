@@ -9,10 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from pydantic import ValidationError
-
-from kaudit.auditor.config.loading import read_text
 from kaudit.auditor.errors import UsageError
+from kaudit.auditor.files.reading import parse_stored, read_text
 from kaudit.auditor.fuzz.saved_case import SavedCase
 from kaudit.auditor.gate.accepted import read_baseline, with_findings
 from kaudit.auditor.ipc.recipe import Recipe
@@ -108,14 +106,7 @@ def read_report(file: Path) -> Result:
         cure = f"Run it again, or name {file / 'report.json'} to read the one before"
         raise UsageError(f"{file}: the last audit into this folder has not written its report. {cure}")
     file = file / "report.json" if file.is_dir() else file
-    try:
-        return Result.model_validate_json(read_text(file))
-    except ValidationError as error:
-        problem = min(error.errors(), key=lambda each: each["loc"] != ("schema",))
-        place = ".".join(map(str, problem["loc"]))
-        if place == "schema":
-            raise UsageError(f"{file}: its schema is {problem['input']!r}; this kaudit reads 1") from None
-        raise UsageError(f"{file}: not a kaudit report: {place}{': ' * bool(place)}{problem['msg']}") from None
+    return parse_stored(Result, read_text(file), file, what="kaudit report", version_key="schema")
 
 
 def write_baseline(result: Result, file: Path, reason: str, *, prune: bool) -> int:

@@ -13,8 +13,9 @@ from typing import Self
 from kaudit.auditor.compare.harness import Harness
 from kaudit.auditor.compare.records import Candidate, ComparisonRun, not_run
 from kaudit.auditor.config.cards import find_card
-from kaudit.auditor.config.loading import LoadedConfig, read_text
+from kaudit.auditor.config.loading import LoadedConfig
 from kaudit.auditor.errors import UsageError
+from kaudit.auditor.files.reading import read_text
 from kaudit.auditor.gate.fingerprints import Fingerprints
 from kaudit.auditor.gate.waivers import Waivers
 from kaudit.auditor.ipc.failures import CannotCheck

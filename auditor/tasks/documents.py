@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.files import embedded
+from kaudit.auditor.files.reading import decode, read_if_small, read_text
 
 _LARGEST = 256 << 20
 _LARGEST_YAML = 1 << 20
@@ -25,41 +26,23 @@ class Document(BaseModel):
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
-def read_text(path: Path, limit: int = _LARGEST) -> str:
-    try:
-        if not path.is_file():
-            raise UsageError(f"{path}: no such file")
-        if path.stat().st_size > limit:
-            raise UsageError(f"{path}: larger than the limit of {limit >> 20} MiB")
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise UsageError(f"{path}: cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path}: not UTF-8 at byte {error.start}; save it as UTF-8") from None
-
-
 def mentions(path: Path, *words: str) -> bool:
     """A look at a file that may belong to something else, so nothing about it is an error."""
-    try:
-        limit = embedded.LARGEST_DOCUMENT if path.suffix == ".json" else _LARGEST
-        data = path.read_bytes() if path.is_file() and path.stat().st_size <= limit else b""
-    except OSError:
-        return False
-    text = data.decode(json.detect_encoding(data), "replace")
+    limit = embedded.LARGEST_DOCUMENT if path.suffix == ".json" else _LARGEST
+    text = decode(read_if_small(path, limit) or b"", "replace")
     return all(word in text for word in words)
 
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(read_text(path))
+        return json.loads(read_text(path, _LARGEST))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path}: not valid JSON: {error}") from None
 
 
 def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
     """Each record with its place, as `file:line`."""
-    for number, line in enumerate(read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+    for number, line in enumerate(read_text(path, _LARGEST).split("\n"), 1):
         try:
             if line.strip():
                 yield f"{path}:{number}", json.loads(line)

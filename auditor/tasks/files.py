@@ -3,11 +3,11 @@
 import ast
 import os
 import re
-import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from kaudit.auditor.files import embedded, folders
+from kaudit.auditor.files.reading import parse_python, read_if_small
 
 _LARGEST_MODULE = 8 << 20
 _DEFINITION = re.compile(rb"^(?:\xef\xbb\xbf)?(?:class|def)[ \t]+(\w+)")
@@ -25,9 +25,8 @@ def repo_files(root: Path, skip: Collection[Path] = ()) -> Iterator[Path]:
 def link_to_outside(root: Path, relative: str) -> str | None:
     """For a message, if a link leads this path out of the audited folder."""
     target = Path(os.path.realpath(root / relative))
-    said = (
-        f"{relative} is a link to {target}, outside the audited folder. Copy it in, or audit a folder that holds both"
-    )
+    cure = "Copy it in, or audit a folder that holds both"
+    said = f"{relative} is a link to {target}, outside the audited folder. {cure}"
     return None if target.is_relative_to(root) else said
 
 
@@ -35,28 +34,17 @@ def read_module(path: Path) -> bytes:
     """Empty for what cannot be a module; the static scan reports those."""
     if (inner := embedded.read(path)) is not None:
         return inner
-    try:
-        return path.read_bytes() if path.is_file() and path.stat().st_size <= _LARGEST_MODULE else b""
-    except OSError:
-        return b""
+    return read_if_small(path, _LARGEST_MODULE) or b""
 
 
 def parse_module(path: Path) -> ast.Module:
     """Empty for what does not parse."""
-    return _parsed(read_module(path)) or ast.Module([], [])
-
-
-def _parsed(source: bytes) -> ast.Module | None:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
+    return parse_python(read_module(path)) or ast.Module([], [])
 
 
 def top_level_names(source: bytes) -> dict[str, int]:
     """Each name that a module binds, with its line. `*` stands for names that cannot be listed."""
-    if (tree := _parsed(source)) is None:
+    if (tree := parse_python(source)) is None:
         # A candidate that does not parse must still be found, so that it can fail.
         found = ((_DEFINITION.match(line), number) for number, line in enumerate(source.splitlines(), 1))
         return {"*": 1} | {match[1].decode(): number for match, number in found if match}
