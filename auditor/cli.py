@@ -9,7 +9,7 @@ import typer
 from typer import Option
 
 from kaudit.auditor.commands import check, compare, doctor, init, replay, report, rules
-from kaudit.auditor.commands.terminal import say
+from kaudit.auditor.commands.terminal import exit_codes, say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -24,7 +24,7 @@ for command in (
     rules.explain,
     doctor.doctor,
 ):
-    app.command()(command)
+    app.command()(exit_codes()(command))
 
 
 def _show_version(wanted: bool) -> None:

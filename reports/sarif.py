@@ -1,7 +1,7 @@
 """SARIF 2.1.0, within the limits of GitHub's code scanning."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, Protocol
 from urllib.parse import quote
 
 from kaudit.auditor.model import Finding, Result, Verdict
@@ -15,9 +15,11 @@ _MOST_RELATED = 100
 Json = dict[str, Any]
 
 
-class RuleText(NamedTuple):
-    summary: str
-    markdown: str
+class RuleText(Protocol):
+    summary: ClassVar[str]
+
+    @property
+    def explanation(self) -> str: ...
 
 
 def render_sarif(result: Result, rules: Mapping[str, RuleText]) -> str:
@@ -37,7 +39,7 @@ def render_sarif(result: Result, rules: Mapping[str, RuleText]) -> str:
             "driver": {
                 "name": "kaudit",
                 "version": result.environment.kaudit,
-                "rules": [_rule(each, rules.get(each, RuleText(each, each))) for each in ids],
+                "rules": [_rule(each, rules.get(each)) for each in ids],
             }
         },
         "invocations": [
@@ -62,12 +64,13 @@ def _not_checked(gap: summary.Gap) -> str:
     return f"Not checked: {phrases.missing(gap)}. {gap.reason}"
 
 
-def _rule(rule_id: str, text: RuleText) -> Json:
+def _rule(rule_id: str, rule: RuleText | None) -> Json:
+    short, markdown = (rule.summary, rule.explanation) if rule else (rule_id, rule_id)
     return {
         "id": rule_id,
-        "shortDescription": {"text": text.summary},
-        "fullDescription": {"text": text.summary},
-        "help": {"text": text.markdown, "markdown": text.markdown},
+        "shortDescription": {"text": short},
+        "fullDescription": {"text": short},
+        "help": {"text": markdown, "markdown": markdown},
     }
 
 

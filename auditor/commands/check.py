@@ -8,24 +8,8 @@ import typer
 from typer import Argument, Option
 
 from kaudit.auditor import api
-from kaudit.auditor.commands.flags import (
-    AllowRead,
-    Backward,
-    Base,
-    Config,
-    Devices,
-    NoReport,
-    Only,
-    Output,
-    PythonPath,
-    Quick,
-    RequireSandbox,
-    Run,
-    Seed,
-    Stdout,
-    Timeout,
-)
-from kaudit.auditor.commands.terminal import EXIT_CODES, Format, exit_codes, print_result, say, showing_progress
+from kaudit.auditor.commands import flags
+from kaudit.auditor.commands.terminal import EXIT_CODES, Format, print_result, say, showing_progress
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.libraries.finding import find_tests
 from kaudit.auditor.model import Verdict
@@ -39,26 +23,26 @@ from kaudit.auditor.tasks.library_tests import file_of
 def check(
     path: Annotated[Path, Argument(help="A kernel repo, or one file of it.")] = Path(),
     static_only: Annotated[bool, Option("--static-only", help="Read the source, and execute nothing.")] = False,
-    output_format: Stdout = Format.TEXT,
-    output: Output = Path("kaudit-report"),
-    no_report: NoReport = False,
-    config: Config = None,
-    devices: Devices = None,
-    seed: Seed = None,
-    timeout: Timeout = Options.timeout,
-    quick: Quick = False,
+    output_format: flags.Stdout = Format.TEXT,
+    output: flags.Output = Path("kaudit-report"),
+    no_report: flags.NoReport = False,
+    config: flags.Config = None,
+    devices: flags.Devices = None,
+    seed: flags.Seed = None,
+    timeout: flags.Timeout = Options.timeout,
+    quick: flags.Quick = False,
     no_cache: Annotated[bool, Option("--no-cache", help="Neither use nor keep scans and builds.")] = False,
-    require_sandbox: RequireSandbox = False,
-    allow_read: AllowRead = None,
-    pythonpath: PythonPath = None,
+    require_sandbox: flags.RequireSandbox = False,
+    allow_read: flags.AllowRead = None,
+    pythonpath: flags.PythonPath = None,
     no_scripts: Annotated[bool, Option("--no-scripts", help="Read the benchmark scripts, but run none.")] = False,
-    run: Run = None,
+    run: flags.Run = None,
     claimed: Annotated[float | None, Option(metavar="RATIO", help="The speedup that the author states.")] = None,
-    only: Only = None,
+    only: flags.Only = None,
     budget: Annotated[float | None, Option(metavar="SECONDS", help="The limit for all that is run.")] = None,
     target_gpu: Annotated[str | None, Option(metavar="NAME", help="The card to model without one: H100.")] = None,
     list_only: Annotated[bool, Option("--list", help="Name what would be run, and run nothing.")] = False,
-    base: Base = None,
+    base: flags.Base = None,
     regression: Annotated[
         str, Option(metavar="report|fail|skip", help="With --base: time each kernel against its old self.")
     ] = Options.regression,
@@ -68,52 +52,33 @@ def check(
     ] = None,
     fail_on: Annotated[str, Option(metavar="error|warning|note", help="The mildest finding that fails.")] = "error",
     allow_incomplete: Annotated[bool, Option("--allow-incomplete", help="Exit with 0 instead of 3.")] = False,
-    backward: Backward = False,
+    backward: flags.Backward = False,
     no_scaling: Annotated[bool, Option("--no-scaling", help="Never scale a task down to fit.")] = False,
     resume: Annotated[bool, Option("--resume", help="Trust the results that --output already holds.")] = False,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run the kernels on this Ray cluster.")] = None,
     ray_cores: Annotated[int | None, Option(metavar="N", help="With --ray: the cores of one audit.")] = None,
 ) -> None:
     """Audit a kernel repo. This executes its code, unless --static-only is given."""
-    with exit_codes():
-        options = Options(
-            static_only=static_only,
-            config=config,
-            output=None if no_report else output,
-            device=",".join(devices or ["auto"]),
-            seed=seed,
-            timeout=timeout,
-            quick=quick,
-            use_cache=not no_cache,
-            require_sandbox=require_sandbox,
-            allow_read=tuple(allow_read or ()),
-            pythonpath=tuple(pythonpath or ()),
-            scripts=not no_scripts,
-            run=tuple(run or ()),
-            claimed=claimed,
-            only=tuple(only or ()),
-            budget=budget,
-            target_gpu=target_gpu,
-            base=base,
-            regression=regression,
-            baseline=baseline,
-            min_speedup=min_speedup,
-            fail_on=fail_on,
-            allow_incomplete=allow_incomplete,
-            backward=backward,
-            scaling=not no_scaling,
-            resume=resume,
-            ray=ray,
-            ray_cores=ray_cores,
-        )
-        if list_only:
-            for line in _listing(path, options):
-                say(line)
-            return
-        with showing_progress() as progress:
-            result = api.check(path, options, progress=progress)
-        print_result(result, output_format, None if no_report else output / "report.html")
-    excused = allow_incomplete and result.verdict is Verdict.INCOMPLETE
+    options = flags.options_from(
+        locals(),
+        output=None if no_report else output,
+        device=",".join(devices or ["auto"]),
+        use_cache=not no_cache,
+        scripts=not no_scripts,
+        scaling=not no_scaling,
+    )
+    if list_only:
+        for line in _listing(path, options):
+            say(line)
+    else:
+        audit_and_exit(path, options, output_format)
+
+
+def audit_and_exit(target: Path, options: Options, output_format: Format) -> None:
+    with showing_progress() as progress:
+        result = api.check(target, options, progress=progress)
+    print_result(result, output_format, options.output and options.output / "report.html")
+    excused = options.allow_incomplete and result.verdict is Verdict.INCOMPLETE
     raise typer.Exit(0 if excused else EXIT_CODES[result.verdict])
 
 

@@ -3,23 +3,12 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
-from kaudit.auditor import api
 from kaudit.auditor.api import Options
-from kaudit.auditor.commands.flags import (
-    Backward,
-    Device,
-    NoReport,
-    Output,
-    PythonPath,
-    Quick,
-    Seed,
-    Stdout,
-    Timeout,
-)
-from kaudit.auditor.commands.terminal import EXIT_CODES, Format, exit_codes, print_result, showing_progress
+from kaudit.auditor.commands import flags
+from kaudit.auditor.commands.check import audit_and_exit
+from kaudit.auditor.commands.terminal import Format
 from kaudit.auditor.config.callables import config_for
 from kaudit.auditor.pipeline.report_folder import prepare_folder
 
@@ -31,32 +20,21 @@ def compare(
         str | None,
         Option(metavar="FILE.py:NAME", help="Returns one call's arguments. By default the reference's get_inputs."),
     ] = None,
-    pythonpath: PythonPath = None,
-    output_format: Stdout = Format.TEXT,
-    output: Output = Path("kaudit-report"),
-    no_report: NoReport = False,
-    device: Device = "auto",
-    seed: Seed = None,
-    timeout: Timeout = Options.timeout,
-    quick: Quick = False,
-    backward: Backward = False,
+    pythonpath: flags.PythonPath = None,
+    output_format: flags.Stdout = Format.TEXT,
+    output: flags.Output = Path("kaudit-report"),
+    no_report: flags.NoReport = False,
+    device: flags.Device = "auto",
+    seed: flags.Seed = None,
+    timeout: flags.Timeout = Options.timeout,
+    quick: flags.Quick = False,
+    backward: flags.Backward = False,
 ) -> None:
     """Audit one callable against another, with no configuration. This executes their code."""
-    with exit_codes():
-        entries = {"reference": reference, "candidate": candidate} | ({"inputs": inputs} if inputs else {})
-        if folder := None if no_report else output:
-            prepare_folder(folder)
-        with config_for(entries, pythonpath or [], folder) as (target, config), showing_progress() as progress:
-            options = Options(
-                config=config,
-                output=folder,
-                device=device,
-                seed=seed,
-                timeout=timeout,
-                quick=quick,
-                backward=backward,
-                scripts=False,
-            )
-            result = api.check(target, options, progress=progress)
-        print_result(result, output_format, folder and folder / "report.html")
-    raise typer.Exit(EXIT_CODES[result.verdict])
+    entries = {"reference": reference, "candidate": candidate} | ({"inputs": inputs} if inputs else {})
+    if folder := None if no_report else output:
+        prepare_folder(folder)
+    with config_for(entries, pythonpath or [], folder) as (target, config):
+        # The configuration holds the import path already.
+        options = flags.options_from(locals(), config=config, output=folder, pythonpath=(), scripts=False)
+        audit_and_exit(target, options, output_format)

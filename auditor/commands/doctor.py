@@ -10,10 +10,8 @@ from pathlib import Path
 
 import typer
 
-from kaudit.auditor.commands.flags import (
-    Device,
-)
-from kaudit.auditor.commands.terminal import EXIT_CODES, exit_codes, say
+from kaudit.auditor.commands import flags
+from kaudit.auditor.commands.terminal import EXIT_CODES, say
 from kaudit.auditor.compare.harness import open_context
 from kaudit.auditor.files.cache import cache_folder
 from kaudit.auditor.ipc.failures import CannotCheck
@@ -29,10 +27,9 @@ class Check:
     required: bool = False
 
 
-def doctor(device: Device = "auto") -> None:
+def doctor(device: flags.Device = "auto") -> None:
     """Check what this machine can audit. Exits with 3 if it cannot run kernels."""
-    with exit_codes():
-        checks = list(examine(Options(device=device)))
+    checks = list(examine(Options(device=device)))
     for each in checks:
         say(f"{'ok' if each.ok else 'NO':<4}{each.name:<24}{each.detail}")
     if any(each.required and not each.ok for each in checks):

@@ -1,11 +1,14 @@
-"""The flags that several commands share."""
+"""The flags that several commands share, and how a command's flags become `Options`."""
 
+from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from kaudit.auditor.commands.terminal import Format
+from kaudit.auditor.options import Options
 
 Config = Annotated[Path | None, Option(metavar="FILE", help="Use this configuration instead of the repo's own.")]
 Device = Annotated[str, Option(metavar="DEVICE", help="auto, cpu, cpu:FIRST-LAST (cores), cuda or cuda:N.")]
@@ -29,3 +32,10 @@ Base = Annotated[str | None, Option(metavar="REF", help="Take the task and the p
 Stdout = Annotated[Format, Option("--format", help="What goes to stdout.")]
 Stored = Annotated[Path, Argument(help="A report.json, or its folder.")]
 RequireSandbox = Annotated[bool, Option("--require-sandbox", help="Run nothing unless every layer is active.")]
+
+
+def options_from(arguments: Mapping[str, Any], **overrides: Any) -> Options:
+    """`arguments` is a command's `locals()`. Each one that was given sets the field of the same name."""
+    given = {field.name: value for field in fields(Options) if (value := arguments.get(field.name)) is not None}
+    repeated = {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
+    return Options(**given | repeated | overrides)

@@ -11,13 +11,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from kaudit.auditor.commands.flags import (
-    Device,
-    Only,
-    Run,
-    Timeout,
-)
-from kaudit.auditor.commands.terminal import exit_codes, say, showing_progress
+from kaudit.auditor.commands import flags
+from kaudit.auditor.commands.terminal import say, showing_progress
 from kaudit.auditor.compare.records import Progress
 from kaudit.auditor.config.loading import LoadedConfig
 from kaudit.auditor.errors import UsageError
@@ -38,16 +33,14 @@ _CONFIG, _GENERATORS = "kaudit.toml", "kaudit_inputs.py"
 def init(
     path: Annotated[Path, Argument(help="A kernel repo.")] = Path(),
     static_only: Annotated[bool, Option("--static-only", help="Propose from the source, and run no script.")] = False,
-    only: Only = None,
-    run: Run = None,
-    device: Device = "auto",
-    timeout: Timeout = Options.timeout,
+    only: flags.Only = None,
+    run: flags.Run = None,
+    device: flags.Device = "auto",
+    timeout: flags.Timeout = Options.timeout,
 ) -> None:
     """Write a kaudit.toml from the repo's benchmark scripts and tests. This executes the scripts."""
-    with exit_codes(), showing_progress() as progress:
-        options = Options(
-            static_only=static_only, only=tuple(only or ()), run=tuple(run or ()), device=device, timeout=timeout
-        )
+    options = flags.options_from(locals())
+    with showing_progress() as progress:
         lines = initialise(path, options, progress)
     for line in lines:
         say(line)
@@ -68,11 +61,9 @@ def initialise(target: Path, options: Options, progress: Progress) -> list[str]:
     if commands := find_scripts(target, config, options):
         tables.append(_benchmark_table(root, config, commands, options, progress, said))
     if not tables:
-        found = (
-            f"{len(tasks):,} tasks are found without one"
-            if tasks
-            else "No benchmark script or comparing test was found"
-        )
+        found = "No benchmark script or comparing test was found"
+        if tasks:
+            found = f"{len(tasks):,} tasks are found without one"
         return [*said, f"{'There is nothing else to propose' if said else found}, so no {_CONFIG} was written."]
     files = _files(tables, generators)
     if config.path or any((root / name).exists() or (root / name).is_symlink() for name in files):
@@ -83,12 +74,8 @@ def initialise(target: Path, options: Options, progress: Progress) -> list[str]:
             (root / name).write_text(text, encoding="utf-8")
     except OSError as error:
         raise UsageError(f"{error.filename}: cannot be written: {error.strerror}") from None
-    return [
-        *said,
-        f"Wrote {' and '.join(str(target / name) for name in files)}. Read before use:",
-        "",
-        *files[_CONFIG].splitlines(),
-    ]
+    written = " and ".join(str(target / name) for name in files)
+    return [*said, f"Wrote {written}. Read before use:", "", *files[_CONFIG].splitlines()]
 
 
 def _files(tables: list[str], generators: list[str]) -> dict[str, str]:
@@ -158,8 +145,8 @@ def _task_tables(proposed: Iterable[Proposal]) -> tuple[list[str], list[str]]:
             f"name = {_toml(name)}",
             f"reference = {_toml(each.reference)}",
             f"candidate = {_toml(each.candidate)}",
+            f'inputs = "{_GENERATORS}:{function}"',
         ]
-        lines.append(f'inputs = "{_GENERATORS}:{function}"')
         if each.outputs:
             lines.append(f"outputs = {list(each.outputs)}")
         elif each.in_place:

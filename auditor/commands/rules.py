@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from kaudit.auditor.commands.terminal import exit_codes, say, write
+from kaudit.auditor.commands.terminal import say, write
 from kaudit.rules.registry import all_rules, find_rule
 
 
@@ -17,5 +17,4 @@ def rules() -> None:
 
 def explain(rule: Annotated[str, Argument(help="A rule's id, such as partial-cache-flush.")]) -> None:
     """Say what a rule finds, why it matters, and how to fix it."""
-    with exit_codes():
-        write(find_rule(rule).explanation)
+    write(find_rule(rule).explanation)

@@ -19,9 +19,8 @@ from kaudit.reports.html import render_html, render_index
 from kaudit.reports.json import render_json
 from kaudit.reports.junit import render_junit
 from kaudit.reports.markdown import render_markdown
-from kaudit.reports.sarif import RuleText, render_sarif
+from kaudit.reports.sarif import render_sarif
 from kaudit.reports.text import render_text
-from kaudit.rules.base import Rule
 from kaudit.rules.registry import all_rules
 
 EXIT_CODES = {Verdict.PASS: 0, Verdict.FAIL: 1, Verdict.INCOMPLETE: 3}
@@ -48,7 +47,7 @@ def print_result(result: Result, output_format: Format, page: Path | None) -> No
     writers: dict[Format, Callable[[Result], str]] = {
         Format.TEXT: text,
         Format.JSON: render_json,
-        Format.SARIF: lambda result: render_sarif(result, {rule.id: _rule_text(rule) for rule in all_rules()}),
+        Format.SARIF: lambda result: render_sarif(result, {rule.id: rule for rule in all_rules()}),
         Format.GITHUB: lambda result: render_github(result) + text(result),
         Format.MARKDOWN: render_markdown,
         Format.JUNIT: render_junit,
@@ -56,10 +55,6 @@ def print_result(result: Result, output_format: Format, page: Path | None) -> No
         Format.INDEX: lambda result: defuse_markup(render_index(result)),
     }
     write(writers[output_format](result))
-
-
-def _rule_text(rule: Rule) -> RuleText:
-    return RuleText(rule.summary, rule.explanation)
 
 
 def say(line: str, *, error: bool = False) -> None:
@@ -94,6 +89,7 @@ def showing_progress() -> Iterator[Callable[[str], None]]:
 
 @contextmanager
 def exit_codes() -> Iterator[None]:
+    """Wraps every subcommand, and turns an exception into one line on stderr and an exit code."""
     try:
         yield
     except typer.Exit:

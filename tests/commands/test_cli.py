@@ -79,6 +79,22 @@ def test_command_has_only_flags_that_check_takes(tmp_path):
     assert (parsed["no_cache"], parsed["no_scripts"], parsed["min_speedup"]) == (True, True, 1.5)
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--static-only --config c.toml --no-cache --pythonpath src --no-scripts --baseline b.json --fail-on note",
+        "--device cpu --seed 0 --timeout 9.0 --quick --require-sandbox --allow-read . --run a.py --run b.py",
+        "--claimed 2.0 --only a --budget 5.0 --target-gpu T4 --base main --regression skip --min-speedup 1.5",
+        "--allow-incomplete --backward --no-scaling --ray auto --ray-cores 2",
+    ],
+)
+def test_each_flag_reaches_the_options(kaudit, monkeypatch, flags):
+    given = []
+    monkeypatch.setattr(audit, "audit", lambda _, options, __: given.append(options))
+    kaudit("check", ".", "--resume", *flags.split())
+    assert (given[0].command(Path()), given[0].resume) == (f"kaudit check . {flags}", True)
+
+
 def test_saved_case_fails_until_the_kernel_is_fixed(kaudit, plain_repo, tmp_path):
     repo = plain_repo("def f(x): return x.relu()", "def f(x): return x", "[torch.rand(64)]")
     done = kaudit("check", repo, "--quick", "--device", "cpu")
