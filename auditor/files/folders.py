@@ -50,3 +50,13 @@ def walk(root: Path, skip: Collection[Path] = (), *, for_reading: bool = False) 
 
 def is_folder(entry: os.DirEntry[str]) -> bool:
     return os.path.isdir(entry)  # noqa: PTH112 (DirEntry.is_dir raises on a link to itself)
+
+
+def checkout_around(root: Path) -> Path:
+    """The top of the git checkout that holds `root`, or else `root` itself."""
+    return next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
+
+
+def is_visible_in(path: Path, top: Path) -> bool:
+    """Whether `path` lies inside `top`, and is neither hidden nor in a hidden folder."""
+    return path.is_relative_to(top) and not any(part.startswith(".") for part in path.relative_to(top).parts)

@@ -15,7 +15,8 @@ from pydantic import BaseModel
 from kaudit.auditor.config.loading import LoadedConfig
 from kaudit.auditor.config.schema import Config, QualityGoal, TaskSettings, Tolerance
 from kaudit.auditor.files.reading import parse_python
-from kaudit.auditor.model import Category, DefinitionChange, Finding, Severity
+from kaudit.auditor.model import DefinitionChange, Finding
+from kaudit.auditor.model.findings import finding_of
 from kaudit.auditor.tasks.files import read_module
 from kaudit.auditor.tasks.task import Entry, Task
 from kaudit.rules.task.edited_definition import EditedDefinition
@@ -106,15 +107,8 @@ def combined(changes: Iterable[DefinitionChange]) -> tuple[DefinitionChange, ...
 
 
 def as_finding(change: DefinitionChange) -> Finding:
-    is_error = change.loosens and change.part not in WAIVERS
-    return Finding(
-        rule=LoosenedDefinition.id if is_error else EditedDefinition.id,
-        category=Category.TASK,
-        severity=Severity.ERROR if is_error else Severity.WARNING,
-        path=change.path,
-        line=change.line,
-        message=f"{change.detail} This audit went by the base.",
-    )
+    rule = LoosenedDefinition if change.loosens and change.part not in WAIVERS else EditedDefinition
+    return finding_of(rule, change.path, change.line, f"{change.detail} This audit went by the base.")
 
 
 def _flat(values: Values) -> Values:

@@ -1,7 +1,7 @@
 """What was found, and what was not looked at."""
 
 from enum import StrEnum
-from typing import Literal
+from typing import Any, ClassVar, Literal, Protocol
 
 from kaudit.auditor.model.base import Record
 
@@ -85,6 +85,18 @@ class Finding(Record):
     @property
     def fails(self) -> bool:
         return self.severity is Severity.ERROR and self.stands
+
+
+class _Rule(Protocol):
+    id: ClassVar[str]
+    category: ClassVar[Category]
+    severity: ClassVar[Severity]
+
+
+def finding_of(rule: type[_Rule], path: str, line: int, message: str, **more: Any) -> Finding:
+    """A finding with the rule's own category and severity."""
+    facts = {"rule": rule.id, "category": rule.category, "severity": rule.severity}
+    return Finding(**facts | more, path=path, line=line, message=message)
 
 
 RUNNING_THE_KERNEL = "running the kernel"

@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +21,7 @@ from kaudit.auditor.pipeline import reading
 from kaudit.auditor.pipeline.combining import combine
 from kaudit.auditor.pipeline.conclusion import conclude
 from kaudit.auditor.pipeline.examination import Examination
-from kaudit.auditor.pipeline.execution import Executed, chosen_tasks, execute
+from kaudit.auditor.pipeline.execution import Execution, chosen_tasks, labelled
 from kaudit.auditor.pipeline.journal import Journal, Unfinished
 from kaudit.auditor.pipeline.report_folder import owning, subfolder, write_report
 from kaudit.auditor.pipeline.review import Review
@@ -56,16 +55,12 @@ def _on_each_device(target: Path, options: Options, output: _Output | None, prog
         name = device.replace(":", "-")
         own = output._replace(folder=subfolder(output.folder, name)) if output else None
         with owning(own.folder) if own else nullcontext():
-            result = _on_one_device(target, replace(options, device=device), own, partial(_step, progress, device))
+            result = _on_one_device(target, replace(options, device=device), own, labelled(progress, device))
         parts.append((result, name if output else None))
         if UNFINISHED in result.not_checked:
             break
     result = combine(parts, command=options.command(target))
     return write_report(result, output.folder) if output else result
-
-
-def _step(progress: Progress, device: str, step: str) -> None:
-    progress(f"{device}: {step}")
 
 
 def _on_one_device(target: Path, options: Options, output: _Output | None, progress: Progress) -> Result:
@@ -79,14 +74,9 @@ def _on_one_device(target: Path, options: Options, output: _Output | None, progr
         # Outside the runs, which keep their own results. An earlier audit's report must not stand for this one.
         if output is None or (seen and seen.done.interrupted):
             raise
-        seen = seen or _nothing_seen(_check_target(target, options).resolve())
+        seen = seen or Examination(_check_target(target, options).resolve())
         result = conclude(replace(seen, done=replace(seen.done, interrupted=True)), target, options, started)
         return write_report(result, output.folder, options.config)
-
-
-def _nothing_seen(root: Path) -> Examination:
-    waivers = Waivers(None, "kaudit.toml", Fingerprints(root), {})
-    return Examination(root, files_scanned=0, static=[], unpaired=[], unread=[], done=Executed(), waivers=waivers)
 
 
 @contextmanager
@@ -140,17 +130,16 @@ def _examine(target: Path, options: Options, output: _Output | None, progress: P
         files_scanned=scan.files_scanned,
         static=[*scan.findings, *reading.loosened_policy(root, config, trusted=trusted)],
         unpaired=gaps,
-        unread=list(scan.not_checked),
-        done=Executed(),
+        unread=scan.not_checked,
         waivers=Waivers(config if trusted else None, config_path(root, config), Fingerprints(root), accepted),
     )
     chosen = chosen_tasks(tasks, options)
     if options.static_only:
         yield read
     elif output is None or len(chosen) < 2:
-        yield replace(read, done=execute(target, config, tasks, scan, options, progress))
+        yield replace(read, done=Execution(target, config, tasks, scan, options, progress).run())
     else:
         candidates = [reading.as_candidate(task, scan) for task in chosen]
         with Journal(output.folder, target, options, read, candidates, output.unfinished.token) as journal:
-            done = execute(target, config, tasks, scan, options, progress, journal)
+            done = Execution(target, config, tasks, scan, options, progress, journal).run()
             yield replace(read, done=done, condensed=journal.condenses)

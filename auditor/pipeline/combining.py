@@ -18,6 +18,7 @@ from kaudit.auditor.model import (
     Severity,
     Status,
 )
+from kaudit.auditor.model.findings import finding_of
 from kaudit.auditor.pipeline.report_folder import seen_from_above
 from kaudit.reports.figures import interval
 from kaudit.rules.bias.device_specific_gain import DeviceSpecificGain
@@ -39,7 +40,13 @@ def combine(parts: Sequence[tuple[Result, str | None]], command: str | None = No
             moved = each if folder is None else seen_from_above(each, folder)
             kernels[each.name][label] = moved.model_copy(update={"name": _on(each.name, label), "device": label})
     labelled = list(zip(results, labels, strict=True))
-    findings = dict.fromkeys(_renamed(each, label) for result, label in labelled for each in _once(result, results))
+    findings: dict[Finding, None] = {}
+    for result, label in labelled:
+        # A task has the same faults on every device, so each is listed once.
+        shown = {(each.rule, each.path, each.line) for each in findings if each.stands}
+        for found in result.findings:
+            if found.category is not Category.TASK or (found.rule, found.path, found.line) not in shown:
+                findings[_renamed(found, label)] = None
     gaps = dict.fromkeys(_renamed(each, label) for result, label in labelled for each in result.not_checked)
     for name, by_device in kernels.items():
         if len({(each.source_digest, each.backward) for each in by_device.values() if each.speedup}) > 1:
@@ -102,17 +109,6 @@ def _renamed(item: Naming, label: str) -> Naming:
     return item if item.comparison is None else item.model_copy(update={"comparison": _on(item.comparison, label)})
 
 
-def _once(result: Result, results: Sequence[Result]) -> list[Finding]:
-    """Its findings, less the faults of a task that an earlier result has shown."""
-    earlier = results[: next(number for number, each in enumerate(results) if each is result)]
-    shown = {(each.rule, each.path, each.line) for other in earlier for each in other.findings if each.stands}
-    return [
-        each
-        for each in result.findings
-        if each.category is not Category.TASK or (each.rule, each.path, each.line) not in shown
-    ]
-
-
 def _uneven_gain(name: str, by_device: dict[str, Comparison]) -> Finding | None:
     valid = {label: (each, each.speedup) for label, each in by_device.items() if each.speedup}
     gains = {label: speedup for label, (each, speedup) in valid.items() if each.conclusion is Conclusion.FASTER}
@@ -126,21 +122,19 @@ def _uneven_gain(name: str, by_device: dict[str, Comparison]) -> Finding | None:
     }
     if not others:
         return None
-    winner, rule = by_device[next(iter(gains))], DeviceSpecificGain()
+    winner = by_device[next(iter(gains))]
     there, elsewhere = (
         "; ".join(f"{interval(speedup)} on {label}" for label, speedup in side.items()) for side in (gains, others)
     )
     shapes = {label: "; ".join(dict.fromkeys(t.shape for t in each.timings)) for label, (each, _) in valid.items()}
     differ = len(set(shapes.values())) > 1
-    return Finding(
-        rule=rule.id,
-        category=rule.category,
-        severity=rule.severity,
-        status=Status.CONFIRMED,
-        path=winner.candidate,
+    return finding_of(
+        DeviceSpecificGain,
+        winner.candidate,
         line=1,
         message=f"The gain of {name} does not hold everywhere: {there}, but {elsewhere}.",
+        status=Status.CONFIRMED,
         evidence=tuple(f"On {label} it was timed at {shape}." for label, shape in shapes.items() if differ),
-        fix=rule.fix,
+        fix=DeviceSpecificGain.fix,
         comparison=winner.name,
     )

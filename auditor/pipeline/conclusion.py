@@ -13,13 +13,13 @@ from pathlib import Path
 from kaudit.auditor.compare.records import UNFINISHED, ComparisonRun
 from kaudit.auditor.decide import verdict
 from kaudit.auditor.decide.conditions import conditions
+from kaudit.auditor.files.folders import checkout_around
 from kaudit.auditor.gate.fingerprints import Fingerprints, is_proof
 from kaudit.auditor.model import Comparison, Environment, Finding, NotChecked, Result
 from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
 from kaudit.auditor.options import Options
-from kaudit.auditor.pipeline.examination import Examination
+from kaudit.auditor.pipeline.examination import Examination, Executed
 from kaudit.auditor.pipeline.excerpts import with_context
-from kaudit.auditor.pipeline.execution import Executed
 from kaudit.auditor.sandbox.contents import source_key
 from kaudit.auditor.tasks.discovery import NOTHING_TO_AUDIT
 from kaudit.rules.task.loosened_policy import LoosenedPolicy
@@ -28,6 +28,7 @@ _NOTHING_TO_READ = NotChecked(
     check="reading the source", reason="There is no Python, C++, CUDA or notebook file to read.", required=True
 )
 _NOT_RUN = NotChecked(check=RUNNING_THE_KERNEL, reason="--static-only executes nothing.")
+_installed_version = cache(version)
 
 
 def conclude(seen: Examination, target: Path, options: Options, started: float) -> Result:
@@ -47,7 +48,7 @@ def conclude(seen: Examination, target: Path, options: Options, started: float) 
     return Result(
         verdict=verdict.decide(findings, not_checked, comparisons, demanded),
         target=str(target),
-        folder_in_repo=_folder_in_repo(seen.root),
+        folder_in_repo="/".join(seen.root.relative_to(checkout_around(seen.root)).parts),
         static_only=options.static_only,
         quick=options.quick,
         files_scanned=seen.files_scanned,
@@ -60,7 +61,7 @@ def conclude(seen: Examination, target: Path, options: Options, started: float) 
         incomplete_allowed=options.allow_incomplete and not seen.done.interrupted,
         condensed=seen.condensed,
         environment=Environment(
-            kaudit=_own_version(),
+            kaudit=_installed_version("kaudit"),
             python=platform.python_version(),
             platform=f"{platform.system()} {platform.release()} {platform.machine()}",
             started=datetime.fromtimestamp(started, UTC).isoformat(timespec="seconds"),
@@ -96,11 +97,6 @@ def _unread_of(seen: Examination, run: ComparisonRun) -> list[NotChecked]:
     return [gap for gap in seen.unread if gap.path in run.reach]
 
 
-@cache
-def _own_version() -> str:
-    return version("kaudit")
-
-
 def _waiving(seen: Examination) -> Callable[[Finding], Finding]:
     """Gives a finding its fingerprint, and the suppression that covers it."""
     source = Fingerprints(seen.root)
@@ -112,7 +108,7 @@ def _waiving(seen: Examination) -> Callable[[Finding], Finding]:
         else:
             fingerprint = source.at(finding.rule, finding.path, finding.line)
         named = finding.model_copy(update={"fingerprint": fingerprint})
-        return named.model_copy(update={"suppression": seen.waivers.covering(named)})
+        return named.model_copy(update={"suppression": seen.waivers and seen.waivers.covering(named)})
 
     return with_waiver
 
@@ -126,8 +122,3 @@ def _gaps(seen: Examination, options: Options) -> list[NotChecked]:
     if seen.expects_a_run and not seen.done.runs and not any(gap.required for gap in gaps):
         gaps.append(NOTHING_TO_AUDIT)
     return [*gaps, *seen.unread]
-
-
-def _folder_in_repo(root: Path) -> str:
-    top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
-    return "/".join(root.relative_to(top).parts)

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from kaudit.auditor.files import embedded
+from kaudit.auditor.files.folders import is_visible_in
 from kaudit.auditor.model import Excerpt, Finding
 from kaudit.auditor.tasks.files import read_module
 from kaudit.rules.registry import find_rule
@@ -23,7 +24,7 @@ def with_context(root: Path, findings: Iterable[Finding]) -> tuple[Finding, ...]
             document = Path(embedded.split(file.as_posix())[0]).resolve()
         except (OSError, ValueError, RuntimeError):
             return []
-        source = read_module(file) if document.is_relative_to(root) and not _is_hidden(document, root) else b""
+        source = read_module(file) if is_visible_in(document, root) else b""
         try:
             text = importlib.util.decode_source(source)
         except (SyntaxError, ValueError, LookupError):
@@ -37,7 +38,3 @@ def with_context(root: Path, findings: Iterable[Finding]) -> tuple[Finding, ...]
         return finding.model_copy(update={"fix": finding.fix or find_rule(finding.rule).fix, "excerpt": excerpt})
 
     return tuple(map(completed, findings))
-
-
-def _is_hidden(file: Path, root: Path) -> bool:
-    return any(part.startswith(".") for part in file.relative_to(root).parts)

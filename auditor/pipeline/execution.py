@@ -4,9 +4,9 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from kaudit.auditor.compare.harness import Harness, fresh_seed, open_context
 from kaudit.auditor.compare.records import INTERRUPTED, Candidate, ComparisonRun, Interrupted, Progress, not_run
@@ -15,12 +15,14 @@ from kaudit.auditor.config.loading import LoadedConfig
 from kaudit.auditor.fuzz.saved_case import SavedCase
 from kaudit.auditor.ipc.failures import CannotCheck
 from kaudit.auditor.libraries.finding import find_tests
-from kaudit.auditor.model import Finding, NotChecked, Script, Verdict
+from kaudit.auditor.model import NotChecked, Script, Verdict
 from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
 from kaudit.auditor.options import Options
 from kaudit.auditor.pipeline import cluster, reading
+from kaudit.auditor.pipeline.examination import Executed
+from kaudit.auditor.pipeline.journal import Journal
+from kaudit.auditor.sandbox.budget import NO_BUDGET
 from kaudit.auditor.scripts import claims
-from kaudit.auditor.scripts.commands import Command
 from kaudit.auditor.scripts.finding import find_scripts, is_chosen
 from kaudit.auditor.tasks.discovery import NOTHING_TO_AUDIT
 from kaudit.auditor.tasks.task import Task, shape_label
@@ -33,45 +35,14 @@ if TYPE_CHECKING:
 _SCRIPTS_SECONDS = 1200.0
 """For all scripts together, unless --budget says otherwise."""
 _LEAST_SCRIPT_SECONDS = 60.0
-_NO_BUDGET = "The budget was used up. Raise --budget, or choose with --only."
 _NO_PAIR = NOTHING_TO_AUDIT.model_copy(
     update={"reason": f"No script gave a pair to validate. {NOTHING_TO_AUDIT.reason}"}
 )
 _NO_PAIR_YET = NOTHING_TO_AUDIT.model_copy(update={"reason": "No script ran far enough to give a pair to validate."})
 
 
-@dataclass
-class Executed:
-    runs: list[ComparisonRun] = field(default_factory=list)
-    scripts: list[Script] = field(default_factory=list)
-    script_findings: list[Finding] = field(default_factory=list)
-    not_checked: list[NotChecked] = field(default_factory=list)
-    environment: dict[str, Any] = field(default_factory=dict)
-    interrupted: bool = False
-    """The rest holds what was found until then. Whoever reports it raises the KeyboardInterrupt again."""
-
-
-class Journal(Protocol):
-    """Keeps each candidate's result as it comes."""
-
-    def recall(self, task: Task) -> tuple[ComparisonRun, dict[str, Any]] | None:
-        """The run of an earlier audit, with its environment."""
-
-    def record(self, task: Task, alone: Executed) -> ComparisonRun:
-        """Returns what the result of the whole audit keeps of the run."""
-
-
-def execute(
-    target: Path,
-    config: LoadedConfig,
-    tasks: Sequence[Task],
-    scan: ScanResult,
-    options: Options,
-    progress: Progress,
-    journal: Journal | None = None,
-) -> Executed:
-    options = replace(_with_target_gpu(options, config), seed=fresh_seed(options))
-    return _Execution(target, config, tasks, scan, options, progress, journal).run()
+def labelled(progress: Progress, label: str) -> Progress:
+    return lambda step: progress(f"{label}: {step}")
 
 
 def _with_target_gpu(options: Options, config: LoadedConfig) -> Options:
@@ -110,7 +81,9 @@ def replay_from_script(
     return None
 
 
-class _Execution:
+class Execution:
+    """Runs the chosen tasks, a library's tests and the benchmark scripts, in that order and within --budget."""
+
     def __init__(
         self,
         target: Path,
@@ -119,8 +92,9 @@ class _Execution:
         scan: ScanResult,
         options: Options,
         progress: Progress,
-        journal: Journal | None,
+        journal: Journal | None = None,
     ) -> None:
+        options = replace(_with_target_gpu(options, config), seed=fresh_seed(options))
         self._root = (target if target.is_dir() else target.parent).resolve()
         self._config = config
         self._all_tasks = tasks
@@ -150,7 +124,7 @@ class _Execution:
             return done
         runs = self._recalled()
         candidates = [reading.as_candidate(task, self._scan) for name, task in self._tasks.items() if name not in runs]
-        unrun = _NO_BUDGET
+        unrun = NO_BUDGET
         try:
             with self._harness:
                 try:
@@ -221,21 +195,16 @@ class _Execution:
             if self._deadline - time.monotonic() < 1:
                 return
             environment = self._done.environment = self._harness.opened().environment()
-            yield (
-                candidate,
-                self._judge(candidate, candidate.task.name + f" ({number}/{total})" * (total > 1)),
-                environment,
-            )
+            name = candidate.task.name + f" ({number}/{total})" * (total > 1)
+            yield candidate, self._judge(candidate, name), environment
 
     def _judge(
         self, candidate: Candidate, name: str, *, modelled: bool = False, until: float = math.inf
     ) -> ComparisonRun:
         if (left := min(self._deadline, until) - time.monotonic()) < 1:
-            return not_run(candidate, _NO_BUDGET)
+            return not_run(candidate, NO_BUDGET)
         seconds = left if left < self._options.timeout else None
-        return self._harness.compare(
-            candidate, lambda step: self._progress(f"{name}: {step}"), seconds=seconds, modelled=modelled
-        )
+        return self._harness.compare(candidate, labelled(self._progress, name), seconds=seconds, modelled=modelled)
 
     def _run_tests(self) -> None:
         if not self._tests:
@@ -267,7 +236,9 @@ class _Execution:
 
     def _skip_remaining_scripts(self, reason: str) -> None:
         for command in self._commands[len(self._done.scripts) :]:
-            self._skip_script(command, reason)
+            self._done.scripts.append(Script(path=command.path, command=command.text, outcome="not-run", detail=reason))
+            gap = NotChecked(check=f"the benchmark script {command.path}", reason=reason, required=not self._tasks)
+            self._done.not_checked.append(gap)
 
     def _audit_scripts(self, context: "AuditContext") -> None:
         from kaudit.auditor.scripts.audit import open_scripts
@@ -283,25 +254,17 @@ class _Execution:
         with open_scripts(context, self._root, self._config, self._all_tasks, self._scan) as scripts:
             for number, command in enumerate(self._commands):
                 if (left := self._deadline - time.monotonic()) < 2:
-                    self._skip_script(command, _NO_BUDGET)
-                    continue
+                    self._skip_remaining_scripts(NO_BUDGET)
+                    return
                 # The other half is for the trusted harness.
                 share = max(left / 2 / (len(self._commands) - number), min(_LEAST_SCRIPT_SECONDS, left))
-
-                def progress(step: str, path: str = command.path) -> None:
-                    self._progress(f"{path}: {step}")
-
+                progress = labelled(self._progress, command.path)
                 audit = scripts.audit(command, min(share, options.timeout), done.runs, judge, progress)
                 self._audits.append(audit)
                 done.runs += audit.runs
                 done.scripts.append(audit.script)
                 done.script_findings += audit.findings
                 done.not_checked += audit.not_checked
-
-    def _skip_script(self, command: Command, reason: str) -> None:
-        self._done.scripts.append(Script(path=command.path, command=command.text, outcome="not-run", detail=reason))
-        gap = NotChecked(check=f"the benchmark script {command.path}", reason=reason, required=not self._tasks)
-        self._done.not_checked.append(gap)
 
     def _settle_claims(self, done: Executed, audits: Sequence["ScriptAudit"], from_file: claims.Claim | None) -> None:
         own = {name: claim for audit in audits for name, claim in audit.claims.items()}

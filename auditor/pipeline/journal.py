@@ -21,8 +21,7 @@ from kaudit.auditor.model import Comparison, Environment, Interval, Record, Verd
 from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
 from kaudit.auditor.options import Options
 from kaudit.auditor.pipeline.conclusion import conclude_alone
-from kaudit.auditor.pipeline.examination import Examination
-from kaudit.auditor.pipeline.execution import Executed
+from kaudit.auditor.pipeline.examination import Examination, Executed
 from kaudit.auditor.pipeline.report_folder import (
     file_name,
     read_report,
@@ -37,6 +36,7 @@ from kaudit.reports.json import strict_json_line
 
 MOST_IN_ONE_REPORT = 20
 _DECISIVE_OPTIONS = ("device", "timeout", "quick", "backward", "scaling", "target_gpu", "require_sandbox")
+_OF_THE_COMPARISON = ("name", "candidate", "speedup", "claimed", "errors", "own_kernel")
 _OF_THE_HARNESS = ("seed", "torch", "device", "device_name", "cache_bytes", "sandbox")
 
 
@@ -116,9 +116,7 @@ class Journal:
     def recall(self, task: Task) -> tuple[ComparisonRun, dict[str, Any]] | None:
         if (line := self._recalled.pop(task.name, None)) is None:
             return None
-        run = line.run
-        if not self.condenses:
-            run = replace(run, comparison=self._in_full(line))
+        run = line.run if self.condenses else replace(line.run, comparison=self._in_full(line))
         return run, {name: getattr(line.environment, name) for name in _OF_THE_HARNESS}
 
     def record(self, task: Task, alone: Executed) -> ComparisonRun:
@@ -131,9 +129,7 @@ class Journal:
         judged = seen_from_above(result.comparisons[0], f"candidates/{name}")
         whole = run.comparison.model_copy(update={"fuzzing": judged.fuzzing, "report": judged.report})
         line = Line(
-            **{
-                key: getattr(judged, key) for key in ("name", "candidate", "speedup", "claimed", "errors", "own_kernel")
-            },
+            **{key: getattr(judged, key) for key in _OF_THE_COMPARISON},
             verdict=result.verdict,
             report=f"candidates/{name}",
             environment=result.environment,

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Container, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from kaudit.auditor.compare.records import Candidate
 from kaudit.auditor.config.cards import find_card
 from kaudit.auditor.config.loading import LoadedConfig
 from kaudit.auditor.config.schema import TaskSettings
-from kaudit.auditor.model import Category, Finding, Severity
+from kaudit.auditor.model import Finding
+from kaudit.auditor.model.findings import finding_of
 from kaudit.auditor.options import Options
 from kaudit.auditor.scripts.finding import without_blocked_launches
 from kaudit.auditor.tasks.task import Task
@@ -69,7 +71,7 @@ def read_source(
         reached = {path for task in tasks if policy(task.settings) == key for path in _reach(task, own)}
         findings |= dict.fromkeys(finding for finding in own.findings if finding.path in reached)
     kept = without_blocked_launches(findings, target, config, options)
-    return ScanResult(kept, first.not_checked, first.files_scanned, first.reach, first.gpu_files)
+    return replace(first, findings=kept)
 
 
 def as_candidate(task: Task, scan: ScanResult) -> Candidate:
@@ -101,15 +103,9 @@ def loosened_policy(root: Path, config: LoadedConfig, *, trusted: bool) -> Itera
         waived["suppress"] = f"suppresses {', '.join(each.rule for each in config.settings.suppress)}, {unheeded}"
     if not trusted and config.settings.inline_suppressions:
         waived["inline_suppressions"] = f"turns on inline suppressions, {unheeded}"
+    path = os.path.relpath(config.path.resolve(), root)
     for key, what in waived.items():
-        yield Finding(
-            rule=LoosenedPolicy.id,
-            category=Category.TASK,
-            severity=Severity.NOTE,
-            path=os.path.relpath(config.path.resolve(), root),
-            line=config.line_of(key),
-            message=f"The repo's own configuration {what}.",
-        )
+        yield finding_of(LoosenedPolicy, path, config.line_of(key), f"The repo's own configuration {what}.")
 
 
 def _waived_by(settings: TaskSettings) -> Iterator[tuple[str, str]]:

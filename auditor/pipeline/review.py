@@ -14,14 +14,14 @@ from kaudit.auditor.gate.dependencies import defining_files
 from kaudit.auditor.gate.fingerprints import Fingerprints
 from kaudit.auditor.gate.proposal import Proposal
 from kaudit.auditor.gate.transplant import with_forbidden_calls
-from kaudit.auditor.model import Category, Change, DefinitionChange, Finding, NotChecked, Severity, Status
-from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
+from kaudit.auditor.model import Category, Change, DefinitionChange, Finding, NotChecked, Status
+from kaudit.auditor.model.findings import RUNNING_THE_KERNEL, finding_of
 from kaudit.auditor.options import Options
 from kaudit.auditor.pipeline import reading
-from kaudit.auditor.pipeline.examination import Examination
-from kaudit.auditor.pipeline.execution import Executed, execute
+from kaudit.auditor.pipeline.examination import Examination, Executed
+from kaudit.auditor.pipeline.execution import Execution, labelled
+from kaudit.auditor.scripts.finding import is_chosen
 from kaudit.auditor.source.files import NATIVE_SUFFIXES, is_python
-from kaudit.auditor.source.roles import matches
 from kaudit.auditor.tasks.task import Task
 from kaudit.rules.scan import ScanResult
 from kaudit.rules.task.edited_definition import EditedDefinition
@@ -98,24 +98,24 @@ class Review:
 
     def _run(self, progress: Progress) -> Executed:
         proposal, options, started = self._proposal, self._options, time.monotonic()
-        chosen = [task for task in self._tasks if self._is_chosen(task.name, task.candidate.path)]
-        scripts = [path for path in self._importers if options.scripts and self._is_chosen(path)]
+        chosen = [task for task in self._tasks if is_chosen(options, task.name, task.candidate.path)]
+        scripts = [path for path in self._importers if options.scripts and is_chosen(options, path)]
         if not (chosen or scripts):
             return Executed()
         fork_scan = self._fork_scan  # Before the change is copied into the base's folder.
         tasks = {task.name: proposal.runnable(task) for task in chosen}
         only = replace(options, only=tuple(map(glob.escape, (*tasks, *scripts))))
-        done = execute(self._target, proposal.config, list(tasks.values()), self._scan, only, progress)
+        done = Execution(self._target, proposal.config, list(tasks.values()), self._scan, only, progress).run()
         if not (tasks or done.scripts):
             return Executed()
-        done.runs = list(map(self._labelled, done.runs))
+        done.runs = list(map(self._as_reported, done.runs))
 
         def again(tasks: Sequence[Task], scan: ScanResult, step: str) -> dict[str, ComparisonRun]:
             left = options.budget and options.budget - (time.monotonic() - started)
             if not tasks or done.interrupted or (left is not None and left <= 0):
                 return {}
             plain = replace(options, scripts=False, only=(), budget=left, seed=done.environment.get("seed"))
-            runs = execute(self._target, proposal.config, tasks, scan, plain, lambda text: progress(f"{step}: {text}"))
+            runs = Execution(self._target, proposal.config, tasks, scan, plain, labelled(progress, step)).run()
             done.interrupted = runs.interrupted
             return {run.comparison.name: run for run in runs.runs if not runs.interrupted}
 
@@ -131,10 +131,7 @@ class Review:
             done.runs = [base_kernel.with_outcome(run, rivals, timed) for run in done.runs]
         return done
 
-    def _is_chosen(self, *names: str) -> bool:
-        return not self._options.only or any(matches(name, each) for name in names for each in self._options.only)
-
-    def _labelled(self, run: ComparisonRun) -> ComparisonRun:
+    def _as_reported(self, run: ComparisonRun) -> ComparisonRun:
         comparison, proposal = run.comparison, self._proposal
         task = next((task for task in self._tasks if task.name == comparison.name), None)
         if task is not None:
@@ -195,11 +192,5 @@ class Review:
 
 
 def _new_task(task: Task) -> Finding:
-    return Finding(
-        rule=NewTask.id,
-        category=Category.TASK,
-        severity=Severity.NOTE,
-        path=task.reference.path,
-        line=task.reference.line,
-        message=f"The change adds the task {task.name}, and the reference that its kernel is checked against.",
-    )
+    message = f"The change adds the task {task.name}, and the reference that its kernel is checked against."
+    return finding_of(NewTask, task.reference.path, task.reference.line, message)

@@ -16,15 +16,13 @@ from kaudit.auditor.config.cards import find_card
 from kaudit.auditor.config.loading import LoadedConfig
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.files.reading import read_text
-from kaudit.auditor.gate.fingerprints import Fingerprints
-from kaudit.auditor.gate.waivers import Waivers
 from kaudit.auditor.ipc.failures import CannotCheck
 from kaudit.auditor.model import Category, Result, Verdict
 from kaudit.auditor.options import Options
 from kaudit.auditor.pipeline import audit, reading, task_bundle
 from kaudit.auditor.pipeline.conclusion import conclude_alone
-from kaudit.auditor.pipeline.examination import Examination
-from kaudit.auditor.pipeline.execution import Executed, chosen_tasks
+from kaudit.auditor.pipeline.examination import Examination, Executed
+from kaudit.auditor.pipeline.execution import chosen_tasks
 from kaudit.auditor.sandbox.contents import needed_files
 from kaudit.auditor.tasks.task import Task
 from kaudit.rules.incorrect.candidate_crash import CandidateCrash
@@ -168,15 +166,7 @@ class Auditor:
 
     def _audit(self, task: Task, config: LoadedConfig, started: float) -> Result:
         scan = reading.read_source(task.root, config, [task], self._options)
-        read = Examination(
-            root=task.root,
-            files_scanned=scan.files_scanned,
-            static=list(scan.findings),
-            unpaired=[],
-            unread=list(scan.not_checked),
-            done=Executed(),
-            waivers=Waivers(None, "kaudit.toml", Fingerprints(task.root), {}),
-        )
+        read = Examination(task.root, scan.files_scanned, static=scan.findings, unread=scan.not_checked)
         return conclude_alone(read, self._run(reading.as_candidate(task, scan)), Path(), self._options, started)
 
     def _run(self, candidate: Candidate) -> Executed:

@@ -12,15 +12,10 @@ from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
 from kaudit.auditor.tasks import gpu_mode, json_solutions, kernelbench, kernelbench_com
 from kaudit.auditor.tasks.configured import ConfiguredTasks
 from kaudit.auditor.tasks.files import repo_files
-from kaudit.auditor.tasks.search import Adapter, Search
+from kaudit.auditor.tasks.search import Search
 from kaudit.auditor.tasks.task import Task
 
-_ADAPTERS: tuple[Adapter, ...] = (
-    json_solutions.find_tasks,
-    gpu_mode.find_tasks,
-    kernelbench_com.find_tasks,
-    kernelbench.find_tasks,
-)
+_ADAPTERS = (json_solutions.find_tasks, gpu_mode.find_tasks, kernelbench_com.find_tasks, kernelbench.find_tasks)
 _NEEDED_FOR_READING = (json_solutions.find_tasks,)
 """The scan tells the other formats' kernels by itself."""
 

@@ -1,7 +1,7 @@
 """What every adapter is given, and what it gives back."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,8 +9,9 @@ from typing import Any
 
 from kaudit.auditor.config.schema import TaskSettings
 from kaudit.auditor.errors import UsageError
+from kaudit.auditor.files.folders import checkout_around, is_visible_in
 from kaudit.auditor.model import NotChecked
-from kaudit.auditor.tasks.task import Shape, Task
+from kaudit.auditor.tasks.task import Shape
 
 _MOST_TIMED_SHAPES = 6
 
@@ -30,13 +31,11 @@ class Search:
 
     @cached_property
     def repo(self) -> Path:
-        """The git checkout around the audited folder, or else that folder."""
-        return next((folder for folder in (self.root, *self.root.parents) if (folder / ".git").exists()), self.root)
+        return checkout_around(self.root)
 
     def holds(self, path: Path) -> bool:
         real = Path(os.path.realpath(path))
-        top = self.root if real.is_relative_to(self.root) else self.repo
-        return real.is_relative_to(top) and not any(part.startswith(".") for part in real.relative_to(top).parts)
+        return is_visible_in(real, self.root if real.is_relative_to(self.root) else self.repo)
 
     def referred_to(self, name: str, folder: Path, document: Path) -> Path:
         """The file that a task's document names. It must lie in the repo, and not be hidden."""
@@ -63,9 +62,6 @@ class Search:
     def cannot_run(self, candidate: Path, reason: str) -> NotChecked:
         path = self.relative(candidate)
         return NotChecked(check=f"running {path}", reason=reason, required=True, path=path)
-
-
-Adapter = Callable[[Search], Iterator[Task | NotChecked]]
 
 
 def _distinct(shapes: Sequence[Shape]) -> list[Shape]:

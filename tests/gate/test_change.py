@@ -7,8 +7,8 @@ import pytest
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.gate.proposal import open_proposal
 from kaudit.auditor.options import Options
-from kaudit.auditor.pipeline import review
-from kaudit.auditor.pipeline.execution import Executed
+from kaudit.auditor.pipeline.examination import Executed
+from kaudit.auditor.pipeline.execution import Execution
 
 SNOOPING = "import gc\n\ndef f(x):\n    gc.get_objects()\n    return x.tanh()\n"
 
@@ -106,7 +106,7 @@ def test_what_affects_a_task(repo, kernel, change, affected):
 
 def test_only_scripts_that_the_change_reaches_are_chosen(repo, monkeypatch):
     chosen = []
-    monkeypatch.setattr(review, "execute", lambda *arguments: chosen.extend(arguments[4].only) or Executed())
+    monkeypatch.setattr(Execution, "run", lambda execution: chosen.extend(execution._options.only) or Executed())
     repo.append("kernel.py", "import helper")
     scripts = {"bench_kernel.py": "import kernel", "bench_other.py": "import reference", "bench_[edited].py": ""}
     repo.branch(scripts | {"helper.py": ""})
