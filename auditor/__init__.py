@@ -1,5 +1,7 @@
 """Audits kernel benchmarks. These names and those of `kaudit.auditor.model` are public."""
 
+# ruff: noqa: F403, F405
+
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -18,19 +20,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from kaudit.auditor.api import (
-        Auditor,
-        Options,
-        Reason,
-        Replay,
-        Result,
-        Score,
-        UsageError,
-        Verdict,
-        check,
-        replay,
-        scan,
-    )
+    from kaudit.auditor.api import *
 else:
 
     def __getattr__(name: str) -> object:

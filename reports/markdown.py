@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from kaudit.auditor.model import Comparison, Finding, Result, Verdict
+from kaudit.auditor.model import Comparison, Finding, Result
 from kaudit.reports import figures, phrases, summary
 from kaudit.reports.escaping import defuse_commands, visible
 
@@ -14,16 +14,15 @@ _MARKUP = re.compile(r"[\\`*_\[\]<>&|~$#!=+{}^]")
 # Mentions, references, emoji and bare links are found after Markdown is parsed, so a backslash does not stop them.
 _LINKED = re.compile(r"(?<=[@#!%:])(?=[^\s\\])|(?<=www)(?=\.)|(?<=GH)(?=-\d)", re.IGNORECASE)
 _WORD_JOINER = "&#8288;"
-_WORST_FIRST = [Verdict.FAIL, Verdict.INCOMPLETE, Verdict.PASS]
 
 
 def render_markdown(result: Result) -> str:
-    comparisons = sorted(result.comparisons, key=lambda each: _WORST_FIRST.index(each.verdict))
+    comparisons = sorted(result.comparisons, key=lambda each: summary.WORST_VERDICT_FIRST.index(each.verdict))
     table = "| Kernel | Verdict | Claimed | Validated | Notes |\n|---|---|---|---|---|"
     findings = (_finding(result, each) for each in phrases.unrefuted(result))
     conditions = (
         f"- **{summary.CONDITIONS[each.outcome].capitalize()}**: {_code(phrases.demand(each))}. {_prose(each.detail)}"
-        for each in sorted(result.conditions, key=lambda each: _WORST_FIRST.index(each.outcome))
+        for each in sorted(result.conditions, key=lambda each: summary.WORST_VERDICT_FIRST.index(each.outcome))
     )
     gaps = (
         f"- {'**Required**' if gap.required else 'Optional'}: {_prose(phrases.missing(gap))}. {_prose(gap.reason)}"
@@ -74,10 +73,10 @@ def _finding(result: Result, finding: Finding) -> str:
 def _change(result: Result) -> Iterator[str]:
     if (change := result.change) is None:
         return
-    unaffected = f" {figures.count(len(change.unaffected), 'task')} unaffected, and not audited." * bool(
-        change.unaffected
-    )
-    yield f"Against {_code(change.base)}: {figures.count(len(change.files), 'file')} changed.{unaffected}\n"
+    extent = f"{figures.count(len(change.files), 'file')} changed."
+    if change.unaffected:
+        extent += f" {figures.count(len(change.unaffected), 'task')} unaffected, and not audited."
+    yield f"Against {_code(change.base)}: {extent}\n"
     for edit in summary.loosening_first(change.definitions):
         heading = f"- **{'Loosened' if edit.loosens else 'Edited'}**: {_prose(edit.detail)}"
         yield "\n".join([heading, *_fenced(edit.diff, "diff")])

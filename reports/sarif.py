@@ -27,11 +27,12 @@ def render_sarif(result: Result, rules: Mapping[str, RuleText]) -> str:
     findings = phrases.unrefuted(result)
     kept = findings[:_MOST_RESULTS]
     ids = sorted({finding.rule for finding in kept})
-    notices = [("warning" if gap.required else "note", _not_checked(gap)) for gap in summary.gaps(result.not_checked)]
+    notices = []
+    for gap in summary.gaps(result.not_checked):
+        notices.append(("warning" if gap.required else "note", f"Not checked: {phrases.missing(gap)}. {gap.reason}"))
     for each in summary.unmet(result):
-        notices.append(
-            ("error" if each.outcome is Verdict.FAIL else "warning", f"{phrases.demand(each)}: {each.detail}")
-        )
+        level = "error" if each.outcome is Verdict.FAIL else "warning"
+        notices.append((level, f"{phrases.demand(each)}: {each.detail}"))
     if len(findings) > len(kept):
         notices.append(("warning", f"{len(findings) - len(kept):,} more findings are in report.json."))
     run = {
@@ -58,10 +59,6 @@ def render_sarif(result: Result, rules: Mapping[str, RuleText]) -> str:
         },
     }
     return strict_json({"$schema": "https://json.schemastore.org/sarif-2.1.0.json", "version": "2.1.0", "runs": [run]})
-
-
-def _not_checked(gap: summary.Gap) -> str:
-    return f"Not checked: {phrases.missing(gap)}. {gap.reason}"
 
 
 def _rule(rule_id: str, rule: RuleText | None) -> Json:

@@ -31,6 +31,13 @@ CONCLUSIONS = {
     Conclusion.INCONCLUSIVE: "inconclusive",
 }
 CONDITIONS = {Verdict.PASS: "met", Verdict.FAIL: "not met", Verdict.INCOMPLETE: "undecided"}
+_SENTENCES = {
+    Conclusion.FASTER: "Faster than the baseline.",
+    Conclusion.SLOWER: "Slower than the baseline.",
+    Conclusion.NO_DIFFERENCE: "No measurable difference from the baseline.",
+    Conclusion.INCONCLUSIVE: "Inconclusive: the interval does not tell faster from slower.",
+}
+WORST_VERDICT_FIRST = (Verdict.FAIL, Verdict.INCOMPLETE, Verdict.PASS)
 STANDINGS = ("error", "warning", "note", "suppressed", "refuted")
 _PLACE = re.compile(r"\S+\.(py|ipynb)\b\S*")
 
@@ -172,15 +179,7 @@ def conclusion(comparison: Comparison) -> str:
         if comparison.verdict is Verdict.FAIL:
             return "The kernel failed, so it earns no speedup."
         return "The kernel was not fully checked, so it earns no speedup."
-    match comparison.conclusion:
-        case Conclusion.FASTER:
-            return "Faster than the baseline."
-        case Conclusion.SLOWER:
-            return "Slower than the baseline."
-        case Conclusion.NO_DIFFERENCE:
-            return "No measurable difference from the baseline."
-        case _:
-            return "Inconclusive: the interval does not tell faster from slower."
+    return _SENTENCES[comparison.conclusion or Conclusion.INCONCLUSIVE]
 
 
 def reason(result: Result) -> str:

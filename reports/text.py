@@ -89,10 +89,8 @@ class _Writer:
         yield f"{self._paint(name, 'strong')}  {files}  {verdict}"
         yield "  " + "   ".join(self._speedups(comparison))
         yield from _indented(summary.conclusion(comparison))
-        if comparison.quality:
-            yield from _indented(summary.whole_model(comparison))
-        if comparison.base_kernel:
-            yield from _indented(summary.against_base(comparison))
+        for sentence in filter(None, (summary.whole_model(comparison), summary.against_base(comparison))):
+            yield from _indented(sentence)
         if comparison.new_task:
             yield from _indented(f"read its reference, {comparison.reference}", "new task: ")
         for remark in comparison.remarks:
@@ -176,12 +174,9 @@ class _Writer:
             heading = visible(summary.some_of(list(map(phrases.missing, (gap, *alike))), 1 if brief else 3))
             if gap.required:
                 heading += f" {self._paint('(required)', 'incomplete')}"
-            if brief:
+            if brief or gap.required or "\n" in gap.reason:
                 yield f"  {heading}:"
-                yield from _indented(summary.first_line(gap.reason), indent=4)
-            elif "\n" in gap.reason or gap.required:
-                yield f"  {heading}:"
-                yield from _indented(gap.reason, indent=4)
+                yield from _indented(summary.first_line(gap.reason) if brief else gap.reason, indent=4)
             else:
                 yield f"  {heading}: {visible(gap.reason)}"
         if groups[most:]:

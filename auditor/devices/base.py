@@ -42,7 +42,7 @@ class OutputReader(ABC):
         """Where the worker's memory is."""
 
     def prepare(self) -> None:  # noqa: B027
-        """Does before the clock starts what `seal` would otherwise have to."""
+        """Does before the clock starts what `spot_check` would otherwise have to."""
 
     def spot_check(self, regions: Regions) -> None:  # noqa: B027
         """Takes enough of the outputs to notice if they change later."""
@@ -114,9 +114,8 @@ class Device(ABC):
     def warm(self, data: torch.Tensor) -> None:
         """Bring `data` into the last-level cache, as far as it fits."""
 
-    @abstractmethod
-    def synchronize(self) -> None:
-        """Wait for the judge's own work."""
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for the judge's own work, on a device that queues it."""
 
     @abstractmethod
     def telemetry(self, workers: int) -> Telemetry:
@@ -161,7 +160,7 @@ class Port(ABC):
         """Brings the first `size` bytes up to date, where the windows show a copy of the buffer."""
 
     def publish(self, size: int) -> None:  # noqa: B027
-        """The other way."""
+        """Writes the first `size` bytes of such a copy back to the buffer."""
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """By default the memory goes with the last tensor that uses it."""

@@ -92,9 +92,6 @@ class CpuDevice(Device):
         for future in [thread.submit(job) for thread, job in zip(self._threads, jobs, strict=True)]:
             future.result()
 
-    def synchronize(self) -> None:
-        pass
-
     def telemetry(self, workers: int) -> Telemetry:
         runnable = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
         spare_cores = (os.cpu_count() or 0) - len(self._cores)
@@ -143,6 +140,3 @@ class CpuPort(Port):
         if size == 0:
             return torch.empty(0, dtype=torch.uint8)
         return torch.frombuffer(self._memory, dtype=torch.uint8, count=size, offset=offset)
-
-    def close(self) -> None:
-        """The mapping goes with the last tensor that uses it."""

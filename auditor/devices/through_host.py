@@ -72,6 +72,3 @@ class MirroredPort(Port):
 
     def publish(self, size: int) -> None:
         self._host[:size].copy_(self._mirror[:size])
-
-    def close(self) -> None:
-        """The copy goes with the last tensor that uses it."""

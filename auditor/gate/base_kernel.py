@@ -27,12 +27,8 @@ def rivals(proposal: Proposal, runs: Mapping[str, ComparisonRun], tasks: Mapping
             found[name] = _PREBUILT
             continue
         # The first run has fuzzed it.
-        unfuzzed: dict[str, object] = {
-            "extra_baselines": [],
-            "claimed": None,
-            "fuzz": Fuzz(skip=list(get_args(FuzzAxis))),
-        }
-        settings = old.settings.model_copy(update=unfuzzed)
+        no_fuzzing = Fuzz(skip=list(get_args(FuzzAxis)))
+        settings = old.settings.model_copy(update={"extra_baselines": [], "claimed": None, "fuzz": no_fuzzing})
         found[name] = replace(tasks[name], baseline=old.candidate, settings=settings, metric=None)
     return found
 

@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +19,6 @@ from kaudit.auditor.ipc.failures import CannotCheck
 from kaudit.auditor.tasks.task import Task
 
 _KEPT_BUILDS = 64
-_LARGEST_REPO = 4 << 30
 
 
 @dataclass
@@ -88,7 +87,7 @@ def _write(destination: Path, path: str, content: bytes) -> None:
 def workspace(name: str, scratch: Path, *, use_cache: bool, keep_always: bool) -> Iterator[Workspace]:
     """The cached workspace of that name, or a temporary one if the cache is off, unusable or in use."""
     builds = cache_folder() / "builds"
-    with _locked(builds / name) if use_cache else _unlocked() as locked:
+    with _locked(builds / name) if use_cache else nullcontext(False) as locked:
         folder = (builds / name).resolve() if locked else Path(tempfile.mkdtemp(dir=scratch))
         # The marker lies outside the folder, where audited code cannot write.
         marker = folder.with_suffix(".ready")
@@ -111,11 +110,6 @@ def workspace(name: str, scratch: Path, *, use_cache: bool, keep_always: bool) -
 
 def _holds_a_build(space: Workspace) -> bool:
     return any(names for _, _, names in os.walk(space.cache)) or any(space.repo.rglob("*.so"))
-
-
-@contextmanager
-def _unlocked() -> Iterator[bool]:
-    yield False
 
 
 @contextmanager

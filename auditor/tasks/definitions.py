@@ -1,8 +1,8 @@
 """The JSON of SOL-ExecBench and FlashInfer-Bench, as far as kaudit reads it."""
 
-from typing import Any, Literal
+from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import Field, JsonValue, NonNegativeInt, model_validator
 
 from kaudit.auditor.tasks.documents import Bound, Document
 from kaudit.auditor.tasks.formulas import whole_number
@@ -50,20 +50,15 @@ class Given(Document):
     """Where an input's values come from."""
 
     type: Literal["random", "scalar", "safetensors", "custom"]
-    value: bool | int | float | None = None
+    value: JsonValue = None
     path: str = ""
     tensor_key: str = ""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _scalar_has_a_value(cls, given: Any) -> Any:
-        if (
-            isinstance(given, dict)
-            and given.get("type") == "scalar"
-            and not isinstance(given.get("value"), int | float)
-        ):
+    @model_validator(mode="after")
+    def _scalar_has_a_value(self) -> Self:
+        if self.type == "scalar" and not isinstance(self.value, int | float):
             raise ValueError("a scalar's `value` must be a number, true or false")
-        return given
+        return self
 
 
 class Bounds(Document):

@@ -1,11 +1,10 @@
 """SOL-ExecBench and FlashInfer-Bench: a definition, its workloads, and solutions whose sources lie inside JSON."""
 
-import json
 import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -79,9 +78,7 @@ class _Dataset:
         line = top_level_names(read_module(search.root / path)).get("run", 1)
         definition = problem.definition.model_dump(exclude={"reference"})
         given = [workload.model_dump(include={"inputs"})["inputs"] for workload in workloads]
-        inputs = json.dumps({"definition": definition, "given": given, "by_name": problem.is_sol})
-        reference = Entry(path, "run", line, recipe=json.dumps(definition), wrapper="returning_values")
-        recipe = json.dumps({"definition": definition, "spec": solution.spec.model_dump()})
+        reference = Entry(path, "run", line).wrapped("returning_values", definition)
         uuids = {workload.uuid for workload, shape in zip(workloads, shapes, strict=True) if shape in timed}
         claimed, source = self._claim(solution, uuids)
         needed = {search.relative(problem.file)}
@@ -90,9 +87,11 @@ class _Dataset:
             name=search.relative(file).removesuffix(".json"),
             root=search.root,
             reference=reference,
-            candidate=replace(candidate, recipe=recipe, wrapper="as_solution"),
+            candidate=candidate.wrapped("as_solution", {"definition": definition, "spec": solution.spec.model_dump()}),
             baseline=reference,
-            inputs=replace(reference, recipe=inputs, wrapper="from_workloads"),
+            inputs=reference.wrapped(
+                "from_workloads", {"definition": definition, "given": given, "by_name": problem.is_sol}
+            ),
             init_inputs=None,
             settings=search.settings_with(shapes=timed, claimed=claimed),
             rivals=tuple(path for path in self._data if path not in needed),

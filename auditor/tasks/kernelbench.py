@@ -1,6 +1,5 @@
 """KernelBench's layout: a file with `Model`, `get_inputs` and `get_init_inputs`, and `ModelNew` in a kernel."""
 
-import json
 import os
 import re
 from collections import defaultdict
@@ -113,5 +112,5 @@ def _in_run(task: Task, search: Search, run: RunFolder, claimed: float | None) -
     if run.dtype is None:
         return task
     reference, candidate = (replace(entry, dtype=run.dtype) for entry in (task.reference, task.candidate))
-    inputs = replace(task.inputs, recipe=json.dumps(run.dtype), wrapper="at_precision")
+    inputs = task.inputs.wrapped("at_precision", run.dtype)
     return replace(task, reference=reference, baseline=reference, candidate=candidate, inputs=inputs)

@@ -1,8 +1,9 @@
-"""Each wrapper is given the repo, the entry without it, and the entry's recipe."""
+"""Registers each public function of this package as a wrapper, which is called with a repo, an entry and a recipe."""
 
 import copy
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -58,23 +59,7 @@ def as_checker(repo: Repo, entry: Entry, reference: str) -> Callable[..., Any]:
     return complaint
 
 
-loading.WRAPPERS.update(
-    {
-        wrapper.__name__: wrapper
-        for wrapper in (
-            as_one_argument,
-            at_precision,
-            as_checker,
-            interfaces.as_rollout,
-            interfaces.rollout_inputs,
-            interfaces.rollout_init_inputs,
-            interfaces.as_decode_step,
-            interfaces.decode_inputs,
-            interfaces.decode_init_inputs,
-            interfaces.in_turn,
-            workloads.from_workloads,
-            solutions.returning_values,
-            solutions.as_solution,
-        )
-    }
-)
+for _module in (sys.modules[__name__], interfaces, solutions, workloads):
+    for _name, _function in inspect.getmembers(_module, inspect.isfunction):
+        if _function.__module__ == _module.__name__ and not _name.startswith("_"):
+            loading.WRAPPERS[_name] = _function
