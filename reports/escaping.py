@@ -1,4 +1,4 @@
-"""Keeps audited text as text: its author is the suspect, and the reader's tools obey what they are shown."""
+"""Escapes text from the audited repo, so that no terminal or CI runner takes it for a command."""
 
 import re
 

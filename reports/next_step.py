@@ -1,4 +1,4 @@
-"""The one thing to do that would help most."""
+"""Chooses the advice on the "Next:" line of the text report."""
 
 import re
 from collections import Counter

@@ -1,4 +1,4 @@
-"""What the runs of the author's scripts amount to, in the order and the words that every format shares."""
+"""Summarises the runs of the author's benchmark scripts, in the same order and words for every output format."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple

@@ -1,4 +1,4 @@
-"""What a result amounts to: the order and the words that every format shares."""
+"""Summarises a result: the ordering and the sentences that every output format shares."""
 
 import posixpath
 import re

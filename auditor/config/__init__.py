@@ -1,1 +1,1 @@
-"""`kaudit.toml` and `[tool.kaudit]`."""
+"""kaudit's configuration, read from `kaudit.toml` or from `[tool.kaudit]` in `pyproject.toml`."""

@@ -1,4 +1,4 @@
-"""The configuration that `kaudit compare` stands for."""
+"""Writes a configuration file from the arguments of `kaudit compare`."""
 
 import json
 import os

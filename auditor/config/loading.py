@@ -1,4 +1,4 @@
-"""Finds and reads the configuration, and words its errors."""
+"""Finds and reads the configuration, and explains any mistake in it."""
 
 import difflib
 import os

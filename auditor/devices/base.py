@@ -1,4 +1,4 @@
-"""What the judge and a worker each need of a device."""
+"""The interfaces of a device: `Device` in the judge's process, and `Backend` and `Port` in a worker's."""
 
 import math
 from abc import ABC, abstractmethod

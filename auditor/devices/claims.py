@@ -1,4 +1,4 @@
-"""Keeps one user's audits on one machine off each other's GPUs and cores. A claim ends with its process."""
+"""File locks that keep one user's audits from sharing a GPU or a core. A lock ends with its process."""
 
 import fcntl
 import os

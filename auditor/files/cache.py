@@ -1,4 +1,4 @@
-"""Where kaudit keeps what it can make again. Never inside the audited tree."""
+"""The location of kaudit's cache of scans and builds, which is never inside the audited tree."""
 
 import os
 from pathlib import Path

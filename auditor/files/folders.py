@@ -1,4 +1,4 @@
-"""Walks a repo's own folders: not hidden ones, environments, or what tools have made."""
+"""Walks a repo's folders, and leaves out hidden ones, virtual environments and the output of tools."""
 
 import os
 import posixpath

@@ -1,4 +1,4 @@
-"""Says what a change did to the things that grade a kernel."""
+"""Describes a change's edits to a task's definition: its reference, inputs, tolerance and other settings."""
 
 import ast
 import dataclasses

@@ -1,4 +1,4 @@
-"""Names findings so that they can be known again in another revision."""
+"""Gives each finding a fingerprint, by which the same finding is recognised in another revision."""
 
 import hashlib
 import re

@@ -1,4 +1,4 @@
-"""Which files an edit can bear on, by the names that they use. In a library nearly every file imports every other."""
+"""Finds the files that use an edited name. Imports alone say little: in a library most files import each other."""
 
 import ast
 import re

@@ -41,7 +41,7 @@ def open_proposal(target: Path, options: Options) -> Iterator["Proposal"]:
 
 
 class Proposal:
-    """The base's tip grades the change, so that an old branch point gains nothing.
+    """A change under review. It is graded by the base's latest commit, so that branching early gains nothing.
 
     What the change *did* is measured from the fork, so that it is not blamed for what the base has done since.
     """

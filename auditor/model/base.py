@@ -1,4 +1,4 @@
-"""What all parts of a result have in common."""
+"""The base class of every record in a result, and the verdict."""
 
 from enum import StrEnum
 

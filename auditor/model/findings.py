@@ -1,4 +1,4 @@
-"""What was found, and what was not looked at."""
+"""Findings, and the checks that could not be made."""
 
 from enum import StrEnum
 from typing import Any, ClassVar, Literal, Protocol

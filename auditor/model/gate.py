@@ -1,4 +1,4 @@
-"""What a merge is judged by: the change against its base, and the conditions that the caller set."""
+"""Records for the pre-merge gate: the change against its base revision, and conditions set by flags."""
 
 from kaudit.auditor.model.base import Record, Verdict
 from kaudit.auditor.model.timing import Conclusion, Interval
@@ -46,7 +46,7 @@ class BaseKernel(Record):
 
 
 class Condition(Record):
-    """A demand beyond "no error stands". One that is not met decides the verdict, even with no finding."""
+    """An extra requirement set by a flag. If it is not met, it decides the verdict even when there is no finding."""
 
     flag: str
     """As it would be typed, such as `--min-speedup 1.2` or `--fail-on warning`."""

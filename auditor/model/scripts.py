@@ -1,4 +1,4 @@
-"""What running the author's own benchmark scripts showed. It explains and accuses, and never validates."""
+"""Results of running the author's benchmark scripts. They can show a bias, but never validate a speedup."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""From what was read and run to the result."""
+"""Builds an audit's result, with its verdict, from the findings of the scan and of the runs."""
 
 import glob
 import platform

@@ -1,4 +1,4 @@
-"""The static stage: what the scan is told, and what it says about each candidate."""
+"""The static stage: scans the source under each task's policy, and lists what the repo's configuration loosens."""
 
 import os
 from collections.abc import Container, Iterator, Sequence

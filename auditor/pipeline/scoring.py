@@ -69,7 +69,7 @@ class _Prepared:
 
 
 class Auditor:
-    """Scores one candidate at a time. It keeps the harness open, and the groundwork of the last task, until closed."""
+    """Scores one candidate at a time. Until closed, it keeps the harness and the last task's workers running."""
 
     def __init__(self, options: Options | None = None) -> None:
         options = options or Options()

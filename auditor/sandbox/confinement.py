@@ -1,4 +1,4 @@
-"""Locks a worker in, before it loads any audited code."""
+"""Sandboxes a worker process with Landlock, seccomp and resource limits, before it loads any audited code."""
 
 import ctypes
 import errno

@@ -1,4 +1,4 @@
-"""Which of a repo's files a comparison needs, and a name for their content."""
+"""Selects the files of a repo that a comparison needs, and hashes their content for use as a cache key."""
 
 import hashlib
 import os

@@ -1,4 +1,4 @@
-"""The judge's end of the process that workers fork from. Imports no torch, so both can import it at once."""
+"""Starts the process that workers fork from. This module needs no torch, so both processes import it in parallel."""
 
 import json
 import os

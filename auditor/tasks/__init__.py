@@ -1,1 +1,1 @@
-"""One adapter for each layout of repo. They parse, and never import."""
+"""Finds a repo's tasks, with one adapter for each layout. Adapters parse audited code, and never import it."""

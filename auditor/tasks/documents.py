@@ -1,4 +1,4 @@
-"""Reads the YAML and JSON of task formats, and words their errors."""
+"""Reads the YAML and JSON files of task formats, and explains any mistake in them."""
 
 import json
 from collections.abc import Iterator

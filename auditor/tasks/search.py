@@ -1,4 +1,4 @@
-"""What every adapter is given, and what it gives back."""
+"""The files and settings in which a layout's adapter looks for tasks."""
 
 import os
 from collections.abc import Sequence

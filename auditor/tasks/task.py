@@ -30,7 +30,7 @@ class Entry:
     recipe: str | None = None
     """JSON. When set, `module` is one of kaudit's, and its `name(repo, recipe)` makes the callable in the worker."""
     wrapper: str | None = None
-    """Names a function in `harness.worker.formats`, which then gets the recipe and adapts the callable."""
+    """Names a function in `worker.formats`, which then gets the recipe and adapts the callable."""
     dtype: str | None = None
     """What a model is cast to once it is built."""
     eval_mode: bool = False
