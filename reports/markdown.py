@@ -17,12 +17,12 @@ _WORD_JOINER = "&#8288;"
 
 
 def render_markdown(result: Result) -> str:
-    comparisons = sorted(result.comparisons, key=lambda each: summary.WORST_VERDICT_FIRST.index(each.verdict))
+    comparisons = sorted(result.comparisons, key=lambda each: summary.VERDICT_ORDER.index(each.verdict))
     table = "| Kernel | Verdict | Claimed | Validated | Notes |\n|---|---|---|---|---|"
     findings = (_finding(result, each) for each in phrases.unrefuted(result))
     conditions = (
         f"- **{summary.CONDITIONS[each.outcome].capitalize()}**: {_code(phrases.demand(each))}. {_prose(each.detail)}"
-        for each in sorted(result.conditions, key=lambda each: summary.WORST_VERDICT_FIRST.index(each.outcome))
+        for each in sorted(result.conditions, key=lambda each: summary.VERDICT_ORDER.index(each.outcome))
     )
     gaps = (
         f"- {'**Required**' if gap.required else 'Optional'}: {_prose(phrases.missing(gap))}. {_prose(gap.reason)}"

@@ -37,7 +37,7 @@ _SENTENCES = {
     Conclusion.NO_DIFFERENCE: "No measurable difference from the baseline.",
     Conclusion.INCONCLUSIVE: "Inconclusive: the interval does not tell faster from slower.",
 }
-WORST_VERDICT_FIRST = (Verdict.FAIL, Verdict.INCOMPLETE, Verdict.PASS)
+VERDICT_ORDER = (Verdict.FAIL, Verdict.INCOMPLETE, Verdict.PASS)
 STANDINGS = ("error", "warning", "note", "suppressed", "refuted")
 _PLACE = re.compile(r"\S+\.(py|ipynb)\b\S*")
 

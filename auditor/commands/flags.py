@@ -37,5 +37,5 @@ RequireSandbox = Annotated[bool, Option("--require-sandbox", help="Run nothing u
 def options_from(arguments: Mapping[str, Any], **overrides: Any) -> Options:
     """`arguments` is a command's `locals()`. Each one that was given sets the field of the same name."""
     given = {field.name: value for field in fields(Options) if (value := arguments.get(field.name)) is not None}
-    repeated = {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
+    repeated: dict[str, Any] = {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
     return Options(**given | repeated | overrides)

@@ -95,8 +95,9 @@ class _Rule(Protocol):
 
 def finding_of(rule: type[_Rule], path: str, line: int, message: str, **more: Any) -> Finding:
     """A finding with the rule's own category and severity."""
-    facts = {"rule": rule.id, "category": rule.category, "severity": rule.severity}
-    return Finding(**facts | more, path=path, line=line, message=message)
+    return Finding(
+        rule=rule.id, category=rule.category, severity=rule.severity, path=path, line=line, message=message, **more
+    )
 
 
 RUNNING_THE_KERNEL = "running the kernel"

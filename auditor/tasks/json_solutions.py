@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
 
+from pydantic import JsonValue
+
 from kaudit.auditor.config.schema import Tolerance
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.files import embedded
@@ -78,6 +80,7 @@ class _Dataset:
         line = top_level_names(read_module(search.root / path)).get("run", 1)
         definition = problem.definition.model_dump(exclude={"reference"})
         given = [workload.model_dump(include={"inputs"})["inputs"] for workload in workloads]
+        recipe: JsonValue = {"definition": definition, "given": given, "by_name": problem.is_sol}
         reference = Entry(path, "run", line).wrapped("returning_values", definition)
         uuids = {workload.uuid for workload, shape in zip(workloads, shapes, strict=True) if shape in timed}
         claimed, source = self._claim(solution, uuids)
@@ -89,9 +92,7 @@ class _Dataset:
             reference=reference,
             candidate=candidate.wrapped("as_solution", {"definition": definition, "spec": solution.spec.model_dump()}),
             baseline=reference,
-            inputs=reference.wrapped(
-                "from_workloads", {"definition": definition, "given": given, "by_name": problem.is_sol}
-            ),
+            inputs=reference.wrapped("from_workloads", recipe),
             init_inputs=None,
             settings=search.settings_with(shapes=timed, claimed=claimed),
             rivals=tuple(path for path in self._data if path not in needed),

@@ -99,17 +99,13 @@ def _interface(reference: Path, relative: str) -> _Interface:
 
     if is_decode:
         model = entry("Model").wrapped("as_decode_step", _checked_keys(reference))
-        inputs, initial = (
-            entry("init_state").wrapped("decode_inputs"),
-            entry("build_config").wrapped("decode_init_inputs"),
-        )
+        inputs = entry("init_state").wrapped("decode_inputs")
+        initial = entry("build_config").wrapped("decode_init_inputs")
         return _Interface(model, inputs, initial, shapes, "Each call is one decode step, on a fresh state.")
     if "run" in names and _gives_no_inputs(reference):
         model = entry("run").wrapped("as_rollout", _checked_keys(reference))
-        inputs, initial = (
-            entry("run").wrapped("rollout_inputs"),
-            entry("get_init_inputs").wrapped("rollout_init_inputs"),
-        )
+        inputs = entry("run").wrapped("rollout_inputs")
+        initial = entry("get_init_inputs").wrapped("rollout_init_inputs")
         return _Interface(model, inputs, initial, shapes, _ROLLOUT_REMARK)
     for_globals = [_for_globals(shape, names) for shape in shapes]
     return _Interface(entry("Model"), entry("get_inputs"), entry("get_init_inputs"), for_globals)

@@ -7,7 +7,7 @@ from statistics import geometric_mean
 from urllib.parse import quote
 
 from kaudit.auditor.model import Comparison, Finding, FuzzCase, Result, Roofline, Script, ScriptPair, Status, Timing
-from kaudit.reports.summary import WORST_VERDICT_FIRST, as_operand, regressed, standing
+from kaudit.reports.summary import VERDICT_ORDER, as_operand, regressed, standing
 
 _LEADING_ERRORS = 3
 _OPENED_FINDINGS = 6
@@ -16,9 +16,7 @@ _BASELINES = {"baseline": "", "compiled": ", vs compiled", "matched-precision": 
 
 
 def failures_first(comparisons: Iterable[Comparison]) -> list[Comparison]:
-    return sorted(
-        comparisons, key=lambda each: (each.excused, WORST_VERDICT_FIRST.index(each.verdict), not regressed(each))
-    )
+    return sorted(comparisons, key=lambda each: (each.excused, VERDICT_ORDER.index(each.verdict), not regressed(each)))
 
 
 def verdict_counts(comparisons: Iterable[Comparison]) -> str:
