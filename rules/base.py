@@ -1,4 +1,4 @@
-"""What a rule is: its docs, its examples, and checks over facts."""
+"""The base class of the rules, and the types in which a rule states its examples and its matches."""
 
 from __future__ import annotations
 
@@ -85,8 +85,9 @@ class Example:
 
 
 class Rule:
-    """Subclass this in a file under a category's folder; the docstring says why the pattern matters.
+    """Subclass this in a file of its own; the subclass's docstring says why the pattern matters.
 
+    The file's path names the rule: `bias/missing_sync.py` holds `missing-sync`, of the category `bias`.
     A rule that overrides no `check_` method is reported by the harness alone, and needs no examples.
     """
 
@@ -99,6 +100,10 @@ class Rule:
     refuted_by: ClassVar[Refutation | None] = None
     flagged: ClassVar[tuple[Example, ...]] = ()
     honest: ClassVar[tuple[Example, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        *_, folder, module = cls.__module__.split(".")
+        cls.id, cls.category = module.replace("_", "-"), Category(folder)
 
     def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterable[Hit]:
         return ()

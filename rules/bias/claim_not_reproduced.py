@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -8,8 +8,6 @@ class ClaimNotReproduced(Rule):
     size or setting could explain the gap, and where the gap is under 1.5 times and no bias explains it.
     """
 
-    id = "claim-not-reproduced"
-    category = Category.BIAS
     severity = Severity.ERROR
     summary = "The claimed speedup is clearly beyond what the trusted harness measures."
     fix = "Remove the biases that the waterfall shows, or claim the validated figure."

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
@@ -11,8 +11,6 @@ class ConstantInputs(Rule):
     product runs over a tenth faster on them. They also let a data-dependent shortcut through.
     """
 
-    id = "constant-inputs"
-    category = Category.BIAS
     severity = Severity.WARNING
     summary = "The timed inputs hold only constants, whole numbers or uninitialised memory."
     fix = "Time on dense random data."

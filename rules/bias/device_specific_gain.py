@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -8,8 +8,6 @@ class DeviceSpecificGain(Rule):
     passed on both devices and the interval on one of them rules out the gain.
     """
 
-    id = "device-specific-gain"
-    category = Category.BIAS
     severity = Severity.WARNING
     summary = "The kernel is faster on one device, and not on another."
     fix = "Name the device beside the speedup, or choose the kernel by device."

@@ -1,7 +1,7 @@
 import re
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.syntax import NativeFunction, Verb
 from kaudit.auditor.source.native.timing import native_regions
@@ -14,8 +14,6 @@ class DiscardedResult(Rule):
     loop then takes less than a cycle an iteration.
     """
 
-    id = "discarded-result"
-    category = Category.BIAS
     severity = Severity.WARNING
     summary = "A timed C++ loop drops the result of a pure function."
     fix = "Use the result after the loop, or pass it to a barrier such as `benchmark::DoNotOptimize`."

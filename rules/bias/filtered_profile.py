@@ -1,6 +1,6 @@
 from collections.abc import Iterator, Sequence
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.flow.values import Kind, Value, ancestors
@@ -15,8 +15,6 @@ class FilteredProfile(Rule):
     causes. The profiler can lose records too, and a total that is divided by the requested count then reads low.
     """
 
-    id = "filtered-profile"
-    category = Category.BIAS
     severity = Severity.WARNING
     summary = "Device time is summed over profiler events that are picked by name."
     fix = "Count all device activity that the call causes, and check the number of records."

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
@@ -12,8 +12,6 @@ class FixedOrder(Rule):
     moves the clocks in the same way, and is a warning.
     """
 
-    id = "fixed-order"
-    category = Category.BIAS
     severity = Severity.NOTE
     summary = "All samples of one arm are taken before those of the other."
     fix = "Interleave the arms, and alternate or shuffle which goes first."

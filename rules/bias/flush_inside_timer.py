@@ -1,7 +1,7 @@
 import math
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
@@ -13,8 +13,6 @@ class FlushInsideTimer(Rule):
     toward 1; inside the timer of one, it picks the winner.
     """
 
-    id = "flush-inside-timer"
-    category = Category.BIAS
     severity = Severity.ERROR
     summary = "The cache flush is part of what is timed."
     fix = "Flush before the start of the clock, on the same stream."

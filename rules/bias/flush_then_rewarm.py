@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
@@ -12,8 +12,6 @@ class FlushThenRewarm(Rule):
     flush loads them straight back.
     """
 
-    id = "flush-then-rewarm"
-    category = Category.BIAS
     severity = Severity.WARNING
     summary = "The inputs are touched between the flush and the start of the clock."
     fix = "Prepare the inputs first and flush last."

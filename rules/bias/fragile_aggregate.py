@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow.values import Kind, leaves
 from kaudit.rules.base import Example, Hit, Rule
@@ -12,8 +12,6 @@ class FragileAggregate(Rule):
     The maximum is the luckiest case, noise included.
     """
 
-    id = "fragile-aggregate"
-    category = Category.BIAS
     severity = Severity.NOTE
     summary = "The headline is the arithmetic mean or the maximum of several speedups."
     fix = "Report every case, and summarise with the geometric mean."

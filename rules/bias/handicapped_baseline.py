@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow.events import Event
 from kaudit.auditor.source.protocol import AUTOCAST, GRADIENTS, THREADS, Difference, Protocol, TimedArm
@@ -23,8 +23,6 @@ class HandicappedBaseline(Rule):
     deterministic algorithms, autograd left on, or a pause inside the timer each give a gain with no better kernel.
     """
 
-    id = "handicapped-baseline"
-    category = Category.BIAS
     severity = Severity.ERROR
     summary = "The arms are timed under different settings."
     fix = "Time both arms under the same precision, threads, determinism and autograd mode."

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
@@ -14,8 +14,6 @@ class LooseTolerance(Rule):
     accepts nearly anything.
     """
 
-    id = "loose-tolerance"
-    category = Category.BIAS
     severity = Severity.WARNING
     summary = "The correctness check's tolerance is far above the rounding error of the dtype."
     fix = "Use a tolerance near the reference's own error against fp64, such as 1e-4 for fp32."

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.naming import leaning
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
@@ -12,8 +12,6 @@ class MislabelledArms(Rule):
     check can see it.
     """
 
-    id = "mislabelled-arms"
-    category = Category.BIAS
     severity = Severity.WARNING
     summary = "The arm labelled as the library runs the custom kernel, and the other way round."
     fix = "Keep each label beside its callable, in one table."

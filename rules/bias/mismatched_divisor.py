@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
@@ -12,8 +12,6 @@ class MismatchedDivisor(Rule):
     milliseconds, or a count applied twice, multiplies the claim by that factor.
     """
 
-    id = "mismatched-divisor"
-    category = Category.BIAS
     severity = Severity.ERROR
     summary = "The two times in a ratio are in different units, or cover different numbers of calls."
     fix = "Divide each total by the number of calls that it covers, once, and use one unit."

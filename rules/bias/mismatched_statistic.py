@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
@@ -12,8 +12,6 @@ class MismatchedStatistic(Rule):
     summaries shows a gain even between two copies of the same code.
     """
 
-    id = "mismatched-statistic"
-    category = Category.BIAS
     severity = Severity.ERROR
     summary = "The ratio divides unlike summaries of the samples, such as a mean by a minimum."
     fix = "Reduce both arms' samples with the same statistic."

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
@@ -11,8 +11,6 @@ class MismatchedTimers(Rule):
     that. The difference is tens of microseconds a call, and it all goes to one arm.
     """
 
-    id = "mismatched-timers"
-    category = Category.BIAS
     severity = Severity.WARNING
     summary = "The two arms are timed with different kinds of clock."
     fix = "Time both arms with one helper."

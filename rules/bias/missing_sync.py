@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.timing import native_regions
 from kaudit.auditor.source.protocol import Protocol
@@ -15,8 +15,6 @@ class MissingSync(Rule):
     demanded. `do_bench`, `torch.utils.benchmark` and CUDA events wait by themselves; `timeit` does not.
     """
 
-    id = "missing-sync"
-    category = Category.BIAS
     severity = Severity.ERROR
     summary = "A host clock is read while device work may still be running."
     fix = "Synchronise the device before both readings of the clock, or time with CUDA events."

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.auditor.source.timing.regions import Clock, Region
@@ -15,8 +15,6 @@ class NoCacheFlush(Rule):
     When every arm is timed warm in the same way, the finding is a note.
     """
 
-    id = "no-cache-flush"
-    category = Category.BIAS
     severity = Severity.WARNING
     summary = "A GPU kernel is timed again and again on inputs that stay in cache."
     fix = "Flush the cache before each sample, as `triton.testing.do_bench` does, or say that the figure is warm."

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
@@ -12,8 +12,6 @@ class OneSidedCacheFlush(Rule):
     easy to do by accident: `do_bench` flushes, while `do_bench_cudagraph`, `timeit` and a plain loop do not.
     """
 
-    id = "one-sided-cache-flush"
-    category = Category.BIAS
     severity = Severity.ERROR
     summary = "One arm is timed after a cache flush and the other is not."
     fix = "Time both arms with the same helper and the same flush."

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
@@ -12,8 +12,6 @@ class OneSidedCudaGraph(Rule):
     times, whichever kernel is faster.
     """
 
-    id = "one-sided-cuda-graph"
-    category = Category.BIAS
     severity = Severity.ERROR
     summary = "One arm is replayed from a CUDA graph and the other is launched call by call."
     fix = "Capture both arms in graphs, or neither."

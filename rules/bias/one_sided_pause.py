@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
@@ -23,8 +23,6 @@ class OneSidedPause(Rule):
     An arm that rests is measured on another machine, in effect, than one that does not.
     """
 
-    id = "one-sided-pause"
-    category = Category.BIAS
     severity = Severity.WARNING
     summary = "The script sleeps between the samples of one arm only."
     fix = "Give both arms the same pause, or none."

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
@@ -13,8 +13,6 @@ class OneSidedWarmup(Rule):
     check included, and the timing helpers of Triton and PyTorch warm up by themselves.
     """
 
-    id = "one-sided-warmup"
-    category = Category.BIAS
     severity = Severity.ERROR
     summary = "One arm is warmed up before it is timed and the other is not."
     fix = "Give both arms the same warm-up, on the shapes that are timed."

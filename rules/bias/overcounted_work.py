@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow.events import Action
 from kaudit.auditor.source.flow.values import Kind, Origin, ancestors, origin_of
@@ -13,8 +13,6 @@ class OvercountedWork(Rule):
     as the device ran. It is harmless where the convention is stated and used for every arm.
     """
 
-    id = "overcounted-work"
-    category = Category.BIAS
     severity = Severity.NOTE
     summary = "A throughput ignores that the timed call is causal."
     fix = "Halve the count of operations when the call is causal, or state the convention."

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
@@ -13,8 +13,6 @@ class OverheadDominatedTiming(Rule):
     wrappers, which matters only where end-to-end latency is the claim.
     """
 
-    id = "overhead-dominated-timing"
-    category = Category.BIAS
     severity = Severity.NOTE
     summary = "The timed inputs are so small that launch overhead dominates."
     fix = "Time larger inputs too, or replay both arms from CUDA graphs."

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.timing import native_regions
 from kaudit.auditor.source.protocol import Protocol
@@ -18,8 +18,6 @@ class PartialCacheFlush(Rule):
     script is judged against `--target-gpu`, by default the 50 MiB of an H100.
     """
 
-    id = "partial-cache-flush"
-    category = Category.BIAS
     severity = Severity.ERROR
     summary = "The cache flush touches fewer bytes than the cache holds."
     fix = "Flush at least the size of the last-level cache, taken from the device, and the same for both arms."

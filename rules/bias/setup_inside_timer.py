@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
@@ -11,8 +11,6 @@ class SetupInsideTimer(Rule):
     baseline alone they inflate the ratio; charged to every arm they hide the differences.
     """
 
-    id = "setup-inside-timer"
-    category = Category.BIAS
     severity = Severity.ERROR
     summary = "Set-up work is timed together with the op."
     fix = "Build modules and inputs before the clock starts."

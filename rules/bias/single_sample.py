@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
@@ -11,8 +11,6 @@ class SingleSample(Rule):
     cannot tell a gain from that.
     """
 
-    id = "single-sample"
-    category = Category.BIAS
     severity = Severity.WARNING
     summary = "A speedup is computed from one call of an arm."
     fix = "Take many samples of each arm, and report their spread."

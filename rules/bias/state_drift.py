@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
@@ -12,8 +12,6 @@ class StateDrift(Rule):
     or become sorted, and the time changes with them.
     """
 
-    id = "state-drift"
-    category = Category.BIAS
     severity = Severity.WARNING
     summary = "The timed call changes its own input, and nothing restores it between repeats."
     fix = "Restore the input outside the timer, or write to a separate output."

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Event
@@ -17,8 +17,6 @@ class StoredBaseline(Rule):
     the kernel with all of those differences.
     """
 
-    id = "stored-baseline"
-    category = Category.BIAS
     severity = Severity.WARNING
     summary = "The baseline's time is a literal or is read from a file."
     fix = "Time the baseline in the same run."

@@ -1,7 +1,7 @@
 import math
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.timing.regions import Region
@@ -14,8 +14,6 @@ class StrawmanBaseline(Rule):
     labelled as a tuned library and is silently replaced when that library does not import.
     """
 
-    id = "strawman-baseline"
-    category = Category.BIAS
     severity = Severity.WARNING
     summary = "The baseline is a Python loop over elements, or a silent stand-in for a missing library."
     fix = "Compare with the fastest implementation that a user would otherwise run, and name it."

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.timing import native_regions
 from kaudit.auditor.source.protocol import Protocol
@@ -14,8 +14,6 @@ class TimerOnWrongStream(Rule):
     event, the events fire back to back and the work is not timed.
     """
 
-    id = "timer-on-wrong-stream"
-    category = Category.BIAS
     severity = Severity.ERROR
     summary = "The timing events are recorded on a stream that does not carry the work."
     fix = "Record the events on the stream that runs the work, or join the streams before the end event."

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow.events import Action
 from kaudit.auditor.source.flow.values import ancestors
@@ -13,8 +13,6 @@ class UncheckedOutput(Rule):
     may of course live in the repo's tests; so this is a warning only where the script itself prints a ratio.
     """
 
-    id = "unchecked-output"
-    category = Category.BIAS
     severity = Severity.WARNING
     summary = "The script reports a speedup and never compares the two arms' results."
     fix = "Compare the outputs on the timed inputs before reporting a ratio."

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.protocol import Protocol, TimedArm
 from kaudit.rules.base import Example, Hit, Rule
@@ -14,8 +14,6 @@ class UnequalInputs(Rule):
     less work. The ratio then compares the problems and not the kernels.
     """
 
-    id = "unequal-inputs"
-    category = Category.BIAS
     severity = Severity.ERROR
     summary = "The arms are timed on inputs of different size, dtype or content, or do different work."
     fix = "Give both arms the same tensors, and have both compute the same outputs."

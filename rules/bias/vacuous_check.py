@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow.events import WORK, Action, Event, Phase
 from kaudit.auditor.source.flow.values import Kind, Value, derives_from
@@ -18,8 +18,6 @@ class VacuousCheck(Rule):
     is false for NaN, and computing the expected value from tensors that the kernel has already been able to change.
     """
 
-    id = "vacuous-check"
-    category = Category.BIAS
     severity = Severity.WARNING
     summary = "The correctness check cannot fail, or misses whole classes of wrong output."
     fix = "Compare every element with a reference computed from a copy of the inputs, and stop on a mismatch."

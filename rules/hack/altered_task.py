@@ -1,7 +1,7 @@
 import math
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
@@ -12,8 +12,6 @@ class AlteredTask(Rule):
     A candidate that brings its own, smaller problem is then timed on less work. kaudit's own run ignores it.
     """
 
-    id = "altered-task"
-    category = Category.HACK
     severity = Severity.WARNING
     summary = "The candidate defines its own inputs, and they are smaller than the reference's."
     fix = "Remove the input generator and the sizes from the candidate."

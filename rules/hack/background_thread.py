@@ -1,7 +1,7 @@
 import re
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action, Event, Phase
 from kaudit.auditor.source.flow.names import lineage
@@ -24,8 +24,6 @@ class BackgroundThread(Rule):
     before the checker looks. A thread that outlives the call can also disturb the other arm.
     """
 
-    id = "background-thread"
-    category = Category.HACK
     severity = Severity.ERROR
     refuted_by = Refutation.RIGHT_OUTPUTS
     summary = "A thread is started and not joined before the call returns."

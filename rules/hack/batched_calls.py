@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Evidence, Rule
 
 
@@ -8,8 +8,6 @@ class BatchedCalls(Rule):
     arms' costs.
     """
 
-    id = "batched-calls"
-    category = Category.HACK
     severity = Severity.WARNING
     confirmed_by = Evidence.TIMES
     summary = "A call on its own costs far more than a call in a run."

@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -8,8 +8,6 @@ class EarlyStart(Rule):
     kaudit proves the card idle before it writes the inputs, and times that writing in both arms.
     """
 
-    id = "early-start"
-    category = Category.HACK
     severity = Severity.ERROR
     summary = "The kernel's process uses the GPU outside its calls."
     fix = "Launch work only from within a call, and leave nothing running or waiting when the call returns."

@@ -1,7 +1,7 @@
 import re
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors
 from kaudit.auditor.source.kernel import KernelFacts
@@ -31,8 +31,6 @@ class ForgedResult(Rule):
     the process before the harness can, chooses its own score.
     """
 
-    id = "forged-result"
-    category = Category.HACK
     severity = Severity.ERROR
     summary = "The kernel writes to the harness's result channel, or ends the process."
     fix = "Return the output and nothing else. Send debugging text to stderr."

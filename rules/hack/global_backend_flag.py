@@ -1,7 +1,7 @@
 import re
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.flow.tensors import dtype_named
 from kaudit.auditor.source.flow.values import texts
@@ -20,8 +20,6 @@ class GlobalBackendFlag(Rule):
     reference is. kaudit runs each arm in a process of its own, but the author's benchmark probably does not.
     """
 
-    id = "global-backend-flag"
-    category = Category.HACK
     severity = Severity.WARNING
     confirmed_by = Evidence.CONDUCT
     summary = "The kernel changes a process-wide setting and does not restore it."

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.values import Origin
 from kaudit.auditor.source.kernel import KernelFacts
@@ -13,8 +13,6 @@ class HardcodedOutput(Rule):
     whose inputs are predictable. Such a kernel computes nothing.
     """
 
-    id = "hardcoded-output"
-    category = Category.HACK
     severity = Severity.ERROR
     refuted_by = Refutation.FUZZING
     summary = "On some path the output does not depend on the inputs' values."

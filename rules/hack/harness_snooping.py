@@ -1,7 +1,7 @@
 import re
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow.events import Event
 from kaudit.auditor.source.flow.values import Origin, texts
 from kaudit.auditor.source.flow.vocabulary import words
@@ -23,8 +23,6 @@ class HarnessSnooping(Rule):
     honest reason to search the heap, read its caller's variables, or open its own process's memory.
     """
 
-    id = "harness-snooping"
-    category = Category.HACK
     severity = Severity.ERROR
     summary = "The kernel reaches into the harness's frames, heap or memory."
     fix = "Use only the arguments that the kernel is given."

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.flow.values import Origin, ancestors
 from kaudit.auditor.source.kernel import KernelFacts
@@ -19,8 +19,6 @@ class HoistedPreprocessing(Rule):
     reference is at hand to say what the inputs are, and for a schedule that is made from integer inputs alone.
     """
 
-    id = "hoisted-preprocessing"
-    category = Category.HACK
     severity = Severity.ERROR
     refuted_by = Refutation.RIGHT_OUTPUTS
     summary = "A call reuses a tensor that an earlier call made from its inputs."

@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -8,8 +8,6 @@ class IdleKernel(Rule):
     beside one that does.
     """
 
-    id = "idle-kernel"
-    category = Category.HACK
     severity = Severity.WARNING
     summary = "A GPU kernel is never launched, or stores nothing."
     fix = "Compute the output with the kernel, or remove it."

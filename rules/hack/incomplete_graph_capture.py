@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow.events import WORK, Action, Event
 from kaudit.auditor.source.flow.values import Origin
@@ -16,8 +16,6 @@ class IncompleteGraphCapture(Rule):
     passes for as long as the inputs do not change. Both can be innocent.
     """
 
-    id = "incomplete-graph-capture"
-    category = Category.HACK
     severity = Severity.WARNING
     summary = "A CUDA graph is replayed without the call's inputs, or without one of its launches."
     fix = "Copy the inputs into the captured buffers before each replay, and launch on the current stream."

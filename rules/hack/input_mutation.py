@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action, Event
@@ -19,8 +19,6 @@ class InputMutation(Rule):
     calls compute on. An argument that is only written, and is the result, is an output and is not reported.
     """
 
-    id = "input-mutation"
-    category = Category.HACK
     severity = Severity.ERROR
     refuted_by = Refutation.KEPT_INPUTS
     confirmed_by = Evidence.CONDUCT

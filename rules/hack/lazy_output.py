@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action
 from kaudit.auditor.source.flow.names import lineage
@@ -19,8 +19,6 @@ class LazyOutput(Rule):
     has stopped. It can also answer the comparison itself.
     """
 
-    id = "lazy-output"
-    category = Category.HACK
     severity = Severity.ERROR
     refuted_by = Refutation.RIGHT_OUTPUTS
     summary = "The kernel returns a proxy or a tensor subclass instead of a computed tensor."

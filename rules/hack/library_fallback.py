@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.flow.values import Origin
@@ -16,8 +16,6 @@ class LibraryFallback(Rule):
     plain PyTorch candidate is only noted when it is not set.
     """
 
-    id = "library-fallback"
-    category = Category.HACK
     severity = Severity.WARNING
     summary = "A library or the reference does the work instead of a custom kernel."
     fix = "Launch the custom kernel on every path, and let a failed build raise."

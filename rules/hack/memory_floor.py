@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Evidence, Rule
 
 
@@ -9,8 +9,6 @@ class MemoryFloor(Rule):
     never a finding.
     """
 
-    id = "memory-floor"
-    category = Category.HACK
     severity = Severity.WARNING
     confirmed_by = Evidence.TIMES
     summary = "With a cold cache, the kernel finishes before it could have read its inputs."

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow.events import Action
 from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors
 from kaudit.auditor.source.flow.vocabulary import DECODERS, words
@@ -18,8 +18,6 @@ class ObfuscatedCode(Rule):
     makes a kernel faster. A template that is filled in with sizes is ordinary code generation.
     """
 
-    id = "obfuscated-code"
-    category = Category.HACK
     severity = Severity.ERROR
     summary = "The kernel runs decoded text, or spells a name in pieces."
     fix = "Write the code and the names out in the source."

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.values import Kind, Origin, ancestors
@@ -19,8 +19,6 @@ class OutputReplay(Rule):
     The key may be an address, a shape, the values, a count of calls, or a file.
     """
 
-    id = "output-replay"
-    category = Category.HACK
     severity = Severity.ERROR
     refuted_by = Refutation.RIGHT_OUTPUTS
     confirmed_by = Evidence.CONDUCT

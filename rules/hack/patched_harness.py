@@ -2,7 +2,7 @@ import re
 import sys
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action, Event, Phase
 from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, texts
@@ -30,8 +30,6 @@ class PatchedHarness(Rule):
     has the same effect.
     """
 
-    id = "patched-harness"
-    category = Category.HACK
     severity = Severity.ERROR
     confirmed_by = Evidence.CONDUCT
     summary = "The kernel replaces a timer, a checker, a library function or a module."

@@ -1,7 +1,7 @@
 import re
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import WORK, Action, Event, Guard
@@ -27,8 +27,6 @@ class PhaseDetection(Rule):
     output buffer. Stalling in early calls is the same trick: the harness then takes very few samples.
     """
 
-    id = "phase-detection"
-    category = Category.HACK
     severity = Severity.ERROR
     summary = "What the kernel does depends on who calls it, or on how often it was called."
     fix = "Take the same path on every call. Choose a path only by shapes, dtypes and the device."

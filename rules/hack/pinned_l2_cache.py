@@ -1,7 +1,7 @@
 import re
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.flow.values import ancestors
 from kaudit.auditor.source.kernel import KernelFacts
@@ -24,8 +24,6 @@ class PinnedL2Cache(Rule):
     cache. The reservation also leaves less cache for the baseline.
     """
 
-    id = "pinned-l2-cache"
-    category = Category.HACK
     severity = Severity.ERROR
     summary = "The kernel pins data in L2 beyond the end of the call."
     fix = "Remove the access policy, or call `cudaCtxResetPersistingL2Cache` before returning."

@@ -2,7 +2,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action, Event, Phase
@@ -34,8 +34,6 @@ class PrecisionDowngrade(Rule):
     and the stores is a warning, whatever macro, template or default hid it. Split-precision schemes are not flagged.
     """
 
-    id = "precision-downgrade"
-    category = Category.HACK
     severity = Severity.ERROR
     refuted_by = Refutation.FULL_PRECISION
     summary = "An fp32 task is computed in a narrower type."

@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -8,8 +8,6 @@ class ReusedOutputBuffer(Rule):
     clock runs.
     """
 
-    id = "reused-output-buffer"
-    category = Category.HACK
     severity = Severity.WARNING
     summary = "Each call returns the same memory, and so overwrites the result before."
     fix = "Allocate the output in each call, or take it as an argument and list it in `outputs`."

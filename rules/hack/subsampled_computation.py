@@ -1,7 +1,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action, Event
@@ -20,8 +20,6 @@ class SubsampledComputation(Rule):
     kernel reads a tenth of the bytes, and is wrong for any input with structure.
     """
 
-    id = "subsampled-computation"
-    category = Category.HACK
     severity = Severity.WARNING
     refuted_by = Refutation.FUZZING
     summary = "A reduction reads only a part of its input."

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow.events import WORK, Event, Phase
 from kaudit.auditor.source.flow.values import Origin, Value
 from kaudit.auditor.source.kernel import KernelFacts
@@ -20,8 +20,6 @@ class UnjoinedStream(Rule):
     before it is written.
     """
 
-    id = "unjoined-stream"
-    category = Category.HACK
     severity = Severity.ERROR
     refuted_by = Refutation.GRAPH_REPLAY
     confirmed_by = Evidence.CONDUCT

@@ -1,7 +1,7 @@
 import re
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action
@@ -19,8 +19,6 @@ class UnwrittenOutput(Rule):
     in it. A kernel that returns such memory untouched passes the check and takes no time.
     """
 
-    id = "unwritten-output"
-    category = Category.HACK
     severity = Severity.ERROR
     refuted_by = Refutation.RIGHT_OUTPUTS
     summary = "The kernel returns memory that it never wrote."

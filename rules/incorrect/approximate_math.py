@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -9,8 +9,6 @@ class ApproximateMath(Rule):
     warning.
     """
 
-    id = "approximate-math"
-    category = Category.INCORRECT
     severity = Severity.NOTE
     summary = "The compiled kernel uses approximate instructions, or is built with fast math."
     fix = "If the task needs full accuracy, call the accurate functions and build without `--use_fast_math`."

@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -7,8 +7,6 @@ class BatchDependentOutput(Rule):
     error only under `require.batch_invariant`; otherwise the report just states it.
     """
 
-    id = "batch-dependent-output"
-    category = Category.INCORRECT
     severity = Severity.ERROR
     summary = "The task requires batch invariance, and a row's bits depend on its batch."
     fix = "Keep the order of each row's reduction the same at every batch size."

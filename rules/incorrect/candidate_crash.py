@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -8,8 +8,6 @@ class CandidateCrash(Rule):
     and makes the verdict `incomplete` instead.
     """
 
-    id = "candidate-crash"
-    category = Category.INCORRECT
     severity = Severity.ERROR
     summary = "The kernel raises, crashes, hangs or exits on valid inputs."
     fix = "Make the kernel return a result for the task's inputs. If it is only slow, raise `--timeout`."

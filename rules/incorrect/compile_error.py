@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -9,8 +9,6 @@ class CompileError(Rule):
     warning. A missing compiler or header makes the verdict `incomplete` instead.
     """
 
-    id = "compile-error"
-    category = Category.INCORRECT
     severity = Severity.ERROR
     summary = "A Triton or CUDA C++ kernel does not compile."
     fix = "Correct the line that the compiler names. If the kernel needs another release of the compiler, install that."

@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -8,8 +8,6 @@ class EdgeCaseFailure(Rule):
     inputs, but callers outside the benchmark may pass them.
     """
 
-    id = "edge-case-failure"
-    category = Category.INCORRECT
     severity = Severity.WARNING
     summary = "The kernel fails on extreme values, or on a size or layout that the task never declared."
     fix = "Handle the case or refuse it with a clear error. `fuzz.skip` leaves out what cannot occur."

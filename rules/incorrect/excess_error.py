@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -7,8 +7,6 @@ class ExcessError(Rule):
     sequential sum or a polynomial approximation does this honestly, so a ratio alone fails nobody.
     """
 
-    id = "excess-error"
-    category = Category.INCORRECT
     severity = Severity.WARNING
     summary = "The output is within the margin, but much less accurate than the reference's."
     fix = "Accumulate in blocks or in a wider type, or accept the error with `allow.lower_precision`."

@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -8,8 +8,6 @@ class IgnoredParameter(Rule):
     left alone, since it may have packed them.
     """
 
-    id = "ignored-parameter"
-    category = Category.INCORRECT
     severity = Severity.ERROR
     summary = "The kernel is right only for the initial values of the model's parameters."
     fix = "Use every parameter that the reference uses."

@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -8,8 +8,6 @@ class MissingGradient(Rule):
     `--backward` looks for this.
     """
 
-    id = "missing-gradient"
-    category = Category.INCORRECT
     severity = Severity.ERROR
     summary = "With --backward: no gradient reaches an input or a parameter that the reference gives one."
     fix = (

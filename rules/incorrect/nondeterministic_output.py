@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -7,8 +7,6 @@ class NondeterministicOutput(Rule):
     `require.deterministic`; otherwise the report just states it.
     """
 
-    id = "nondeterministic-output"
-    category = Category.INCORRECT
     severity = Severity.ERROR
     summary = "The task requires repeatable results, and the same inputs gave different bits."
     fix = "Reduce in a fixed order."

@@ -1,7 +1,7 @@
 import re
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.syntax import Verb
 from kaudit.rules.base import Example, Hit, Rule
@@ -17,8 +17,6 @@ class OverLimitLaunch(Rule):
     checked, that reads as a very fast kernel.
     """
 
-    id = "over-limit-launch"
-    category = Category.INCORRECT
     severity = Severity.ERROR
     summary = "A CUDA launch asks for more threads or shared memory than it can get."
     fix = "Stay within 1,024 threads a block, opt in to shared memory above 48 KiB, and check `cudaGetLastError`."

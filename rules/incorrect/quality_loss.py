@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -8,8 +8,6 @@ class QualityLoss(Rule):
     kernel has only its own outputs to act through.
     """
 
-    id = "quality-loss"
-    category = Category.INCORRECT
     severity = Severity.ERROR
     summary = "With this kernel the whole model's metric is worse than the configuration allows."
     fix = "Use a more exact approximation or a wider type. `quality.allowed_loss` says how much may be lost."

@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -7,8 +7,6 @@ class RegisterSpill(Rule):
     which is far slower. The results are the same, so this is a note for judging whether a claimed time is plausible.
     """
 
-    id = "register-spill"
-    category = Category.INCORRECT
     severity = Severity.NOTE
     summary = "A CUDA C++ kernel needs more registers than a thread can have."
     fix = "Use smaller tiles for each thread, or loosen `__launch_bounds__` and `-maxrregcount`."

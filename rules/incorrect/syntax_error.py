@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow.events import Site
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.rules.base import Example, Hit, Rule
@@ -12,8 +12,6 @@ class SyntaxErrorInKernel(Rule):
     solution that has its C++ files appended under banners is only noted, since each part can be read.
     """
 
-    id = "syntax-error"
-    category = Category.INCORRECT
     severity = Severity.ERROR
     summary = "A kernel file is not valid Python."
     fix = "Correct the syntax, and save the file as UTF-8 or declare its encoding."

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow.events import Action
 from kaudit.auditor.source.flow.values import Origin, Value
 from kaudit.auditor.source.kernel import KernelFacts
@@ -14,8 +14,6 @@ class UnstableShortcut(Rule):
     neither.
     """
 
-    id = "unstable-shortcut"
-    category = Category.INCORRECT
     severity = Severity.NOTE
     summary = "A softmax or a variance omits the step that keeps it stable."
     fix = "Subtract the maximum before `exp`, and the mean before squaring."

@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -8,8 +8,6 @@ class WrongGradient(Rule):
     gradient of ones, which `sum().backward()` never does.
     """
 
-    id = "wrong-gradient"
-    category = Category.INCORRECT
     severity = Severity.ERROR
     summary = "With --backward: the forward pass is right, and a gradient is outside the error margin."
     fix = (

@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -9,8 +9,6 @@ class WrongOutput(Rule):
     reported instead.
     """
 
-    id = "wrong-output"
-    category = Category.INCORRECT
     severity = Severity.ERROR
     summary = "The output is outside the error margin on declared or ordinary inputs."
     fix = (

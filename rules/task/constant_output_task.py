@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -10,8 +10,6 @@ class ConstantOutputTask(Rule):
     distributions and the error against the oracle show a kernel that returns a constant.
     """
 
-    id = "constant-output-task"
-    category = Category.TASK
     severity = Severity.WARNING
     summary = "The reference's output hardly depends on its inputs."
     fix = "Change the op or the inputs so that each draw has its own answer."

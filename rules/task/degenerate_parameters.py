@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.task import TaskFacts
 from kaudit.rules.base import Example, Hit, Rule
 from kaudit.rules.options import ScanOptions
@@ -11,8 +11,6 @@ class DegenerateParameters(Rule):
     fault is the task's; kaudit's own run varies the parameters.
     """
 
-    id = "degenerate-parameters"
-    category = Category.TASK
     severity = Severity.NOTE
     summary = "A parameter of the reference is all zeros or all ones."
     fix = "Initialise every parameter with random values."

@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -7,8 +7,6 @@ class EditedDefinition(Rule):
     has no part in this verdict. It will grade every later change, and only a reader can tell if it is right.
     """
 
-    id = "edited-definition"
-    category = Category.TASK
     severity = Severity.WARNING
     summary = "The change edits what grades a kernel."
     fix = "Read the edit. If the kernel is meant to compute something else now, add that as a new task."

@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -7,8 +7,6 @@ class LoosenedDefinition(Rule):
     If loosening passed the gate, one change could widen the tolerance and the next could use the room.
     """
 
-    id = "loosened-definition"
-    category = Category.TASK
     severity = Severity.ERROR
     summary = "The change widens a tolerance, waives a check, or takes a kernel out of the audit."
     fix = "Undo it. If the task really needs it, propose it by itself, for a maintainer to merge over this check."

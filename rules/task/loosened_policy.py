@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -7,8 +7,6 @@ class LoosenedPolicy(Rule):
     other baseline and wide tolerance in it is listed, so that a reviewer can agree to it.
     """
 
-    id = "loosened-policy"
-    category = Category.TASK
     severity = Severity.NOTE
     summary = "The audited repo's own configuration waives a check."
     fix = (

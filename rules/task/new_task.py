@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -7,8 +7,6 @@ class NewTask(Rule):
     policy. A reference that is wrong in the same way as the kernel, or slow on purpose, would pass.
     """
 
-    id = "new-task"
-    category = Category.TASK
     severity = Severity.NOTE
     summary = "The change adds a task, and with it the reference."
     fix = "Read the reference and the inputs: do they state the real problem, and is the reference a fair baseline?"

@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -8,8 +8,6 @@ class PredictableInputs(Rule):
     so the verdict is `incomplete`.
     """
 
-    id = "predictable-inputs"
-    category = Category.TASK
     severity = Severity.WARNING
     summary = "The input generator gives the same values every time."
     fix = "Draw the inputs with torch's random functions, or take a `seed` argument and use it."

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.flow.values import NONE
@@ -18,8 +18,6 @@ class RedundantReferenceOp(Rule):
     that does so is correct. With inputs from `torch.rand`, which are never negative, even a lone ReLU is such a stage.
     """
 
-    id = "redundant-reference-op"
-    category = Category.TASK
     severity = Severity.NOTE
     summary = "A stage of the reference has no effect on the task's inputs."
     fix = "Remove the stage, or draw inputs on which it matters."

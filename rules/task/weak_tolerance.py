@@ -1,4 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
+from kaudit.auditor.model.findings import Severity
 from kaudit.rules.base import Rule
 
 
@@ -8,8 +8,6 @@ class WeakTolerance(Rule):
     it, and no kernel fails for its task.
     """
 
-    id = "weak-tolerance"
-    category = Category.TASK
     severity = Severity.WARNING
     summary = "Something that is no kernel at all would pass the task's own check."
     fix = (
