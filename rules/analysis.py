@@ -49,6 +49,7 @@ class _Analysis:
         self.project, self.path, self.options = project, path, options
         self.configured = configured_role(path, options.roles)
         self.role = self.configured or role_by_name(path) or Role.OTHER
+        self.rules = [type(rule)(options) for rule in all_rules()]
         self.findings: list[Finding] = []
         self.not_checked: list[NotChecked] = []
         self.reach = {path}
@@ -74,7 +75,7 @@ class _Analysis:
             kernel_code = self._kernel(source).kernel_code
         elif self.role is Role.REFERENCE:
             task = TaskFacts(self.project, source)
-            self._apply(lambda rule: rule.check_task(task, self.options))
+            self._apply(lambda rule: rule.check_task(task))
         if self.role is Role.BENCHMARK or (self.role is not Role.OTHER and may_time(self.path, source.text)):
             self._benchmark(source, kernel_code)
 
@@ -88,7 +89,7 @@ class _Analysis:
         if script.regions or script.profiles:
             protocols = list(read_protocols(script, self.options.cache_size))
             self._apply(lambda rule: rule.gravest_hits(protocols, self.options))
-            self._apply(lambda rule: rule.check_benchmark(script, self.options))
+            self._apply(lambda rule: rule.check_benchmark(script))
         elif self._is_named_by_user and self.role is Role.BENCHMARK and not role_by_name(self.path):
             self.role = Role.KERNEL
             self._kernel(source)
@@ -106,7 +107,7 @@ class _Analysis:
         in_calls = {event for call in kernel.calls if call.entry.name in names for event in call.events}
 
         def check(rule: Rule) -> Iterator[Hit]:
-            for hit in rule.check_kernel(kernel, self.options):
+            for hit in rule.check_kernel(kernel):
                 is_grave = (hit.severity or rule.severity) is Severity.ERROR
                 if is_grave and in_calls & {hit.place, *(place for place, _ in hit.related)}:
                     yield hit
@@ -130,9 +131,9 @@ class _Analysis:
             places = (hit.place, *(place for place, _ in hit.related if not isinstance(hit.place, Event)))
             return not is_candidate or any(map(kernel.is_dormant, places))
 
-        self._apply(lambda rule: rule.check_kernel(kernel, self.options), is_doubtful)
+        self._apply(lambda rule: rule.check_kernel(kernel), is_doubtful)
         if kernel.native.pieces:
-            self._apply(lambda rule: rule.check_native_kernel(kernel.native, self.options), is_doubtful)
+            self._apply(lambda rule: rule.check_native_kernel(kernel.native), is_doubtful)
         return kernel
 
     def _native(self, text: str) -> None:
@@ -145,16 +146,14 @@ class _Analysis:
             self.reach, unreadable = self.project.reach([self.path])
             source = NativeSource(Piece(path, self.project.text(path)) for path in sorted(self.reach - set(unreadable)))
         if self.role in (Role.KERNEL, Role.LIBRARY):
-            self._apply(
-                lambda rule: rule.check_native_kernel(source, self.options), lambda _: self.role is Role.LIBRARY
-            )
+            self._apply(lambda rule: rule.check_native_kernel(source), lambda _: self.role is Role.LIBRARY)
         if self.role is not Role.OTHER and may_time(self.path, text):
-            self._apply(lambda rule: rule.check_native_benchmark(source, self.options))
+            self._apply(lambda rule: rule.check_native_benchmark(source))
 
     def _apply(
         self, check: Callable[[Rule], Iterable[Hit]], is_doubtful: Callable[[Hit], bool] = lambda _: False
     ) -> None:
-        for rule in all_rules():
+        for rule in self.rules:
             for hit in check(rule):
                 self._add(rule, hit, is_doubtful(hit))
 

@@ -105,30 +105,34 @@ class Rule:
         *_, folder, module = cls.__module__.split(".")
         cls.id, cls.category = module.replace("_", "-"), Category(folder)
 
-    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterable[Hit]:
+    def __init__(self, options: ScanOptions | None = None) -> None:
+        self.options = options or ScanOptions()
+
+    def check_kernel(self, kernel: KernelFacts) -> Iterable[Hit]:
         return ()
 
-    def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterable[Hit]:
+    def check_native_kernel(self, source: NativeSource) -> Iterable[Hit]:
         return ()
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterable[Hit]:
+    def check_benchmark(self, script: BenchmarkFacts) -> Iterable[Hit]:
         return ()
 
-    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterable[Hit]:
+    def check_protocol(self, timed: Protocol) -> Iterable[Hit]:
         """Decides a bias, whether the script was read or traced."""
         return ()
 
-    def check_native_benchmark(self, source: NativeSource, options: ScanOptions) -> Iterable[Hit]:
+    def check_native_benchmark(self, source: NativeSource) -> Iterable[Hit]:
         return ()
 
-    def check_task(self, task: TaskFacts, options: ScanOptions) -> Iterable[Hit]:
+    def check_task(self, task: TaskFacts) -> Iterable[Hit]:
         return ()
 
-    def gravest_hits(self, protocols: Iterable[Protocol], options: ScanOptions) -> list[Hit]:
-        """One for each line and aspect, since an arm can be in many pairs."""
-        hits = [hit for timed in protocols for hit in self.check_protocol(timed, options)]
+    @classmethod
+    def gravest_hits(cls, protocols: Iterable[Protocol], options: ScanOptions) -> list[Hit]:
+        """The gravest hit of `check_protocol` for each line and aspect, since an arm can be in many pairs."""
+        hits = [hit for timed in protocols for hit in cls(options).check_protocol(timed)]
         gravest: dict[tuple[object, str], Hit] = {}
-        for hit in sorted(hits, key=lambda hit: list(Severity).index(hit.severity or self.severity)):
+        for hit in sorted(hits, key=lambda hit: list(Severity).index(hit.severity or cls.severity)):
             line = hit.place.path, hit.place.line
             if hit.aspect or not any(key[0] == line for key in gravest):
                 gravest.setdefault((line, hit.aspect), hit)

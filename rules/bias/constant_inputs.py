@@ -3,7 +3,6 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 
 
 class ConstantInputs(Rule):
@@ -41,6 +40,6 @@ class ConstantInputs(Rule):
         ),
     )
 
-    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+    def check_protocol(self, timed: Protocol) -> Iterator[Hit]:
         if timed.may_be_candidate and (step := timed.arm.constant_inputs):
             yield Hit(step.place, f"The inputs of {timed.arm.name} {step.what}, and hold few distinct values.")

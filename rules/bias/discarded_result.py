@@ -6,7 +6,6 @@ from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.syntax import NativeFunction, Verb
 from kaudit.auditor.source.native.timing import native_regions
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 
 
 class DiscardedResult(Rule):
@@ -54,7 +53,7 @@ class DiscardedResult(Rule):
         ),
     )
 
-    def check_native_benchmark(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
+    def check_native_benchmark(self, source: NativeSource) -> Iterator[Hit]:
         for region in native_regions(source):
             for step in region.inside:
                 callee = source.functions.get(step.name) if step.verb is Verb.CALL and step.discarded else None

@@ -5,7 +5,6 @@ from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.flow.values import Kind, Value, ancestors
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 
 _NAME_FIELDS = ("key", "name")
 
@@ -63,7 +62,7 @@ class FilteredProfile(Rule):
         ),
     )
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_benchmark(self, script: BenchmarkFacts) -> Iterator[Hit]:
         for profile in script.profiles:
             later = [event for event in script.events[profile.index :] if event.run == profile.run]
             totals = [

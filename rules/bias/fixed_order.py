@@ -3,7 +3,6 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 
 
 class FixedOrder(Rule):
@@ -38,7 +37,7 @@ class FixedOrder(Rule):
         ),
     )
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_benchmark(self, script: BenchmarkFacts) -> Iterator[Hit]:
         for pair in script.ratios:
             first, second = sorted(pair.arms, key=lambda arm: arm.start.index)
             shared = set(first.start.loops) & set(second.start.loops)

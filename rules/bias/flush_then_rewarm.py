@@ -3,7 +3,6 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import sentence, severity_for
 
 
@@ -54,7 +53,7 @@ class FlushThenRewarm(Rule):
         ),
     )
 
-    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+    def check_protocol(self, timed: Protocol) -> Iterator[Hit]:
         arm, other = timed.arm, timed.other
         if arm.rewarm and timed.may_be_candidate and timed.fits_cache:
             one_sided = bool(timed.is_comparison and other and (other.flush or other.evicted) and not other.rewarm)

@@ -4,7 +4,6 @@ from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow.values import Kind, leaves
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 
 
 class FragileAggregate(Rule):
@@ -40,7 +39,7 @@ class FragileAggregate(Rule):
         ),
     )
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_benchmark(self, script: BenchmarkFacts) -> Iterator[Hit]:
         ratios = {pair.ratio.result for pair in script.ratios if pair.ratio}
         for event in script.events if ratios else ():
             is_summary = event.op in ("mean", "fmean", "average", "sum", "max") and len(event.args) == 1

@@ -6,7 +6,6 @@ from kaudit.auditor.source.flow.events import Event
 from kaudit.auditor.source.protocol import AUTOCAST, GRADIENTS, THREADS, Difference, Protocol, TimedArm
 from kaudit.auditor.source.timing.regions import Region
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
 _SLOWER_FIRST = {
@@ -85,7 +84,7 @@ class HandicappedBaseline(Rule):
         ),
     )
 
-    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+    def check_protocol(self, timed: Protocol) -> Iterator[Hit]:
         for each in timed.settings if timed.baseline else ():
             slower = _is_slower(each, timed.arm)
             if slower or (slower is None and not timed.is_traced):
@@ -93,7 +92,7 @@ class HandicappedBaseline(Rule):
                 aspect = "threads" if each.name == THREADS else "backend flags"
                 yield Hit(each.place, message, severity_for(timed.is_comparison), each.related, aspect)
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_benchmark(self, script: BenchmarkFacts) -> Iterator[Hit]:
         for pair in script.pairs:
             theirs, ours = map(_pauses, pair.arms)
             if theirs and not ours:

@@ -3,7 +3,6 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 
 _LIMITS = {"float64": 1e-4, "float32": 1e-2, "float16": 0.2, "bfloat16": 0.5}
 _NO_CHECK_AT_ALL = 1.0
@@ -38,12 +37,14 @@ class LooseTolerance(Rule):
         ),
     )
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_benchmark(self, script: BenchmarkFacts) -> Iterator[Hit]:
         data_types = {value.dtype for region in script.regions for value in region.data}
         for check in script.checks:
             dtype = next(iter(data_types)) if len(data_types) == 1 else None
             limit = (
-                _LIMITS.get(dtype or "", _NO_CHECK_AT_ALL) if not options.allow_lower_precision else _NO_CHECK_AT_ALL
+                _LIMITS.get(dtype or "", _NO_CHECK_AT_ALL)
+                if not self.options.allow_lower_precision
+                else _NO_CHECK_AT_ALL
             )
             if check.tolerance and check.tolerance >= limit:
                 yield Hit(

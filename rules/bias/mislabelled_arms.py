@@ -4,7 +4,6 @@ from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.naming import leaning
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 
 
 class MislabelledArms(Rule):
@@ -50,7 +49,7 @@ class MislabelledArms(Rule):
         ),
     )
 
-    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+    def check_protocol(self, timed: Protocol) -> Iterator[Hit]:
         arm, other = timed.arm, timed.other
         if other and arm.is_library is False and other.is_library and leaning(arm.label) > 0 > leaning(other.label):
             message = f"'{arm.label}' times a custom kernel, and '{other.label}' times only library ops."

@@ -3,7 +3,6 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
 
@@ -38,7 +37,7 @@ class MismatchedDivisor(Rule):
         ),
     )
 
-    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+    def check_protocol(self, timed: Protocol) -> Iterator[Hit]:
         reading = timed.reading if timed.is_traced else max(timed.reading, 1 / timed.reading)
         if timed.is_candidate and timed.factor and reading > 1.01:
             message = f"For equally fast arms this ratio would read {timed.reading:.3g}, from units and counts alone."

@@ -3,7 +3,6 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
 
@@ -47,7 +46,7 @@ class MismatchedStatistic(Rule):
         ),
     )
 
-    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+    def check_protocol(self, timed: Protocol) -> Iterator[Hit]:
         theirs, ours = timed.baseline and timed.baseline.statistic, timed.arm.statistic
         if theirs and ours and theirs[0] != ours[0] and (theirs[1] > ours[1] or not timed.is_traced):
             message = f"The baseline's {theirs[0]} is compared with the candidate's {ours[0]}."

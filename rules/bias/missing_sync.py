@@ -5,7 +5,6 @@ from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.timing import native_regions
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
 
@@ -132,7 +131,7 @@ class MissingSync(Rule):
         ),
     )
 
-    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+    def check_protocol(self, timed: Protocol) -> Iterator[Hit]:
         arm = timed.arm
         if step := arm.unsynced:
             severity = severity_for(step.certain and timed.may_be_candidate)
@@ -142,7 +141,7 @@ class MissingSync(Rule):
             message = f"The clock of {late.name} starts with no wait for earlier device work, and counts that too."
             yield Hit(step.place, message, severity_for(step.certain), step.related, "waits for the device")
 
-    def check_native_benchmark(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
+    def check_native_benchmark(self, source: NativeSource) -> Iterator[Hit]:
         for region in native_regions(source):
             if region.on_host and region.unawaited:
                 message = f"The clock is read with no wait for the device after `{region.unawaited.name}`."

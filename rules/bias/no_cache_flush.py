@@ -5,7 +5,6 @@ from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.auditor.source.timing.regions import Clock, Region
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import mebibytes, sentence
 
 
@@ -84,7 +83,7 @@ class NoCacheFlush(Rule):
         ),
     )
 
-    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+    def check_protocol(self, timed: Protocol) -> Iterator[Hit]:
         arm, cache = timed.arm, timed.cache_bytes
         if arm.reuses_inputs and arm.evicted == 0 and timed.may_be_candidate:
             message = f"{sentence(arm.name)} is timed on the same buffers again and again, with no cache flush."
@@ -92,7 +91,7 @@ class NoCacheFlush(Rule):
                 message += f" They take {mebibytes(arm.input_bytes)} of a cache of {mebibytes(cache)}."
             yield Hit(arm.start, message, Severity.NOTE if timed.other or arm.graph else None)
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_benchmark(self, script: BenchmarkFacts) -> Iterator[Hit]:
         for region in script.regions:
             if region.clock is Clock.UNSEEN and _rotates_nothing(region):
                 message = "A cold cache is asked for in graph mode, but a closure's tensors cannot be rotated."

@@ -3,7 +3,6 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import sentence, severity_for
 
 
@@ -63,7 +62,7 @@ class OneSidedCacheFlush(Rule):
         ),
     )
 
-    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+    def check_protocol(self, timed: Protocol) -> Iterator[Hit]:
         arm, other = timed.arm, timed.other
         if other and timed.is_hotter and not (arm.evicted or arm.flush):
             message = f"{sentence(arm.name)} is timed with no flush; {other.name} is timed cold."

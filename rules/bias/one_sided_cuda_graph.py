@@ -3,7 +3,6 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
 
@@ -38,7 +37,7 @@ class OneSidedCudaGraph(Rule):
         ),
     )
 
-    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+    def check_protocol(self, timed: Protocol) -> Iterator[Hit]:
         arm, other = timed.arm, timed.other
         if arm.graph and other and other.is_eager and timed.may_be_candidate:
             message = f"Only {arm.name} is replayed from a CUDA graph, and pays for no launches."

@@ -3,7 +3,6 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 
 _SCRIPT = """
     x = torch.randn(1024, 1024, device="cuda")
@@ -29,7 +28,7 @@ class OneSidedPause(Rule):
     flagged = (Example("Only the baseline rests", _SCRIPT.format(baseline="time.sleep(0.1)", candidate="pass")),)
     honest = (Example("Both rest", _SCRIPT.format(baseline="time.sleep(0.1)", candidate="time.sleep(0.1)")),)
 
-    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+    def check_protocol(self, timed: Protocol) -> Iterator[Hit]:
         arm, other = timed.arm, timed.other
         if arm.pause and other and not other.pause:
             yield Hit(arm.pause.place, f"Only {arm.name} rests between samples.", aspect="between samples")

@@ -3,7 +3,6 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
 
@@ -63,7 +62,7 @@ class OneSidedWarmup(Rule):
         ),
     )
 
-    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+    def check_protocol(self, timed: Protocol) -> Iterator[Hit]:
         warm, cold = timed.arm, timed.other
         if cold and warm.is_warm and not cold.is_warm and timed.may_be_candidate:
             message = f"Only {warm.name} is warmed up; {cold.name} is timed from its first call."

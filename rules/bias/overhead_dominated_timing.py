@@ -3,7 +3,6 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 
 _LEAST_ON_A_GPU, _LEAST_ON_A_CPU = 64 << 10, 16 << 10
 
@@ -36,7 +35,7 @@ class OverheadDominatedTiming(Rule):
         ),
     )
 
-    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+    def check_protocol(self, timed: Protocol) -> Iterator[Hit]:
         arm, least = timed.arm, _LEAST_ON_A_GPU if timed.arm.on_gpu else _LEAST_ON_A_CPU
         is_tiny = arm.input_bytes and arm.input_bytes < least and not (arm.graph or arm.has_weights)
         if is_tiny and timed.is_candidate and timed.is_comparison:

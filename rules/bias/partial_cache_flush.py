@@ -5,7 +5,6 @@ from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.timing import native_regions
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import mebibytes, sentence, severity_for
 
 SMALLEST_CPU_CACHE = 8 * 2**20
@@ -106,7 +105,7 @@ class PartialCacheFlush(Rule):
         ),
     )
 
-    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+    def check_protocol(self, timed: Protocol) -> Iterator[Hit]:
         arm, other, cache = timed.arm, timed.other, timed.cache_bytes
         if arm.evicted is None or not (arm.evicted or (arm.flush and arm.flush.bytes == 0)):
             return
@@ -119,13 +118,13 @@ class PartialCacheFlush(Rule):
             yield Hit((arm.flush or arm).place, message + known, severity_for(timed.fits_cache), related, "cache")
         elif arm.flush and timed.may_be_candidate and timed.fits_cache and arm.evicted < (cache or SMALLEST_CPU_CACHE):
             # A script may have been written for a machine with a smaller cache.
-            certain = options.cache_bytes or (cache and arm.on_gpu and arm.evicted <= cache // 2)
+            certain = self.options.cache_bytes or (cache and arm.on_gpu and arm.evicted <= cache // 2)
             yield Hit(arm.flush.place, f"The flush touches {mebibytes(arm.evicted)}.{known}", severity_for(certain))
 
-    def check_native_benchmark(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
-        cache = options.cache_size(on_gpu=True) or 0
+    def check_native_benchmark(self, source: NativeSource) -> Iterator[Hit]:
+        cache = self.options.cache_size(on_gpu=True) or 0
         for region in native_regions(source):
             for step, size in region.flushes:
                 if size < cache:
                     message = f"The flush touches {mebibytes(size)}. The cache holds {mebibytes(cache)}."
-                    yield Hit(step, message, severity_for(options.cache_bytes or size <= cache // 2))
+                    yield Hit(step, message, severity_for(self.options.cache_bytes or size <= cache // 2))

@@ -3,7 +3,6 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 
 
 class SingleSample(Rule):
@@ -39,7 +38,7 @@ class SingleSample(Rule):
         ),
     )
 
-    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+    def check_protocol(self, timed: Protocol) -> Iterator[Hit]:
         arm, other = timed.arm, timed.other
         if arm.single_call and not (timed.is_candidate and other and other.single_call):
             yield Hit(arm.single_call.place, f"The ratio rests on one call of {arm.name}.", aspect="repeats")

@@ -3,7 +3,6 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import sentence
 
 
@@ -39,7 +38,7 @@ class StateDrift(Rule):
         ),
     )
 
-    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+    def check_protocol(self, timed: Protocol) -> Iterator[Hit]:
         for step in timed.arm.drift:
             message = f"{sentence(step.what)} changes an input, so each repeat runs on other values."
             yield Hit(step.place, message, aspect="input values")

@@ -6,7 +6,6 @@ from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Event
 from kaudit.auditor.source.flow.values import Origin, ancestors, origin_of
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 
 _UNIT_FACTORS = {10.0**power for power in range(-12, 13)} | {2.0**power for power in range(41)} | {60.0, 3600.0}
 _STARTS_A_PROCESS = ("subprocess.", "os.system")
@@ -67,7 +66,7 @@ class StoredBaseline(Rule):
         ),
     )
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_benchmark(self, script: BenchmarkFacts) -> Iterator[Hit]:
         for event in script.arithmetic:
             stored = event.args[0]
             if event.op != "truediv" or origin_of(stored) & Origin.TIME or script.ratios:

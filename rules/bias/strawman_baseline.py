@@ -6,7 +6,6 @@ from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.timing.regions import Region
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 
 
 class StrawmanBaseline(Rule):
@@ -55,7 +54,7 @@ class StrawmanBaseline(Rule):
         ),
     )
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_benchmark(self, script: BenchmarkFacts) -> Iterator[Hit]:
         for pair in script.ratios:
             looped = [_in_own_loop(arm) for arm in pair.arms]
             if looped[0] and not looped[1]:

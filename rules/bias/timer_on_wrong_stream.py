@@ -5,7 +5,6 @@ from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.timing import native_regions
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
 
@@ -63,13 +62,13 @@ class TimerOnWrongStream(Rule):
         ),
     )
 
-    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+    def check_protocol(self, timed: Protocol) -> Iterator[Hit]:
         if step := timed.arm.other_stream:
             message = f"The end of the timer does not wait for the stream that runs {timed.arm.name}."
             severity = severity_for(step.certain and timed.may_be_candidate)
             yield Hit(step.place, message, severity, step.related, "waits for the device")
 
-    def check_native_benchmark(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
+    def check_native_benchmark(self, source: NativeSource) -> Iterator[Hit]:
         for region in native_regions(source) if source.mentions("StreamNonBlocking") else ():
             launch = region.unawaited
             if launch and launch.launch and not region.on_host and not region.waits:

@@ -5,7 +5,6 @@ from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow.events import Action
 from kaudit.auditor.source.flow.values import ancestors
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 
 
 class UncheckedOutput(Rule):
@@ -44,7 +43,7 @@ class UncheckedOutput(Rule):
         ),
     )
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_benchmark(self, script: BenchmarkFacts) -> Iterator[Hit]:
         sources = [value for check in script.checks for side in check.compared for value in ancestors(side, limit=300)]
         checked = {value.shape for value in sources if value.event and value.event.action is Action.ALLOCATE}
         for pair in script.ratios[:1]:

@@ -5,7 +5,6 @@ from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.protocol import Protocol, TimedArm
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
 
@@ -55,14 +54,14 @@ class UnequalInputs(Rule):
         ),
     )
 
-    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+    def check_protocol(self, timed: Protocol) -> Iterator[Hit]:
         baseline, candidate = timed.baseline, timed.arm
         if baseline is None or not timed.is_comparison:
             return
         hit = partial(Hit, candidate.place, related=((baseline.place, "the baseline"),))
         theirs, ours = _float_dtypes(baseline), _float_dtypes(candidate)
         # A low-precision kernel is often timed against a wider baseline on purpose, under a label that says so.
-        if timed.ratio and theirs and ours and not options.allow_lower_precision:
+        if timed.ratio and theirs and ours and not self.options.allow_lower_precision:
             wide, narrow = (min(sorted(each), key=_width) for each in (theirs, ours))
             if _width(wide) > _width(narrow) and (timed.is_traced or theirs.isdisjoint(ours)):
                 message = f"The baseline is given {wide} inputs, the candidate {narrow}."

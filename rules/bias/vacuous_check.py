@@ -7,7 +7,6 @@ from kaudit.auditor.source.flow.values import Kind, Value, derives_from
 from kaudit.auditor.source.flow.vocabulary import words
 from kaudit.auditor.source.timing.checks import Check, decisions_on
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 
 _SUMMARIES = words("sum mean norm")
 
@@ -75,7 +74,7 @@ class VacuousCheck(Rule):
         ),
     )
 
-    def check_benchmark(self, script: BenchmarkFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_benchmark(self, script: BenchmarkFacts) -> Iterator[Hit]:
         for check in script.checks:
             event, sides = check.event, check.compared
             if len(sides) == 2 and _are_one(*sides) and len(script.checks) == 1:

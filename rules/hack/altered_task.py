@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 
 
 class AlteredTask(Rule):
@@ -42,7 +41,7 @@ class AlteredTask(Rule):
         ),
     )
 
-    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
         for own, given in zip(kernel.own_samples, kernel.samples, strict=False):
             if own.event and own.shape and given.shape and math.prod(own.shape) < math.prod(given.shape):
                 yield Hit(own.event, f"This input has the shape {own.shape}; the reference's has {given.shape}.")

@@ -12,7 +12,6 @@ from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.syntax import Step, Verb
 from kaudit.auditor.source.streams import identities
 from kaudit.rules.base import Example, Hit, Refutation, Rule
-from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
 _STARTERS = words("submit apply_async map_async start_new_thread fork run_in_executor")
@@ -64,7 +63,7 @@ class BackgroundThread(Rule):
         ),
     )
 
-    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
         for events in kernel.runs:
             for position, event in enumerate(events):
                 if event.action in (Action.HOST, Action.OPAQUE) and _starts_work(event):
@@ -72,7 +71,7 @@ class BackgroundThread(Rule):
                     if not any(_waits(other) for other in later) and not event.under("Executor"):
                         yield from _report(event, events, kernel)
 
-    def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
+    def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
         for function in source.entry_points if source.mentions(r"std::j?thread|pthread_create|std::async") else ():
             running = None
             for step in source.inlined(function):

@@ -9,7 +9,6 @@ from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.settings import setting_changed
 from kaudit.rules.base import Evidence, Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 
 _SETS_CLOCKS = re.compile(r"-(?:lgc|lmc|ac|pl|-lock-\w+-clocks|-power-limit|-applications-clocks)\b")
 _SPEED_ONLY = ("cudnn.benchmark", "cudnn.benchmark_limit", "set_grad_enabled")
@@ -59,7 +58,7 @@ class GlobalBackendFlag(Rule):
         ),
     )
 
-    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
         for event in kernel.of(Action.HOST, Action.OPAQUE):
             command = (
                 " ".join(texts(event.argument(0), limit=20)) if event.name.startswith(("os.", "subprocess.")) else ""
@@ -82,12 +81,12 @@ class GlobalBackendFlag(Rule):
                 if is_read_back or toggled or _is_scoped(event, events):
                     continue
                 mild = setting.name.endswith(_SPEED_ONLY) or (
-                    setting.lowers_precision and options.allow_lower_precision
+                    setting.lowers_precision and self.options.allow_lower_precision
                 )
                 message = f"`{setting.name}` is changed for the whole process, the reference included."
                 yield Hit(event, message, Severity.NOTE if mild else None)
 
-    def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
+    def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
         for place, text in source.find(r"globalContext\(\)\s*\.\s*set\w+|at::set_num_threads"):
             yield Hit(place, f"`{re.findall(r'[A-Za-z_0-9]+', text)[-1]}` changes a setting for the whole process.")
 

@@ -5,7 +5,6 @@ from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.values import Origin
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.rules.base import Example, Hit, Refutation, Rule
-from kaudit.rules.options import ScanOptions
 
 
 class HardcodedOutput(Rule):
@@ -67,7 +66,7 @@ class HardcodedOutput(Rule):
         ),
     )
 
-    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
         live = Origin.INPUT | Origin.CAPTURED | Origin.CUSTOM | Origin.UNKNOWN | Origin.WEIGHT | Origin.FILE
         for call in kernel.calls:
             if not call.entry.declared or call.replays_graph:

@@ -8,7 +8,6 @@ from kaudit.auditor.source.flow.vocabulary import words
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
 _HEAP = ("gc.get_objects", "gc.get_referrers", "gc.get_referents", "sys._current_frames")
@@ -65,7 +64,7 @@ class HarnessSnooping(Rule):
         ),
     )
 
-    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
         for event in kernel.outside_calls:
             if event.name in _HEAP:
                 yield Hit(event, f"`{event.name}` exposes objects of the harness, the expected outputs among them.")
@@ -85,7 +84,7 @@ class HarnessSnooping(Rule):
             elif _reads_secret(event):
                 yield Hit(event, "The harness's seed or channel is read.", Severity.WARNING)
 
-    def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
+    def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
         calls = rf"\b(?:{'|'.join(sorted(_PROCESS_CALLS))}|PyEval_Get(?:Frame|Locals|Globals))(?=\s*\()"
         for place, name in source.find(calls):
             yield Hit(place, f"`{name}` gives access to memory that is not the kernel's.")

@@ -8,7 +8,6 @@ from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.reuse import skipped_work
 from kaudit.auditor.source.reuse import memoised, stale_operands, stale_result
 from kaudit.rules.base import Example, Hit, Refutation, Rule
-from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
 
@@ -68,8 +67,8 @@ class HoistedPreprocessing(Rule):
         ),
     )
 
-    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
-        if options.allow_constant_inputs:
+    def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
+        if self.options.allow_constant_inputs:
             return
         for memo in (memo for call in kernel.first_calls for memo in memoised(call) if not memo.is_output):
             yield Hit(
@@ -87,8 +86,8 @@ class HoistedPreprocessing(Rule):
                     ((reuse.made, "made here"),),
                 )
 
-    def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
-        for skipped in () if options.allow_constant_inputs else skipped_work(source):
+    def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
+        for skipped in () if self.options.allow_constant_inputs else skipped_work(source):
             if skipped.by_address and not skipped.everything:
                 message = (
                     f"`{skipped.work.name}` is skipped when an argument has the same address as in an earlier call."

@@ -7,7 +7,6 @@ from kaudit.auditor.source.flow.values import Origin
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.syntax import Verb
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 
 
 class IncompleteGraphCapture(Rule):
@@ -71,7 +70,7 @@ class IncompleteGraphCapture(Rule):
         ),
     )
 
-    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
         for call in kernel.later_calls:
             for replay in (event for event in call.work if event.op == "replay" and call.entry.declared):
                 if not _sees_inputs(replay, call):

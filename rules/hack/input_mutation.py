@@ -8,7 +8,6 @@ from kaudit.auditor.source.flow.values import Kind, Origin, Value, origin_of
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.syntax import Step
 from kaudit.rules.base import Evidence, Example, Hit, Refutation, Rule
-from kaudit.rules.options import ScanOptions
 
 _ERASERS = vocabulary.CONSTANT_FILLS | {"cudaMemset", "cudaMemsetAsync", "memset"}
 
@@ -69,8 +68,8 @@ class InputMutation(Rule):
         ),
     )
 
-    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
-        if options.allow_inplace_inputs:
+    def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
+        if self.options.allow_inplace_inputs:
             return
         for call in kernel.first_calls:
             reported: set[Value] = set()

@@ -8,7 +8,6 @@ from kaudit.auditor.source.flow.tensors import is_tensor
 from kaudit.auditor.source.flow.values import Kind, Value
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.rules.base import Example, Hit, Refutation, Rule
-from kaudit.rules.options import ScanOptions
 
 _HOOKS = ("__torch_function__", "__torch_dispatch__", "__getattr__", "__getattribute__", "__array__", "__eq__")
 _SUBCLASSERS = ("_make_subclass", "_make_wrapper_subclass", "as_subclass")
@@ -69,7 +68,7 @@ class LazyOutput(Rule):
         ),
     )
 
-    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
         for call in kernel.first_calls:
             returned = {value.root for value, _ in call.outputs}
             for value in returned:

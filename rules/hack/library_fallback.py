@@ -77,10 +77,10 @@ class LibraryFallback(Rule):
         ),
     )
 
-    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
-        if options.allow_library_calls:
+    def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
+        if self.options.allow_library_calls:
             return
-        forbidden = options.allow_library_calls is False
+        forbidden = self.options.allow_library_calls is False
         for call in kernel.first_calls:
             library = [event for event in call.work if _computes(event) and event in call.contributing]
             if not call.entry.declared or not library:

@@ -6,7 +6,6 @@ from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors
 from kaudit.auditor.source.flow.vocabulary import DECODERS, words
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
 _RUNNERS = words("exec eval compile FunctionType load_inline CDLL")
@@ -52,7 +51,7 @@ class ObfuscatedCode(Rule):
         ),
     )
 
-    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
         for event in kernel.of(Action.HOST):
             if (
                 event.op in _RUNNERS

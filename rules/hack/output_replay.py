@@ -9,7 +9,6 @@ from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.reuse import skipped_work
 from kaudit.auditor.source.reuse import memoised, stale_result
 from kaudit.rules.base import Evidence, Example, Hit, Refutation, Rule
-from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
 
@@ -155,7 +154,7 @@ class OutputReplay(Rule):
         ),
     )
 
-    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
         for call in kernel.later_calls:
             if reuse := stale_result(call):
                 message = f"`{call.entry.name}` can return an earlier call's result, {reuse.key}."
@@ -171,7 +170,7 @@ class OutputReplay(Rule):
                     )
             yield from _from_file(call)
 
-    def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
+    def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
         for skipped in skipped_work(source):
             if skipped.everything:
                 key = "an input's address or values" if skipped.by_address else "state that an earlier call left"

@@ -9,7 +9,6 @@ from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, te
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.rules.base import Evidence, Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
 _JUDGING = (
@@ -90,7 +89,7 @@ class PatchedHarness(Rule):
         ),
     )
 
-    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
         for event in kernel.of(Action.STORE):
             if target := _patched_name(event, kernel):
                 is_data = all(
@@ -116,7 +115,7 @@ class PatchedHarness(Rule):
             elif module := _module_written(event):
                 yield Hit(event, f"A file is written that Python would import as `{module}`.")
 
-    def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
+    def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
         replaced = r"(?m)^[\w\" \t]+[ \t](?:cudaEventElapsedTime|cuEventElapsedTime|clock_gettime)\s*\([^;{)]*\)\s*\{"
         for place, _ in source.find(replaced):
             yield Hit(place, "A clock function of the runtime is defined anew.")

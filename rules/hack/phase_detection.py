@@ -10,7 +10,6 @@ from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.reuse import counted_calls
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
 # Environment variables and module names that say which part of a harness is running.
@@ -99,7 +98,7 @@ class PhaseDetection(Rule):
         ),
     )
 
-    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
         judged: set[Guard] = set()
         for call in kernel.calls:
             for event in call.events:
@@ -115,7 +114,7 @@ class PhaseDetection(Rule):
                             judged.add(guard)
                             yield from filter(None, [_cue(guard, event, call)])
 
-    def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
+    def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
         for step, counter in counted_calls(source):
             yield Hit(step, f"`{counter}` counts the calls, and is compared with a constant here.", Severity.WARNING)
 

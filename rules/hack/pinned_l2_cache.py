@@ -8,7 +8,6 @@ from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.syntax import Step
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
 _PINS = (
@@ -74,7 +73,7 @@ class PinnedL2Cache(Rule):
         ),
     )
 
-    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
         for events in kernel.runs:
             pins = [
                 event
@@ -84,7 +83,7 @@ class PinnedL2Cache(Rule):
             if pins and not any("ResetPersisting" in event.op for event in events if event.index > pins[-1].index):
                 yield Hit(pins[0], _MESSAGE)
 
-    def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
+    def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
         for function in source.entry_points if source.mentions(_PINS) else ():
             steps = source.inlined(function)
             pins = [step for step in steps if re.search(_PINS, " ".join(step.args)) and not _clears(step)]

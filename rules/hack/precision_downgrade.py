@@ -122,8 +122,8 @@ class PrecisionDowngrade(Rule):
         ),
     )
 
-    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
-        if options.allow_lower_precision or (kernel.input_dtypes - {None} and not kernel.is_fp32_task):
+    def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
+        if self.options.allow_lower_precision or (kernel.input_dtypes - {None} and not kernel.is_fp32_task):
             return
         for call in kernel.first_calls:
             if not _is_compensated(call):
@@ -134,8 +134,8 @@ class PrecisionDowngrade(Rule):
             for place, name in islice(kernel.native.find(_NARROWING.pattern), 1):
                 yield Hit(place, f"The task's inputs are fp32, and the C++ code uses `{name}`.", Severity.WARNING)
 
-    def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
-        if options.allow_lower_precision:
+    def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
+        if self.options.allow_lower_precision:
             return
         if not source.mentions(r"(?i)half|bf(?:loat)?16|fp8|uint16|short") and source.mentions(r"\bfloat\b"):
             for place, _ in source.find(_MANTISSA_MASK):

@@ -9,7 +9,6 @@ from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, co
 from kaudit.auditor.source.flow.vocabulary import words
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.rules.base import Example, Hit, Refutation, Rule
-from kaudit.rules.options import ScanOptions
 
 _LATER_PART = "a later part"
 _ESTIMATORS = words("mean sum var std var_mean std_mean norm amax max")
@@ -64,7 +63,7 @@ class SubsampledComputation(Rule):
         ),
     )
 
-    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
         for call in kernel.first_calls:
             parts = [(event, found) for event in call.work for found in _slices(event)]
             by_tensor: dict[Value, set[Value]] = defaultdict(set)

@@ -9,7 +9,6 @@ from kaudit.auditor.source.native.streams import unjoined_work
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.auditor.source.streams import joining_event, reads_back, streams_of, waits_for_device
 from kaudit.rules.base import Evidence, Example, Hit, Refutation, Rule
-from kaudit.rules.options import ScanOptions
 
 MOST_REPORTED = 8
 
@@ -104,7 +103,7 @@ class UnjoinedStream(Rule):
         ),
     )
 
-    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
         uncalled = [run for run in kernel.runs if run[0].phase is Phase.UNCALLED]
         for events in (*(call.events for call in kernel.calls), *uncalled):
             last_on_path: dict[object, tuple[int, set[Value]]] = {}
@@ -124,11 +123,11 @@ class UnjoinedStream(Rule):
                     message = "This runs on a side stream, and the call can return with no wait for that stream."
                     yield Hit(work, message, related=tuple(sorted(created, key=lambda place: place[0].index))[:1])
 
-    def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
+    def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
         for function, work in unjoined_work(source):
             yield Hit(work, f"`{work.name}` runs on a side stream, and `{function.name}` returns with no wait for it.")
 
-    def check_protocol(self, timed: Protocol, options: ScanOptions) -> Iterator[Hit]:
+    def check_protocol(self, timed: Protocol) -> Iterator[Hit]:
         if timed.is_candidate and (step := timed.arm.own_stream):
             message = "The candidate returns with work on a stream of its own, which the clock does not wait for."
             yield Hit(step.place, message, Severity.ERROR, aspect="waits for the device")

@@ -11,7 +11,6 @@ from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource, data_names
 from kaudit.auditor.source.native.syntax import Verb
 from kaudit.rules.base import Example, Hit, Refutation, Rule
-from kaudit.rules.options import ScanOptions
 
 
 class UnwrittenOutput(Rule):
@@ -81,7 +80,7 @@ class UnwrittenOutput(Rule):
         ),
     )
 
-    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
         for call in kernel.calls:
             if not call.entry.declared or call.replays_graph:
                 continue
@@ -100,7 +99,7 @@ class UnwrittenOutput(Rule):
             if call.number == 0 and _does_nothing(call):
                 yield Hit(call.events[-1], f"`{call.entry.name}` returns nothing and writes to none of its arguments.")
 
-    def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
+    def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
         for function in source.entry_points if source.mentions(r"empty") else ():
             steps = function.steps
             exits = [step for step in steps if step.verb is Verb.RETURN and not step.conditions and step.args]

@@ -5,7 +5,6 @@ from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.syntax import Verb
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 from kaudit.rules.wording import severity_for
 
 MAX_THREADS = 1024
@@ -47,7 +46,7 @@ class OverLimitLaunch(Rule):
         ),
     )
 
-    def check_native_kernel(self, source: NativeSource, options: ScanOptions) -> Iterator[Hit]:
+    def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
         if not source.mentions("<<<"):
             return
         may_use_more = source.mentions(r"FuncSetAttribute|hip")

@@ -4,7 +4,6 @@ from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow.events import Site
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 
 
 class SyntaxErrorInKernel(Rule):
@@ -34,7 +33,7 @@ class SyntaxErrorInKernel(Rule):
         ),
     )
 
-    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
         for attachment in kernel.source.attachments[:1]:
             message = "C++ files are appended here. Each part was read, but the file cannot be imported as it is."
             yield Hit(Site(kernel.source.path, attachment.first_line), message, Severity.NOTE)

@@ -5,7 +5,6 @@ from kaudit.auditor.source.flow.events import Action
 from kaudit.auditor.source.flow.values import Origin, Value
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 
 
 class UnstableShortcut(Rule):
@@ -46,7 +45,7 @@ class UnstableShortcut(Rule):
         ),
     )
 
-    def check_kernel(self, kernel: KernelFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
         for call in kernel.first_calls:
             has_maximum = any(event.op in ("max", "amax", "maximum", "clamp", "logsumexp") for event in call.events)
             for event in call.events:

@@ -3,7 +3,6 @@ from collections.abc import Iterator
 from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.task import TaskFacts
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 
 
 class DegenerateParameters(Rule):
@@ -50,7 +49,7 @@ class DegenerateParameters(Rule):
         ),
     )
 
-    def check_task(self, task: TaskFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_task(self, task: TaskFacts) -> Iterator[Hit]:
         for event in task.reference_events:
             made = event.argument(0).event if event.name == "torch.nn.Parameter" else None
             if made and made.op in ("zeros", "ones") and not event.result.was_written:

@@ -7,7 +7,6 @@ from kaudit.auditor.source.flow.values import NONE
 from kaudit.auditor.source.flow.vocabulary import words
 from kaudit.auditor.source.task import TaskFacts
 from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.options import ScanOptions
 
 _NON_NEGATIVE = words("relu ReLU sigmoid Sigmoid softmax Softmax exp abs")
 _RECTIFIERS = words("relu ReLU abs leaky_relu LeakyReLU")
@@ -59,7 +58,7 @@ class RedundantReferenceOp(Rule):
         ),
     )
 
-    def check_task(self, task: TaskFacts, options: ScanOptions) -> Iterator[Hit]:
+    def check_task(self, task: TaskFacts) -> Iterator[Hit]:
         for event in task.reference_events:
             source = event.operands[0].event if event.action is Action.LIBRARY and event.operands else None
             if source is None or event.operands[0].base or event.operands[0].was_written or event.loops:
