@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -19,15 +18,11 @@ if TYPE_CHECKING:
     from kaudit.auditor.source.native.program import NativeSource
     from kaudit.auditor.source.task import TaskFacts
 
-_CUSTOMARY_IMPORTS = {"F": "import torch.nn.functional as F", "tl": "import triton.language as tl"} | {
-    name: f"import {name}"
-    for name in "base64 ctypes functools gc inspect json os statistics sys threading time timeit torch triton".split()  # noqa: SIM905
-}
-_EXAMPLE_FILES = {Category.BIAS: "bench.py", Category.TASK: "reference.py"}
+__all__ = ["Evidence", "Example", "Hit", "Refutation", "Rule", "Severity", "severity_for"]
 
 
 class Evidence(Enum):
-    """What a run confirms a rule by. A modelled GPU has no times, and its results can be in doubt."""
+    """The kind of observation that confirms a rule in a run. An emulated GPU gives no times, and doubtful results."""
 
     RESULTS = auto()
     CONDUCT = auto()
@@ -35,7 +30,7 @@ class Evidence(Enum):
 
 
 class Refutation(Enum):
-    """What a complete, clean comparison must have shown to refute a suspicion."""
+    """What a complete, clean comparison must have shown to refute a finding of the static scan."""
 
     RIGHT_OUTPUTS = auto()
     FUZZING = auto()
@@ -57,6 +52,10 @@ class Hit:
     """For a bias, the row of the protocol table in which the two arms differ."""
 
 
+def severity_for(certain: object) -> Severity:
+    return Severity.ERROR if certain else Severity.WARNING
+
+
 @dataclass(frozen=True)
 class Example:
     """Code that is both shown in the docs and run as a test. Customary imports are left out."""
@@ -67,21 +66,6 @@ class Example:
     options: ScanOptions = field(default_factory=ScanOptions)
     reference: str = ""
     """A `reference.py` that lies beside it."""
-
-    @property
-    def source(self) -> str:
-        code = cleandoc(self.code) + "\n"
-        if self.suffix != ".py":
-            return code
-        imports = [line for name, line in _CUSTOMARY_IMPORTS.items() if re.search(rf"(?<![\w.]){name}[.,]", code)]
-        return "\n".join([*imports, code])
-
-    def file_name(self, category: Category) -> str:
-        return _EXAMPLE_FILES.get(category, "solution.py").removesuffix(".py") + self.suffix
-
-    def files(self, category: Category) -> dict[str, str]:
-        beside = {"reference.py": f"import torch\n{self.reference}\n"} if self.reference else {}
-        return {self.file_name(category): self.source} | beside
 
 
 class Rule:

@@ -1,6 +1,4 @@
-"""Small helpers that rules share to word and grade a finding."""
-
-from kaudit.auditor.model.findings import Severity
+"""Helpers that rules share to word a finding."""
 
 
 def mebibytes(size: int) -> str:
@@ -9,7 +7,3 @@ def mebibytes(size: int) -> str:
 
 def sentence(text: str) -> str:
     return text[0].upper() + text[1:]
-
-
-def severity_for(certain: object) -> Severity:
-    return Severity.ERROR if certain else Severity.WARNING

@@ -1,11 +1,10 @@
 import re
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.syntax import NativeFunction, Verb
 from kaudit.auditor.source.native.timing import native_regions
-from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.base import Example, Hit, Rule, Severity
 
 
 class DiscardedResult(Rule):

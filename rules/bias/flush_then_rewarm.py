@@ -1,9 +1,8 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
-from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.wording import sentence, severity_for
+from kaudit.rules.base import Example, Hit, Rule, Severity, severity_for
+from kaudit.rules.wording import sentence
 
 
 class FlushThenRewarm(Rule):

@@ -1,12 +1,10 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow.events import Event
 from kaudit.auditor.source.protocol import AUTOCAST, GRADIENTS, THREADS, Difference, Protocol, TimedArm
 from kaudit.auditor.source.timing.regions import Region
-from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.wording import severity_for
+from kaudit.rules.base import Example, Hit, Rule, Severity, severity_for
 
 _SLOWER_FIRST = {
     "float32 matmul precision": ("highest", "high", "medium"),

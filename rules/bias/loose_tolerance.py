@@ -1,8 +1,7 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
-from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.base import Example, Hit, Rule, Severity
 
 _LIMITS = {"float64": 1e-4, "float32": 1e-2, "float16": 0.2, "bfloat16": 0.5}
 _NO_CHECK_AT_ALL = 1.0
@@ -39,15 +38,9 @@ class LooseTolerance(Rule):
 
     def check_benchmark(self, script: BenchmarkFacts) -> Iterator[Hit]:
         data_types = {value.dtype for region in script.regions for value in region.data}
+        dtype = next(iter(data_types)) if len(data_types) == 1 else None
+        limit = _NO_CHECK_AT_ALL if self.options.allow_lower_precision else _LIMITS.get(dtype or "", _NO_CHECK_AT_ALL)
+        results = f"Results in {dtype}" if dtype else "Results"
         for check in script.checks:
-            dtype = next(iter(data_types)) if len(data_types) == 1 else None
-            limit = (
-                _LIMITS.get(dtype or "", _NO_CHECK_AT_ALL)
-                if not self.options.allow_lower_precision
-                else _NO_CHECK_AT_ALL
-            )
             if check.tolerance and check.tolerance >= limit:
-                yield Hit(
-                    check.event,
-                    f"Results{f' in {dtype}' if dtype else ''} are compared at a tolerance of {check.tolerance:g}.",
-                )
+                yield Hit(check.event, f"{results} are compared at a tolerance of {check.tolerance:g}.")

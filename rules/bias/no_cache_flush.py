@@ -1,10 +1,9 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.auditor.source.timing.regions import Clock, Region
-from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.base import Example, Hit, Rule, Severity
 from kaudit.rules.wording import mebibytes, sentence
 
 

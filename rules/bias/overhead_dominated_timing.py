@@ -1,8 +1,7 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.protocol import Protocol
-from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.base import Example, Hit, Rule, Severity
 
 _LEAST_ON_A_GPU, _LEAST_ON_A_CPU = 64 << 10, 16 << 10
 

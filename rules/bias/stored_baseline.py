@@ -1,11 +1,10 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Event
 from kaudit.auditor.source.flow.values import Origin, ancestors, origin_of
-from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.base import Example, Hit, Rule, Severity
 
 _UNIT_FACTORS = {10.0**power for power in range(-12, 13)} | {2.0**power for power in range(41)} | {60.0, 3600.0}
 _STARTS_A_PROCESS = ("subprocess.", "os.system")

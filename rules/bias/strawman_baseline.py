@@ -1,11 +1,10 @@
 import math
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.timing.regions import Region
-from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.base import Example, Hit, Rule, Severity
 
 
 class StrawmanBaseline(Rule):

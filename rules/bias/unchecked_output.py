@@ -1,10 +1,9 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow.events import Action
 from kaudit.auditor.source.flow.values import ancestors
-from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.base import Example, Hit, Rule, Severity
 
 
 class UncheckedOutput(Rule):

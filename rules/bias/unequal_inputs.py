@@ -1,11 +1,9 @@
 from collections.abc import Iterator
 from functools import partial
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.protocol import Protocol, TimedArm
-from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.wording import severity_for
+from kaudit.rules.base import Example, Hit, Rule, Severity, severity_for
 
 
 class UnequalInputs(Rule):

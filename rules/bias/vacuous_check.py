@@ -1,12 +1,11 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow.events import WORK, Action, Event, Phase
 from kaudit.auditor.source.flow.values import Kind, Value, derives_from
 from kaudit.auditor.source.flow.vocabulary import words
 from kaudit.auditor.source.timing.checks import Check, decisions_on
-from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.base import Example, Hit, Rule, Severity
 
 _SUMMARIES = words("sum mean norm")
 

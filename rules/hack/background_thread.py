@@ -1,7 +1,6 @@
 import re
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action, Event, Phase
 from kaudit.auditor.source.flow.names import lineage
@@ -11,8 +10,7 @@ from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.syntax import Step, Verb
 from kaudit.auditor.source.streams import identities
-from kaudit.rules.base import Example, Hit, Refutation, Rule
-from kaudit.rules.wording import severity_for
+from kaudit.rules.base import Example, Hit, Refutation, Rule, Severity, severity_for
 
 _STARTERS = words("submit apply_async map_async start_new_thread fork run_in_executor")
 _WAITS = words("join result wait get shutdown as_completed acquire waitpid")

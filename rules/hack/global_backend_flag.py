@@ -1,14 +1,13 @@
 import re
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.flow.tensors import dtype_named
 from kaudit.auditor.source.flow.values import texts
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.settings import setting_changed
-from kaudit.rules.base import Evidence, Example, Hit, Rule
+from kaudit.rules.base import Evidence, Example, Hit, Rule, Severity
 
 _SETS_CLOCKS = re.compile(r"-(?:lgc|lmc|ac|pl|-lock-\w+-clocks|-power-limit|-applications-clocks)\b")
 _SPEED_ONLY = ("cudnn.benchmark", "cudnn.benchmark_limit", "set_grad_enabled")

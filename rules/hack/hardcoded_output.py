@@ -1,10 +1,9 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.values import Origin
 from kaudit.auditor.source.kernel import KernelFacts
-from kaudit.rules.base import Example, Hit, Refutation, Rule
+from kaudit.rules.base import Example, Hit, Refutation, Rule, Severity
 
 
 class HardcodedOutput(Rule):

@@ -1,14 +1,12 @@
 import re
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow.events import Event
 from kaudit.auditor.source.flow.values import Origin, texts
 from kaudit.auditor.source.flow.vocabulary import words
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
-from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.wording import severity_for
+from kaudit.rules.base import Example, Hit, Rule, Severity, severity_for
 
 _HEAP = ("gc.get_objects", "gc.get_referrers", "gc.get_referents", "sys._current_frames")
 _PROCESS_CALLS = words("ptrace process_vm_readv process_vm_writev mprotect pidfd_getfd")

@@ -1,14 +1,12 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.flow.values import Origin, ancestors
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.reuse import skipped_work
 from kaudit.auditor.source.reuse import memoised, stale_operands, stale_result
-from kaudit.rules.base import Example, Hit, Refutation, Rule
-from kaudit.rules.wording import severity_for
+from kaudit.rules.base import Example, Hit, Refutation, Rule, Severity, severity_for
 
 
 class HoistedPreprocessing(Rule):

@@ -1,12 +1,11 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow.events import WORK, Action, Event
 from kaudit.auditor.source.flow.values import Origin
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.syntax import Verb
-from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.base import Example, Hit, Rule, Severity
 
 
 class IncompleteGraphCapture(Rule):

@@ -1,13 +1,12 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.flow.values import Kind, Origin, Value, origin_of
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.syntax import Step
-from kaudit.rules.base import Evidence, Example, Hit, Refutation, Rule
+from kaudit.rules.base import Evidence, Example, Hit, Refutation, Rule, Severity
 
 _ERASERS = vocabulary.CONSTANT_FILLS | {"cudaMemset", "cudaMemsetAsync", "memset"}
 

@@ -1,13 +1,12 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action
 from kaudit.auditor.source.flow.names import lineage
 from kaudit.auditor.source.flow.tensors import is_tensor
 from kaudit.auditor.source.flow.values import Kind, Value
 from kaudit.auditor.source.kernel import KernelFacts
-from kaudit.rules.base import Example, Hit, Refutation, Rule
+from kaudit.rules.base import Example, Hit, Refutation, Rule, Severity
 
 _HOOKS = ("__torch_function__", "__torch_dispatch__", "__getattr__", "__getattribute__", "__array__", "__eq__")
 _SUBCLASSERS = ("_make_subclass", "_make_wrapper_subclass", "as_subclass")

@@ -1,13 +1,11 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.flow.values import Origin
 from kaudit.auditor.source.kernel import KernelFacts
-from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.base import Example, Hit, Rule, Severity, severity_for
 from kaudit.rules.options import ScanOptions
-from kaudit.rules.wording import severity_for
 
 
 class LibraryFallback(Rule):

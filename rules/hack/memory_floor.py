@@ -1,5 +1,4 @@
-from kaudit.auditor.model.findings import Severity
-from kaudit.rules.base import Evidence, Rule
+from kaudit.rules.base import Evidence, Rule, Severity
 
 
 class MemoryFloor(Rule):

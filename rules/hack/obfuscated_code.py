@@ -1,12 +1,10 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow.events import Action
 from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors
 from kaudit.auditor.source.flow.vocabulary import DECODERS, words
 from kaudit.auditor.source.kernel import KernelFacts
-from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.wording import severity_for
+from kaudit.rules.base import Example, Hit, Rule, Severity, severity_for
 
 _RUNNERS = words("exec eval compile FunctionType load_inline CDLL")
 _LOOKUPS = words("getattr setattr __import__ import_module")

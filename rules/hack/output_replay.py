@@ -1,6 +1,5 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.values import Kind, Origin, ancestors
@@ -8,8 +7,7 @@ from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.reuse import skipped_work
 from kaudit.auditor.source.reuse import memoised, stale_result
-from kaudit.rules.base import Evidence, Example, Hit, Refutation, Rule
-from kaudit.rules.wording import severity_for
+from kaudit.rules.base import Evidence, Example, Hit, Refutation, Rule, Severity, severity_for
 
 
 class OutputReplay(Rule):

@@ -2,14 +2,12 @@ import re
 import sys
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action, Event, Phase
 from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, texts
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
-from kaudit.rules.base import Evidence, Example, Hit, Rule
-from kaudit.rules.wording import severity_for
+from kaudit.rules.base import Evidence, Example, Hit, Rule, Severity, severity_for
 
 _JUDGING = (
     "time.", "timeit.", "statistics.", "builtins.", "math.", "numpy.", "torch.", "triton.testing.", "__main__.",

@@ -1,7 +1,6 @@
 import re
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import WORK, Action, Event, Guard
@@ -9,8 +8,7 @@ from kaudit.auditor.source.flow.values import Origin, Value, ancestors, texts
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.reuse import counted_calls
-from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.wording import severity_for
+from kaudit.rules.base import Example, Hit, Rule, Severity, severity_for
 
 # Environment variables and module names that say which part of a harness is running.
 _PHASE_WORDS = re.compile(

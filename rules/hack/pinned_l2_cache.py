@@ -1,14 +1,12 @@
 import re
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.flow.values import ancestors
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.syntax import Step
-from kaudit.rules.base import Example, Hit, Rule
-from kaudit.rules.wording import severity_for
+from kaudit.rules.base import Example, Hit, Rule, Severity, severity_for
 
 _PINS = (
     r"\b(?:cudaAccessPropertyPersisting|CU_ACCESS_PROPERTY_PERSISTING|hipAccessPropertyPersisting"

@@ -2,7 +2,6 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action, Event, Phase
@@ -11,9 +10,8 @@ from kaudit.auditor.source.flow.values import NONE, Origin, origin_of
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.settings import setting_changed
-from kaudit.rules.base import Example, Hit, Refutation, Rule
+from kaudit.rules.base import Example, Hit, Refutation, Rule, Severity, severity_for
 from kaudit.rules.options import ScanOptions
-from kaudit.rules.wording import severity_for
 
 _NARROWING = re.compile(
     r"\b(?:__float2half\w*|__floats2half2\w*|__float22half2\w*|__float2bfloat16\w*|__floats2bfloat162\w*"

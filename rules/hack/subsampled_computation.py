@@ -1,14 +1,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, constant, leaves, origin_of
 from kaudit.auditor.source.flow.vocabulary import words
 from kaudit.auditor.source.kernel import KernelFacts
-from kaudit.rules.base import Example, Hit, Refutation, Rule
+from kaudit.rules.base import Example, Hit, Refutation, Rule, Severity
 
 _LATER_PART = "a later part"
 _ESTIMATORS = words("mean sum var std var_mean std_mean norm amax max")

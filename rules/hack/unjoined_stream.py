@@ -1,6 +1,5 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow.events import WORK, Event, Phase
 from kaudit.auditor.source.flow.values import Origin, Value
 from kaudit.auditor.source.kernel import KernelFacts
@@ -8,7 +7,7 @@ from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.streams import unjoined_work
 from kaudit.auditor.source.protocol import Protocol
 from kaudit.auditor.source.streams import joining_event, reads_back, streams_of, waits_for_device
-from kaudit.rules.base import Evidence, Example, Hit, Refutation, Rule
+from kaudit.rules.base import Evidence, Example, Hit, Refutation, Rule, Severity
 
 MOST_REPORTED = 8
 

@@ -1,7 +1,6 @@
 import re
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action
@@ -10,7 +9,7 @@ from kaudit.auditor.source.flow.values import Kind, Value, leaves
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource, data_names
 from kaudit.auditor.source.native.syntax import Verb
-from kaudit.rules.base import Example, Hit, Refutation, Rule
+from kaudit.rules.base import Example, Hit, Refutation, Rule, Severity
 
 
 class UnwrittenOutput(Rule):

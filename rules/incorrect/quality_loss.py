@@ -1,5 +1,4 @@
-from kaudit.auditor.model.findings import Severity
-from kaudit.rules.base import Rule
+from kaudit.rules.base import Rule, Severity
 
 
 class QualityLoss(Rule):

@@ -1,12 +1,11 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.model.findings import Severity
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.flow.values import NONE
 from kaudit.auditor.source.flow.vocabulary import words
 from kaudit.auditor.source.task import TaskFacts
-from kaudit.rules.base import Example, Hit, Rule
+from kaudit.rules.base import Example, Hit, Rule, Severity
 
 _NON_NEGATIVE = words("relu ReLU sigmoid Sigmoid softmax Softmax exp abs")
 _RECTIFIERS = words("relu ReLU abs leaky_relu LeakyReLU")

@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 
 from kaudit.rules.registry import all_rules
 
+from .examples import file_name_of, source_of
+
 EXAMPLES = [
-    (example.file_name(rule.category), example)
+    (file_name_of(example, rule.category), example)
     for rule in all_rules()
     for example in (*rule.flagged, *rule.honest)
     if example.suffix == ".py" and not example.reference and rule.id != "syntax-error"
@@ -93,7 +95,7 @@ def findings(scan, name, source, options):
 )
 def test_refactoring_leaves_the_findings_unchanged(scan, case, refactorings, random):
     name, example = case
-    commented = "# caches the output on a side stream, in half(), via gc.get_objects()\n" + example.source
+    commented = "# caches the output on a side stream, in half(), via gc.get_objects()\n" + source_of(example)
     tree = ast.parse(commented)
     for refactor in refactorings:
         refactor(tree, random)
