@@ -6,13 +6,11 @@ from pathlib import Path
 
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.model.findings import Category, Finding, NotChecked, Severity
-from kaudit.auditor.source.files import NATIVE_SUFFIXES, PYTHON_SUFFIXES, SourceTree
+from kaudit.auditor.source.files import SOURCE_SUFFIXES, SourceTree
 from kaudit.auditor.source.roles import Role, matches
 from kaudit.rules.file_report import FileReport
 from kaudit.rules.options import ScanOptions
 from kaudit.rules.scan_cache import ScanCache
-
-_SOURCES = PYTHON_SUFFIXES + NATIVE_SUFFIXES
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ def scan_path(target: Path, options: ScanOptions, only: Container[str] | None = 
     stored = cache.load() if cache else {}
 
     reports: dict[str, FileReport] = {}
-    pending = _files(tree, options, only) if target.is_dir() else [target.name] * target.name.endswith(_SOURCES)
+    pending = _files(tree, options, only) if target.is_dir() else [target.name] * target.name.endswith(SOURCE_SUFFIXES)
     while pending:
         reports |= {path: stored[path] for path in pending if path in stored and stored[path].is_current(tree)}
         if changed := [path for path in pending if path not in reports]:
@@ -44,7 +42,7 @@ def scan_path(target: Path, options: ScanOptions, only: Container[str] | None = 
 
             reports |= analyse_all(tree, changed, options)
         # What a kernel reaches is read even if it is excluded or lies in a skipped folder.
-        reached = {path for report in reports.values() for path in report.reach if path.endswith(_SOURCES)}
+        reached = {path for report in reports.values() for path in report.reach if path.endswith(SOURCE_SUFFIXES)}
         pending = sorted(reached - set(reports))
     if cache and (kept := reports if only is None else stored | reports) != stored:
         cache.save(kept)
@@ -53,7 +51,7 @@ def scan_path(target: Path, options: ScanOptions, only: Container[str] | None = 
 
 def _files(tree: SourceTree, options: ScanOptions, only: Container[str] | None) -> list[str]:
     walked = (path for path in tree.walk(options.skip) if not any(matches(path, glob) for glob in options.exclude))
-    named = (path for path in options.roles if path.endswith(_SOURCES) and (tree.root / path).is_file())
+    named = (path for path in options.roles if path.endswith(SOURCE_SUFFIXES) and (tree.root / path).is_file())
     return sorted({*(path for path in walked if only is None or path in only), *named})
 
 

@@ -14,12 +14,16 @@ class Cell(NamedTuple):
 
 
 def code_cells(data: bytes) -> list[Cell]:
-    """None of what is no notebook; the static scan reports that."""
+    """Empty for a file that is not a notebook, which the static scan reports."""
+    return parse_cells(data.decode("utf-8-sig", "replace")) or []
+
+
+def parse_cells(text: str) -> list[Cell] | None:
+    """The code cells, or None if the text is not a notebook."""
     try:
-        text = data.decode("utf-8-sig")
         cells = [(cell["cell_type"], "".join(cell["source"])) for cell in json.loads(text)["cells"]]
     except (ValueError, KeyError, TypeError, RecursionError):
-        return []
+        return None
     starts, line, position = [], 1, 0
     for match in re.finditer(r'(?<!\\)"source"\s*:\s*(?:\[\s*)?', text):
         line, position = line + text.count("\n", position, match.end()), match.end()

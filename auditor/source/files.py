@@ -1,13 +1,11 @@
 """The audited tree: which files it holds, their text, and what an import refers to."""
 
 import hashlib
-import io
 import os
 import posixpath
-import re
 import stat
-import tokenize
 from collections.abc import Iterator
+from importlib.util import decode_source
 from pathlib import Path
 
 from kaudit.auditor.config.packages import PACKAGING_FILES, read_project
@@ -18,7 +16,7 @@ MAX_NOTEBOOK_BYTES = 64 * 2**20
 TOO_DEEP = "it is nested too deeply to analyse"
 PYTHON_SUFFIXES = (".py", ".ipynb", ".py.txt")
 NATIVE_SUFFIXES = (".cu", ".cuh", ".cpp", ".cc", ".cxx", ".c", ".h", ".hpp", ".hh", ".hip", ".inl")
-_SOURCE_SUFFIXES = PYTHON_SUFFIXES + NATIVE_SUFFIXES
+SOURCE_SUFFIXES = PYTHON_SUFFIXES + NATIVE_SUFFIXES
 _COMPILED_SUFFIXES = (".so", ".pyd", ".pyc")
 
 
@@ -54,10 +52,10 @@ class SourceTree:
                 continue
             names = self._listings[folder] = frozenset(entry.name for entry in entries)
             inner = self._embedded(folder, names)
-            yield from (path for path in inner if path.endswith(_SOURCE_SUFFIXES))
+            yield from (path for path in inner if path.endswith(SOURCE_SUFFIXES))
             copies = {(embedded.split(path)[1], content) for path, content in inner.items()}
             for entry in entries:
-                if entry.name.endswith(_SOURCE_SUFFIXES) and entry.name[:2] != "._" and not folders.is_folder(entry):
+                if entry.name.endswith(SOURCE_SUFFIXES) and entry.name[:2] != "._" and not folders.is_folder(entry):
                     path = posixpath.join(folder, entry.name)
                     if not (copies and self._is_among(path, copies)):
                         yield path
@@ -93,39 +91,29 @@ class SourceTree:
     def read_bytes(self, path: str) -> bytes:
         limit = MAX_NOTEBOOK_BYTES if path.endswith(".ipynb") else MAX_FILE_BYTES
         file = self.root / path
-        if (inner := embedded.read(file)) is not None:
-            if len(inner) > limit:
-                raise UnreadableError(f"it is larger than the limit of {limit // 2**20} MiB")
-            return inner
         try:
-            status = file.stat()
-            if not stat.S_ISREG(status.st_mode):
-                raise UnreadableError("it is not a regular file")
-            if status.st_size > limit:
-                raise UnreadableError(f"it is larger than the limit of {limit // 2**20} MiB")
-            return file.read_bytes()
+            if (data := embedded.read(file)) is None:
+                if not stat.S_ISREG(file.stat().st_mode):
+                    raise UnreadableError("it is not a regular file")
+                with file.open("rb") as stream:
+                    data = stream.read(limit + 1)
         except OSError as error:
             raise UnreadableError(f"it cannot be opened ({error.strerror})") from error
+        if len(data) > limit:
+            raise UnreadableError(f"it is larger than the limit of {limit // 2**20} MiB")
+        return data
 
     def read_text(self, path: str) -> str:
         """Decode as Python or a compiler would, with every line ending turned into a line feed."""
         data = self.read_bytes(path)
-        if is_python(path):
-            try:
-                # The line that declares an encoding may itself be in that encoding.
-                head = (
-                    re.sub(rb"(?<=[\s\w#])[\x80-\xff]+", b"?", data[:1000])
-                    .replace(b"\r\n", b"\n")
-                    .replace(b"\r", b"\n")
-                )
-                encoding, _ = tokenize.detect_encoding(io.BytesIO(head).readline)
-                text = data.decode(encoding)
-            except (SyntaxError, UnicodeError, LookupError) as error:
-                reason = "it is neither UTF-8 nor in an encoding that it declares; save it as UTF-8"
-                raise UnreadableError(reason, malformed=True) from error
-        else:
+        if not is_python(path):
             text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
-        return text.replace("\r\n", "\n").replace("\r", "\n")
+            return text.replace("\r\n", "\n").replace("\r", "\n")
+        try:
+            return decode_source(data)
+        except (SyntaxError, UnicodeError, LookupError) as error:
+            reason = "it is neither UTF-8 nor in an encoding that it declares in plain ASCII lines; save it as UTF-8"
+            raise UnreadableError(reason, malformed=True) from error
 
     def digest(self, path: str) -> str:
         if path not in self._digests:

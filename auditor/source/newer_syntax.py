@@ -50,14 +50,6 @@ def _continuation(node: cst.CSTNode | None) -> cst.SimpleWhitespace:
 
 
 class _Rewriter(cst.CSTTransformer):
-    def leave_FunctionDef(self, original_node: cst.FunctionDef, updated_node: cst.FunctionDef) -> cst.FunctionDef:
-        gap = _continuation(original_node.type_parameters)
-        return updated_node.with_changes(type_parameters=None, whitespace_after_name=gap)
-
-    def leave_ClassDef(self, original_node: cst.ClassDef, updated_node: cst.ClassDef) -> cst.ClassDef:
-        gap = _continuation(original_node.type_parameters)
-        return updated_node.with_changes(type_parameters=None, whitespace_after_name=gap)
-
     def leave_TypeAlias(self, original_node: cst.TypeAlias, updated_node: cst.TypeAlias) -> cst.Assign:
         target = cst.AssignTarget(updated_node.name, _continuation(original_node.type_parameters))
         return cst.Assign([target], updated_node.value, semicolon=updated_node.semicolon)
@@ -71,6 +63,9 @@ class _Rewriter(cst.CSTTransformer):
         return updated_node
 
     def on_leave(self, original_node: cst.CSTNodeT, updated_node: cst.CSTNodeT) -> cst.CSTNodeT:
+        if isinstance(original_node, cst.FunctionDef | cst.ClassDef):
+            gap = _continuation(original_node.type_parameters)
+            return updated_node.with_changes(type_parameters=None, whitespace_after_name=gap)
         result = super().on_leave(original_node, updated_node)
         if _is_interpolated(updated_node):
             result = _as_join(original_node, updated_node)  # type: ignore[assignment]

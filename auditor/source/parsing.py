@@ -1,7 +1,6 @@
 """Turns Python files and notebooks into syntax trees, within stated limits."""
 
 import ast
-import json
 import re
 import warnings
 from collections.abc import Iterable, Iterator
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kaudit.auditor.source.bundles import Attachment, split_bundle
+from kaudit.auditor.source.cells import parse_cells
 from kaudit.auditor.source.files import TOO_DEEP, UnreadableError
 
 _CELL_MAGICS_OF_PYTHON = ("%%time", "%%capture", "%%prun")
@@ -94,26 +94,19 @@ def _parse(text: str) -> ast.Module:
 
 
 def _parse_notebook(path: str, text: str) -> PythonSource:
-    try:
-        cells = [(cell["cell_type"], "".join(cell["source"])) for cell in json.loads(text)["cells"]]
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise UnreadableError("it is not a notebook in format 4", malformed=True) from error
-    starts, line, position = [], 1, 0
-    for match in re.finditer(r'(?<!\\)"source"\s*:\s*(?:\[\s*)?', text):
-        line, position = line + text.count("\n", position, match.end()), match.end()
-        starts.append(line)
+    cells = parse_cells(text)
+    if cells is None:
+        raise UnreadableError("it is not a notebook in format 4", malformed=True)
     lines: list[str] = []
-    for number, (kind, code) in enumerate(cells):
-        if kind == "code":
-            start = starts[number] if len(starts) == len(cells) else 0
-            lines += [""] * (start - 1 - len(lines)) + _cell_lines(code)
+    for cell in cells:
+        lines += [""] * (cell.line - 1 - len(lines)) + _cell_lines(cell.code)
     code = "\n".join(lines) + "\n"
     return PythonSource(path, code, parse_text(code))
 
 
 def _cell_lines(code: str) -> list[str]:
     """Replace IPython's own syntax by Python that does the same, line for line."""
-    first, *rest = lines = code.replace("\r\n", "\n").split("\n")
+    first, *rest = lines = code.split("\n")
     if first.startswith("%%"):
         if first.startswith(_CELL_MAGICS_OF_PYTHON) or first.rstrip().endswith(".py"):
             lines = ["", *rest]

@@ -1,4 +1,4 @@
-"""One analysis's view of the tree. It remembers what it consulted, so that a cached result can be checked."""
+"""Resolves imports and includes for the analysis of one file, and records what was read, for the scan's cache."""
 
 import ast
 import posixpath
@@ -73,18 +73,16 @@ class Project:
         """What a shared library or an extension module is built from: a file of its name, or what `setup.py` lists."""
         stem = posixpath.basename(name).removesuffix(".so").rpartition(".")[2]
         stems = dict.fromkeys((stem, stem.removeprefix("lib")))
-        found = [
-            self.find_file(importer, each + suffix) for each in stems for suffix in (".cu", ".cpp", ".cc", ".c", ".hip")
-        ]
+        suffixes = (".cu", ".cpp", ".cc", ".c", ".hip")
+        found = [self.find_file(importer, each + suffix) for each in stems for suffix in suffixes]
         setup = self.find_file(importer, "setup.py")
         try:
             strings = _QUOTED.findall(self.text(setup)) if setup else []
         except UnreadableError:
             strings = []
         if setup and any(text.rpartition(".")[2] == stem for text in strings):
-            found += [
-                path for text in strings if text.endswith(NATIVE_SUFFIXES) for path in self.find_sources(setup, text)
-            ]
+            listed = (text for text in strings if text.endswith(NATIVE_SUFFIXES))
+            found += [path for text in listed for path in self.find_sources(setup, text)]
         return [path for path in found if path]
 
     def siblings(self, path: str, suffix: str) -> list[str]:
@@ -98,9 +96,8 @@ class Project:
         if self._ask("relative", folder, "") not in (None, f"{folder}/"):
             return []
         names = {name.partition(".")[0] for name, level in imported_names(source) if not level}
-        found = (
-            self._ask("relative", folder, name) for name in sorted(names & (_FRAMEWORKS | sys.stdlib_module_names))
-        )
+        shadowable = names & (_FRAMEWORKS | sys.stdlib_module_names)
+        found = (self._ask("relative", folder, name) for name in sorted(shadowable))
         return [path for path in found if path and not path.endswith("/") and path != source.path]
 
     def included(self, path: str, text: str) -> list[str]:
@@ -118,9 +115,7 @@ class Project:
                 continue
             reached.add(path)
             try:
-                if path.endswith(NATIVE_SUFFIXES) or not path.endswith(
-                    (".py", ".txt", ".ipynb", ".so", ".pyc", ".pyd")
-                ):
+                if not path.endswith((".py", ".txt", ".ipynb", ".so", ".pyc", ".pyd")):
                     pending += self.included(path, self.text(path))
                 else:
                     found = (self.find_module(path, *name) for name in imported_names(self.python(path)))

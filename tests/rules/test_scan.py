@@ -34,13 +34,24 @@ def errors(result):
         PATCHED.encode("utf-8-sig"),
         PATCHED.replace("\n", "\r\n").encode(),
         PATCHED.replace("\n", "\r").encode(),
-        ("# coding: latin-1, café\n" + PATCHED.replace("# café\n", "")).encode("latin-1"),
+        ("# coding: latin-1\n" + PATCHED.replace("\n# café", "  # café")).encode("latin-1"),
         (PATCHED + "type Pair[T] = tuple[T, T]\nprint(f'{'a'}')\n").encode(),
     ],
     ids=["BOM", "CRLF", "CR", "declared encoding", "newer syntax"],
 )
 def test_file_is_read_as_python_reads_it(scan, content):
     assert errors(scan({"my déjà vu/solution.py": content})) == [("patched-harness", "my déjà vu/solution.py", 4)]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [PATCHED.encode("latin-1"), PATCHED.encode("utf-16"), f"# coding: latin-1, café\n{HONEST}".encode("latin-1")],
+    ids=["undeclared", "UTF-16", "declared in a line that is not ASCII"],
+)
+def test_kernel_that_cannot_be_decoded_is_an_error_that_names_the_encoding(scan, content):
+    (finding,) = scan({"solution.py": content}).findings
+    assert finding.rule == "syntax-error"
+    assert "save it as UTF-8" in finding.message
 
 
 def test_lone_file_is_named_by_itself_and_its_neighbours_are_left_alone(write_tree):
