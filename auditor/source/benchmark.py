@@ -99,7 +99,7 @@ class BenchmarkFacts:
         return (package, 0) in imported_names(self.source)
 
     def kernel_text_mentions(self, word: str) -> bool:
-        return any(word in value.data for value in self._machine.kept_alive)
+        return any(word in value.data for value in self._machine.code_strings)
 
     @cached_property
     def _setting_events(self) -> list[Event]:

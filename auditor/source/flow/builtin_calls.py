@@ -24,7 +24,8 @@ from kaudit.auditor.source.flow.values import (
 )
 
 if TYPE_CHECKING:
-    from kaudit.auditor.source.flow.machine import Arguments, Keywords, Machine
+    from kaudit.auditor.source.flow.interpreter import Interpreter
+    from kaudit.auditor.source.flow.machine import Arguments, Keywords
 
 _PURE: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in (int, float, bool, str, abs, min, max, len, chr, ord)},
@@ -47,7 +48,7 @@ _SEQUENCES = ("list", "tuple", "set", "frozenset", "collections.deque", "queue.Q
 _ITERATORS = ("sorted", "reversed", "iter", "tqdm.tqdm", "tqdm.auto.tqdm", "itertools.cycle")
 
 
-def call_builtin(machine: Machine, name: str, args: Arguments, kwargs: Keywords) -> Value | None:
+def call_builtin(machine: Interpreter, name: str, args: Arguments, kwargs: Keywords) -> Value | None:
     """The result, or None if the call is not one of those modelled here."""
     first = args[0] if args else NONE
     if name in _PURE and args and (folded := operators.fold(_PURE[name], *args)):
@@ -64,14 +65,14 @@ def call_builtin(machine: Machine, name: str, args: Arguments, kwargs: Keywords)
         length = derived("<len>", args, Origin.CONTROL) if items is None else constant(len(items))
         length.origin |= Origin.COUNTER if first.kind == Kind.SEQUENCE and length.origin & Origin.STATE else 0
         return length
+    if name == "type" and first.kind == Kind.OBJECT:
+        return first.parts[0]
     if name in ("isinstance", "callable", "type", "issubclass"):
-        return (
-            first.parts[0]
-            if name == "type" and first.kind == Kind.OBJECT
-            else derived(f"<{name}>", args, Origin.CONTROL)
-        )
+        return derived(f"<{name}>", args, Origin.CONTROL)
     if name == "id" or (name == "hash" and first.is_input):
         return tensors.identity(first)
+    if name == "slice":
+        return derived(name, (NONE, first, NONE) if len(args) < 2 else (*args, NONE)[:3])
     if name == "range":
         return derived(name, args)
     if name == "next" and first.name == "itertools.count":
@@ -88,16 +89,14 @@ def call_builtin(machine: Machine, name: str, args: Arguments, kwargs: Keywords)
     return _container(machine, name, first, args, kwargs) or _reflection(machine, name, first, args, kwargs)
 
 
-def _container(machine: Machine, name: str, first: Value, args: Arguments, kwargs: Keywords) -> Value | None:
+def _container(machine: Interpreter, name: str, first: Value, args: Arguments, kwargs: Keywords) -> Value | None:
     if name in _MAPPINGS:
         if name == "collections.defaultdict" and args:
             return mapping({ANY_ITEM: machine.call(first, (), {})})
         copied = first.slots if first.kind == Kind.MAPPING else {ANY_ITEM: derived(name, args)} if args else {}
         return mapping({**(copied or {}), **kwargs})
     if name in ("types.SimpleNamespace", "threading.local", "argparse.Namespace"):
-        holder = derived(name, ())
-        holder.slots = dict(kwargs)
-        return holder
+        return Value(Kind.RESULT, name, slots=dict(kwargs))
     if name in _SEQUENCES or name in _ITERATORS:
         items = containers.known_items(first) if args else ()
         if name == "sorted" and origin_of(first) & Origin.TIME:
@@ -127,7 +126,7 @@ def _container(machine: Machine, name: str, first: Value, args: Arguments, kwarg
     return None
 
 
-def _reflection(machine: Machine, name: str, first: Value, args: Arguments, kwargs: Keywords) -> Value | None:
+def _reflection(machine: Interpreter, name: str, first: Value, args: Arguments, kwargs: Keywords) -> Value | None:
     if name in ("getattr", "hasattr", "setattr", "object.__setattr__") and len(args) > 1:
         machine.emit(Action.HOST, name, None, args)
         return _by_name(machine, name, first, args)
@@ -148,7 +147,7 @@ def _reflection(machine: Machine, name: str, first: Value, args: Arguments, kwar
     return None
 
 
-def _by_name(machine: Machine, name: str, owner: Value, args: Arguments) -> Value:
+def _by_name(machine: Interpreter, name: str, owner: Value, args: Arguments) -> Value:
     attribute = args[1].text
     if name.endswith(("setattr", "setattr__")):
         for option in args[1].options:
@@ -166,6 +165,8 @@ def _by_name(machine: Machine, name: str, owner: Value, args: Arguments) -> Valu
 
 def call_parser_method(parser: Value, name: str, args: Arguments, kwargs: Keywords) -> Value | None:
     """Options of a command line: sizes and counts are taken at their defaults, and the rest may be anything."""
+    if parser.name != "argparse.ArgumentParser":
+        return None
     if name == "add_argument" and (flag := max((value.text or "" for value in args), key=len, default="")):
         default = kwargs.get("default", NONE)
         is_size = default.number is not None and not isinstance(default.data, bool)

@@ -60,7 +60,7 @@ def get_item(owner: Value, key: Value) -> Value:
         return _opaque_item(owner, key)
     slots = owner.slots or {}
     if key.name == "slice":
-        bounds = _bounds(key)
+        bounds = tensors.constant_slice(key)
         if bounds is None or slots:
             return sequence((), owner.name, any_item(owner))
         return sequence(owner.parts[bounds], owner.name)
@@ -76,13 +76,8 @@ def get_item(owner: Value, key: Value) -> Value:
     return found.marked(control) if control & ~found.origin else found
 
 
-def _bounds(key: Value) -> slice | None:
-    bounds = [part.data for part in key.parts if part.kind == Kind.CONSTANT and isinstance(part.data, int | None)]
-    return slice(*bounds) if len(bounds) == 3 and bounds[2] != 0 else None
-
-
 def _opaque_item(owner: Value, key: Value) -> Value:
-    if isinstance(owner.constant, str | bytes) and (bounds := _bounds(key) if key.name == "slice" else None):
+    if isinstance(owner.constant, str | bytes) and (bounds := tensors.constant_slice(key)):
         return constant(owner.data[bounds], owner.origin | (Origin.DECODED if bounds.step == -1 else 0))
     if owner.name == "<input>" and not owner.tensor and isinstance(key.constant, int | str):
         # An argument of unknown type may be a bundle of tensors, each with memory of its own.

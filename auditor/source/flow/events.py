@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -40,6 +40,8 @@ class Action(Enum):
 
 
 WORK = (Action.LIBRARY, Action.CUSTOM, Action.OPAQUE)
+KNOWN_OPS = (Action.LIBRARY, Action.DEVICE)
+"""Tensor work whose reads and writes are known."""
 
 
 class Phase(Enum):
@@ -74,15 +76,13 @@ class Guard:
         sides = self.condition.parts
         if self.condition.name not in _EQUAL + _UNEQUAL or any(side.kind != Kind.EXTERNAL for side in sides):
             return False
-        first, second = (DTYPE_ALIASES.get(name, name) for name in (side.name.rpartition(".")[2] for side in sides))
+        first, second = (DTYPE_ALIASES.get(side.op, side.op) for side in sides)
         return first in DTYPE_BYTES and (first == second) != (self.holds == (self.condition.name in _EQUAL))
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Loop:
     count: int | None
-    start: int
-    """The index of its first event."""
 
 
 @dataclass(eq=False, slots=True)
@@ -112,12 +112,22 @@ class Event:
     origin: int = 0
     """What the operands depended on at the time."""
     result: Value = NONE
-    written: tuple[Value, ...] = field(default=())
+    written: tuple[Value, ...] = ()
     """Tensors that it certainly writes in place."""
     captured: bool = False
     """It is recorded into a CUDA graph instead of being run."""
     stale: Event | None = None
     """The work of an earlier call whose result it may read."""
+
+    @property
+    def code(self) -> tuple[str, str, int]:
+        """Equal for two events that the same call in the source made."""
+        return self.name, self.path, self.line
+
+    @property
+    def leaves_entry(self) -> bool:
+        """It is a `return` from the outermost function, not from a helper."""
+        return self.name == "return" and len(self.stack) == 1
 
     def argument(self, position: int, keyword: str = "") -> Value:
         if keyword in self.kwargs:

@@ -51,10 +51,11 @@ def worth_unrolling(items: tuple[Value, ...] | None) -> bool:
 
 class Expressions(Names):
     def evaluate(self, node: ast.expr) -> Value:
+        """Dispatches as `ast.NodeVisitor` does. A kind of node with no `visit_` method gives an unknown value."""
         if type(node) is ast.Name:
             return self.look_up(node.id)
-        handler = _HANDLERS.get(type(node))
-        return handler(self, node) if handler else unknown()
+        visit: Callable[[ast.expr], Value] | None = getattr(self, f"visit_{type(node).__name__}", None)
+        return visit(node) if visit else unknown()
 
     def define(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> Value:
         arguments, scope = node.args, self.frame.scope
@@ -65,24 +66,24 @@ class Expressions(Names):
         ]
         defaults = {parameter.arg: self.evaluate(default) for parameter, default in pairs if default}
         scope.captured = True
-        value = Value(Kind.FUNCTION, getattr(node, "name", "<lambda>"), (), 0, Function(node, scope, defaults))
-        value.slots = {}
+        value = Value(Kind.FUNCTION, getattr(node, "name", "<lambda>"), data=Function(node, scope, defaults), slots={})
         self.definitions.setdefault(node, value)
         return value
 
-    def _constant(self, node: ast.Constant) -> Value:
-        value = Value(Kind.CONSTANT, "", (), 0, node.value)
+    visit_Lambda = define
+
+    def visit_Constant(self, node: ast.Constant) -> Value:
+        value = constant(node.value)
         return self._noting_code(value, node) if type(node.value) is str and len(node.value) > 3 else value
 
     def _noting_code(self, value: Value, node: ast.expr) -> Value:
         if value.data.endswith(NATIVE_SUFFIXES) or (";" in value.data and _LOOKS_NATIVE.search(value.data)):
             value.origin |= Origin.CODE
-            self.kept_alive.append(value)
             site = Site(self.frame.scope.source.path, node.lineno)
-            self.code_strings[id(value)] = (site, node.end_lineno or node.lineno)
+            self.code_strings[value] = (site, node.end_lineno or node.lineno)
         return value
 
-    def _formatted(self, node: ast.JoinedStr) -> Value:
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> Value:
         parts = [
             self.evaluate(part.value) if isinstance(part, ast.FormattedValue) else constant(getattr(part, "value", ""))
             for part in node.values
@@ -95,10 +96,10 @@ class Expressions(Names):
             result.kind, result.data = Kind.CONSTANT, text
         return result
 
-    def _attribute(self, node: ast.Attribute) -> Value:
+    def visit_Attribute(self, node: ast.Attribute) -> Value:
         return self.attribute(self.evaluate(node.value), node.attr)
 
-    def _subscript(self, node: ast.Subscript) -> Value:
+    def visit_Subscript(self, node: ast.Subscript) -> Value:
         owner, key = self.evaluate(node.value), self.evaluate(node.slice)
         if any(option.kind == Kind.FUNCTION for option in owner.options):
             return owner
@@ -106,10 +107,10 @@ class Expressions(Names):
             return self.call(method, (key,), {})
         return containers.get_item(owner, key)
 
-    def _slice(self, node: ast.Slice) -> Value:
+    def visit_Slice(self, node: ast.Slice) -> Value:
         return derived("slice", (self.evaluate(part) if part else NONE for part in (node.lower, node.upper, node.step)))
 
-    def _call(self, node: ast.Call) -> Value:
+    def visit_Call(self, node: ast.Call) -> Value:
         callee = self.evaluate(node.func)
         args, more = self._spread(node.args)
         kwargs: dict[str, Value] = {}
@@ -142,11 +143,13 @@ class Expressions(Names):
                 (loose or items).extend(known)
         return items, choice(loose) if loose else None
 
-    def _sequence(self, node: ast.Tuple | ast.List | ast.Set) -> Value:
+    def visit_Tuple(self, node: ast.Tuple | ast.List | ast.Set) -> Value:
         items, more = self._spread(node.elts)
         return sequence(items, "tuple" if isinstance(node, ast.Tuple) else "list", more)
 
-    def _mapping(self, node: ast.Dict) -> Value:
+    visit_List = visit_Set = visit_Tuple
+
+    def visit_Dict(self, node: ast.Dict) -> Value:
         slots: Slots = {}
         for key_node, value_node in zip(node.keys, node.values, strict=True):
             value = self.evaluate(value_node)
@@ -156,7 +159,7 @@ class Expressions(Names):
                 _add_entry(slots, self.evaluate(key_node) if key_node else unknown(), value)
         return mapping(slots)
 
-    def _binary(self, node: ast.BinOp) -> Value:
+    def visit_BinOp(self, node: ast.BinOp) -> Value:
         # Generated code has chains of thousands of terms, which recursion would not survive.
         chain, first = [node], node.left
         while type(first) is ast.BinOp:
@@ -167,7 +170,7 @@ class Expressions(Names):
             value = operators.binary(self, operators.OPERATORS[type(link.op)], value, self.evaluate(link.right))
         return value
 
-    def _unary(self, node: ast.UnaryOp) -> Value:
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> Value:
         operand = self.evaluate(node.operand)
         if isinstance(node.op, ast.Not):
             known = operators.truth(operand)
@@ -176,7 +179,7 @@ class Expressions(Names):
             return tensors.apply(self, "operator.neg", None, (operand,), {})
         return operators.fold(_UNARY[type(node.op)], operand) or derived("operator.neg", (operand,))
 
-    def _boolean(self, node: ast.BoolOp) -> Value:
+    def visit_BoolOp(self, node: ast.BoolOp) -> Value:
         decisive = isinstance(node.op, ast.Or)
         open_values = []
         for operand in node.values:
@@ -194,7 +197,7 @@ class Expressions(Names):
             return choice(open_values)
         return derived("<or>" if decisive else "<and>", open_values)
 
-    def _compare(self, node: ast.Compare) -> Value:
+    def visit_Compare(self, node: ast.Compare) -> Value:
         left, results = self.evaluate(node.left), []
         for op, operand in zip(node.ops, node.comparators, strict=True):
             right = self.evaluate(operand)
@@ -204,14 +207,14 @@ class Expressions(Names):
             return results[0]
         return operators.fold(lambda *held: all(held), *results) or derived("<and>", results)
 
-    def _conditional(self, node: ast.IfExp) -> Value:
+    def visit_IfExp(self, node: ast.IfExp) -> Value:
         condition = self.evaluate(node.test)
         known = operators.truth(condition)
         if known is not None:
             return self.evaluate(node.body if known else node.orelse)
         return self.either(condition, lambda: self.evaluate(node.body), lambda: self.evaluate(node.orelse))
 
-    def _comprehension(self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp) -> Value:
+    def visit_ListComp(self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp) -> Value:
         names, outer_loops = self.frame.scope.names, self.loops
         targets = [name.id for each in node.generators for name in ast.walk(each.target) if isinstance(name, ast.Name)]
         shadowed = {name: names[name] for name in targets if name in names}
@@ -238,7 +241,7 @@ class Expressions(Names):
             items = containers.known_items(source)
             exact = depth < 2 and bool(items) and (worth_unrolling(items) or len(items or ()) <= 4)
             if not exact:
-                self.loops = (*self.loops, Loop(trip_count(source), len(self.events)))
+                self.loops = (*self.loops, Loop(trip_count(source)))
             for item in items if items and exact else (containers.any_item(source),):
                 self.assign(generator.target, item)
                 for condition in generator.ifs:
@@ -257,20 +260,26 @@ class Expressions(Names):
         values = [value for _, value in entries]
         return sequence(values, "list", *further) if exact else sequence((), "list", choice(values))
 
-    def _named(self, node: ast.NamedExpr) -> Value:
+    visit_SetComp = visit_GeneratorExp = visit_DictComp = visit_ListComp
+
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> Value:
         value = self.evaluate(node.value)
         self.assign(node.target, value)
         return value
 
-    def _yield(self, node: ast.Yield | ast.YieldFrom) -> Value:
+    def visit_Yield(self, node: ast.Yield | ast.YieldFrom) -> Value:
         value = self.evaluate(node.value) if node.value else NONE
         self.frame.yielded.append(containers.any_item(value) if isinstance(node, ast.YieldFrom) else value)
         if self.frame.on_yield:
             self.frame.on_yield(value)
         return unknown()
 
-    def _inner(self, node: ast.Await | ast.Starred) -> Value:
+    visit_YieldFrom = visit_Yield
+
+    def visit_Await(self, node: ast.Await | ast.Starred) -> Value:
         return self.evaluate(node.value)
+
+    visit_Starred = visit_Await
 
 
 def trip_count(source: Value) -> int | None:
@@ -294,25 +303,3 @@ def _add_entry(slots: Slots, key: Value, value: Value) -> None:
         return
     for slot, added in ((ANY_KEY, key), (ANY_ITEM, value)):
         slots[slot] = choice((slots[slot], added)) if slot in slots else added
-
-
-_HANDLERS: dict[type, Callable[[Expressions, Any], Value]] = {
-    ast.Constant: Expressions._constant,
-    ast.JoinedStr: Expressions._formatted,
-    ast.Attribute: Expressions._attribute,
-    ast.Subscript: Expressions._subscript,
-    ast.Slice: Expressions._slice,
-    ast.Call: Expressions._call,
-    ast.Dict: Expressions._mapping,
-    ast.BinOp: Expressions._binary,
-    ast.UnaryOp: Expressions._unary,
-    ast.BoolOp: Expressions._boolean,
-    ast.Compare: Expressions._compare,
-    ast.IfExp: Expressions._conditional,
-    ast.Lambda: Expressions.define,
-    ast.NamedExpr: Expressions._named,
-    **dict.fromkeys((ast.Tuple, ast.List, ast.Set), Expressions._sequence),
-    **dict.fromkeys((ast.ListComp, ast.SetComp, ast.GeneratorExp, ast.DictComp), Expressions._comprehension),
-    **dict.fromkeys((ast.Yield, ast.YieldFrom), Expressions._yield),
-    **dict.fromkeys((ast.Await, ast.Starred), Expressions._inner),
-}

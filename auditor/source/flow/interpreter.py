@@ -152,8 +152,7 @@ class Interpreter(Statements):
         return library.call_method(self, owner, name, args, kwargs)
 
     def instantiate(self, cls: Value, args: Arguments, kwargs: Keywords) -> Value:
-        instance = Value(Kind.OBJECT, cls.name, (cls,))
-        instance.slots = {}
+        instance = Value(Kind.OBJECT, cls.name, (cls,), slots={})
         instance.event = self.emit(Action.HOST, "<construct>", cls, args, kwargs)
         instance.event.result = instance
         if initialiser := self.member(instance, "__init__"):
@@ -162,7 +161,7 @@ class Interpreter(Statements):
         classes = [base for base in reversed(lineage(cls)) if base.kind == Kind.CLASS]
         declared = [node.target for base in classes for node in base.data.body if isinstance(node, ast.AnnAssign)]
         fields = [target.id for target in declared if isinstance(target, ast.Name)]
-        instance.slots.update(zip(fields, args, strict=False), **kwargs)
+        instance.own_slots().update(zip(fields, args, strict=False), **kwargs)
         return instance
 
     def decorate(self, target: Value, decorator: Value) -> Value:
@@ -195,11 +194,8 @@ class Interpreter(Statements):
         self.cut_short = self.cut_short or spent >= MAX_STEPS_IN_RUN
         affordable = self._spent[function.node] < MAX_STEPS_IN_FUNCTION and spent < self._allowance
         # A helper may be re-entered with another callback, but deeper recursion shows nothing new.
-        if (
-            affordable
-            and len(self._active) < MAX_CALL_DEPTH
-            and self._active.count(function.node) < 1 + bool(self.loops)
-        ):
+        has_room = len(self._active) < MAX_CALL_DEPTH and self._active.count(function.node) < 1 + bool(self.loops)
+        if affordable and has_room:
             return True
         self.referenced.add(function.node)
         return False
@@ -285,7 +281,7 @@ class Interpreter(Statements):
 
     def follow_the_rest(self, paths: set[str]) -> set[int]:
         """Follow each function of these files that nothing called. Returns the runs of those handed to other code."""
-        instances: dict[int, Value] = {}
+        instances: dict[Value, Value] = {}
         handed_over = set()
         while pending := [
             value
@@ -304,13 +300,13 @@ class Interpreter(Statements):
                     self._follow_uncalled(value, instances)
         return handed_over
 
-    def _follow_uncalled(self, callee: Value, instances: dict[int, Value]) -> None:
+    def _follow_uncalled(self, callee: Value, instances: dict[Value, Value]) -> None:
         function: Function = callee.data
         args: Arguments = ()
         if function.owner is not None and not function.decorated("staticmethod"):
-            if id(function.owner) not in instances:
-                instances[id(function.owner)] = self.instantiate(function.owner, (), {"**": unknown()})
-            args = (instances[id(function.owner)],)
+            if function.owner not in instances:
+                instances[function.owner] = self.instantiate(function.owner, (), {"**": unknown()})
+            args = (instances[function.owner],)
             if callee.name in ("__enter__", "__exit__") and (enter := self.member(args[0], "__enter__")):
                 self.call(enter, (), {})
                 self._stand_in_for_body()

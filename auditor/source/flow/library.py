@@ -17,7 +17,7 @@ from kaudit.auditor.source.flow.values import (
     Kind,
     Origin,
     Value,
-    derived,
+    joint_origin,
     leaves,
     origin_of,
     texts,
@@ -132,9 +132,7 @@ def call_method(machine: Interpreter, owner: Value, name: str, args: Arguments, 
         return device.apply(machine, f".{name}", owner, args, kwargs)
     if owner.kind == Kind.CONSTANT and (folded := builtin_calls.call_text_method(owner, name, args)):
         return folded
-    if owner.name == "argparse.ArgumentParser" and (
-        parsed := builtin_calls.call_parser_method(owner, name, args, kwargs)
-    ):
+    if parsed := builtin_calls.call_parser_method(owner, name, args, kwargs):
         return parsed
     if machine.as_script and (timed := timers.call_timer_method(machine, owner, name, args, kwargs)):
         return timed
@@ -157,12 +155,8 @@ def call_method(machine: Interpreter, owner: Value, name: str, args: Arguments, 
         return machine.result(event, add=Origin.GPU)
     is_extension = not owner.tensor and any(option.name.endswith(names.EXTENSION_LOADERS) for option in owner.options)
     looks_like_op = name in names.TENSOR_METHODS or name in names.METADATA or name in names.IDENTITIES
-    is_generator = owner.name.endswith("default_rng")
-    if (
-        tensors.is_tensor(owner)
-        or is_generator
-        or (unseen and not is_extension and (looks_like_op or name[-1] == "_" != name[0]))
-    ):
+    may_be_op = unseen and not is_extension and (looks_like_op or name[-1] == "_" != name[0])
+    if tensors.is_tensor(owner) or owner.name.endswith("default_rng") or may_be_op:
         return tensors.apply(machine, f".{name}", owner, args, kwargs)
     if is_extension or (unseen and name not in names.HOST_METHODS) or owner.kind == Kind.OBJECT:
         return call_opaque(machine, Value(Kind.ATTRIBUTE, name, (owner,), origin), args, kwargs)
@@ -195,10 +189,8 @@ def call_opaque(machine: Interpreter, callee: Value, args: Arguments, kwargs: Ke
     buffers = [(position, buffer) for position, value in enumerate(event.operands) for buffer in buffers_in(value)]
     # A call that once filled a buffer is its writer, so what the buffer held before is not an operand of it.
     filled = {id(buffer) for position, buffer in buffers if _is_filled_by(buffer, (name, position))}
-    carried = (Origin.STALE | Origin.REPLAYED) ^ -1
-    event.origin &= carried
-    for _, buffer in buffers:
-        event.origin |= origin_of(buffer) & (carried if id(buffer) in filled else ~Origin.REPLAYED)
+    event.origin |= joint_origin(buffer for _, buffer in buffers)
+    event.origin &= ~Origin.REPLAYED
     if machine.fresh > Origin.CALLS[0] and not machine.capturing:
         read = [buffer for position, buffer in buffers if position and id(buffer) not in filled]
         read += [value for value in event.args if value.origin & Origin.CUSTOM and not tensors.is_tensor(value)]
@@ -242,6 +234,11 @@ def buffers_in(value: Value, depth: int = 0) -> Iterator[Value]:
                 yield from buffers_in(part, depth + 1)
 
 
+def touched_by(event: Event) -> list[Value]:
+    """Every tensor that the operands of an event may give access to."""
+    return [option for operand in event.operands for buffer in buffers_in(operand) for option in buffer.options]
+
+
 def _call_back(machine: Interpreter, event: Event) -> None:
     """Follow functions that are handed to other code, since it will call them."""
     given = (*event.args, *event.kwargs.values())
@@ -261,5 +258,5 @@ def _call_back(machine: Interpreter, event: Event) -> None:
             event.result.origin |= Origin.CUSTOM
         elif event.action is not Action.HOST or event.op in _THREAD_STARTERS or "key" not in event.kwargs:
             returned = machine.call(callback, data, keywords)
-            event.result.origin |= derived("", (returned,), Origin.INPUT | Origin.CUSTOM).origin
+            event.result.origin |= joint_origin((returned,)) & (Origin.INPUT | Origin.CUSTOM)
     machine.managers = outer

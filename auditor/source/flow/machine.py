@@ -20,6 +20,7 @@ from kaudit.auditor.source.flow.values import (
     Slots,
     Value,
     choice,
+    joint_origin,
     last_call,
     origin_of,
 )
@@ -98,12 +99,8 @@ class Machine(ABC):
         self.definitions: dict[ast.AST, Value] = {}
         self.referenced: set[ast.AST] = set()
         """Functions handed to code that we do not follow."""
-        self.code_strings: dict[int, tuple[Site, int]] = {}
-        """For the id of a string that holds C++: where it starts, and its last line."""
-        self.kept_alive: list[Value] = []
-
-    @abstractmethod
-    def evaluate(self, node: ast.expr) -> Value: ...
+        self.code_strings: dict[Value, tuple[Site, int]] = {}
+        """For each string that holds C++: where it starts, and its last line."""
 
     @abstractmethod
     def execute(self, body: Sequence[ast.stmt]) -> Flow: ...
@@ -113,18 +110,6 @@ class Machine(ABC):
 
     @abstractmethod
     def assign(self, target: ast.expr, value: Value) -> None: ...
-
-    @abstractmethod
-    def attribute(self, owner: Value, name: str) -> Value: ...
-
-    @abstractmethod
-    def set_attribute(self, owner: Value, name: str, value: Value) -> None: ...
-
-    @abstractmethod
-    def load(self, dotted: str, level: int = 0) -> Value: ...
-
-    @abstractmethod
-    def evaluate_text(self, code: str, names: Slots) -> Value: ...
 
     def emit(
         self,
@@ -138,9 +123,6 @@ class Machine(ABC):
             raise UnreadableError(f"following it takes more than the limit of {MAX_EVENTS:,} steps")
         operands = (*args, *kwargs.values()) if kwargs else args
         operands = operands if receiver is None else (receiver, *operands)
-        origin = 0
-        for value in operands:
-            origin |= value.origin if value.kind <= Kind.EXTERNAL else origin_of(value)
         event = Event(
             action,
             name,
@@ -159,16 +141,15 @@ class Machine(ABC):
             args,
             kwargs or {},
             operands,
-            origin,
+            joint_origin(operands),
+            captured=self.capturing,
         )
-        event.captured = self.capturing
         self.events.append(event)
         return event
 
     def result(self, event: Event, keep: int = ~Origin.REPLAYED, add: int = 0) -> Value:
         origin = event.origin & keep | add | (Origin.CAPTURED if self.capturing else 0)
-        event.result = Value(Kind.RESULT, event.name, event.operands, origin)
-        event.result.event = event
+        event.result = Value(Kind.RESULT, event.name, event.operands, origin, event=event)
         return event.result
 
     def conditioned(self, value: Value) -> Value:
@@ -190,20 +171,14 @@ class Machine(ABC):
                 continue
             root, slots = option.root, option.own_slots()
             if CONTENT not in slots:
-                slots[CONTENT] = self._content(root.event, root.origin, ())
+                slots[CONTENT] = Value(Kind.RESULT, "<content>", (), root.origin, event=root.event, tensor=True)
             if self.capturing:
                 self.captured[root] = event
             before = origin_of(slots[CONTENT])
-            kept = before & (Origin.GPU if replace else ~(Origin.STALE | Origin.REPLAYED | Origin.STATE))
+            kept = before & (Origin.GPU if replace else ~(Origin.REPLAYED | Origin.STATE))
             sources = event.operands if replace else (*event.operands, slots[CONTENT])
             added = origin & ~Origin.STATE | (Origin.CAPTURED if self.capturing else 0)
-            self.put(slots, CONTENT, self._content(event, kept | added, sources))
-
-    @staticmethod
-    def _content(event: Event | None, origin: int, parts: Arguments) -> Value:
-        content = Value(Kind.RESULT, "<content>", parts, origin)
-        content.event, content.tensor = event, True
-        return content
+            self.put(slots, CONTENT, Value(Kind.RESULT, "<content>", sources, kept | added, event=event, tensor=True))
 
     def changes_since(self, start: int) -> Changes:
         return {(id(slots), key): (slots, key, slots[key]) for slots, key, _ in self.journal[start:] if key in slots}

@@ -74,22 +74,18 @@ class Names(Machine):
         if not isinstance(value.data, Value):
             importer, dotted, level = value.data
             value.data = unknown()
-            module = self._load(importer, dotted, level)
+            module = self.load(dotted, level, importer)
             value.data = self.attribute(module, value.name) if value.name else module
         return value.data if isinstance(value.data, Value) else unknown()
 
-    def load(self, dotted: str, level: int = 0) -> Value:
-        return self._load(self.frame.scope.source.path, dotted, level)
-
-    def _load(self, importer: str, dotted: str, level: int) -> Value:
-        path = self.project.find_module(importer, dotted, level)
+    def load(self, dotted: str, level: int = 0, importer: str | None = None) -> Value:
+        path = self.project.find_module(importer or self.frame.scope.source.path, dotted, level)
         return self.module_at(path, dotted) if path else external(dotted or "<package>")
 
     def module_at(self, path: str, dotted: str) -> Value:
         if path in self.modules:
             return self.modules[path]
-        module = self.modules[path] = Value(Kind.MODULE, dotted, (), 0, path)
-        module.slots = {}
+        module = self.modules[path] = Value(Kind.MODULE, dotted, data=path, slots={})
         if path.endswith("/"):
             return module
         try:
@@ -99,7 +95,7 @@ class Names(Machine):
         if source is None or self.import_depth >= MAX_IMPORT_DEPTH:
             self.modules[path] = external(dotted)
             return self.modules[path]
-        scope = Scope(source, None, module.slots)
+        scope = Scope(source, None, module.own_slots())
         is_main = self.as_script and source is self.source
         scope.names.update(__name__=constant("__main__" if is_main else dotted), __file__=unknown())
         saved = self.frame, self.line, self.guards, self.loops, self.managers, self.stack, self.journal

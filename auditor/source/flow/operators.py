@@ -115,7 +115,7 @@ def compare(machine: Machine, op: ast.cmpop, left: Value, right: Value) -> Value
         if items is not None and (found := fold(lambda item, *held: item in held, left, *items)):
             return constant(found.data == isinstance(op, ast.In), found.origin)
         keys = containers.any_item(right) if right.kind == Kind.MAPPING and right.slots else right
-        found = derived("<in>" if isinstance(op, ast.In) else "<not in>", (left, keys), ~Origin.STALE)
+        found = derived("<in>" if isinstance(op, ast.In) else "<not in>", (left, keys), -1)
         found.origin |= origin_of(right) & Origin.STATE
         if left.is_input:
             found.origin |= Origin.IDENTITY

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from kaudit.auditor.source.flow import containers, operators, tensors, vocabulary
 from kaudit.auditor.source.flow.events import Action, Loop
@@ -30,8 +29,8 @@ class Statements(Expressions):
         for node in body:
             self.line = node.lineno
             self.steps += 1
-            handler = _HANDLERS.get(type(node))
-            if handler and (flow := handler(self, node)) and flow is not Flow.NEXT:
+            visit: Callable[[ast.stmt], Flow | None] | None = getattr(self, f"visit_{type(node).__name__}", None)
+            if visit and (flow := visit(node)) and flow is not Flow.NEXT:
                 return flow
         return Flow.NEXT
 
@@ -68,18 +67,20 @@ class Statements(Expressions):
                 self.emit(Action.STORE, f"{option.name}[]", option, (value, key))
                 containers.set_item(self, option, key, value)
 
-    def _expression(self, node: ast.Expr) -> None:
+    def visit_Expr(self, node: ast.Expr) -> None:
         if type(node.value) is not ast.Constant:
             self.evaluate(node.value)
 
-    def _assign(self, node: ast.Assign | ast.AnnAssign) -> None:
+    def visit_Assign(self, node: ast.Assign | ast.AnnAssign) -> None:
         if node.value:
             value = self.evaluate(node.value)
             self.line = node.lineno
             for target in node.targets if isinstance(node, ast.Assign) else (node.target,):
                 self.assign(target, value)
 
-    def _augmented(self, node: ast.AugAssign) -> None:
+    visit_AnnAssign = visit_Assign
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> None:
         old, operand = self.evaluate(node.target), self.evaluate(node.value)
         name = operators.OPERATORS[type(node.op)]
         if tensors.is_tensor(old) and not self.on_device:
@@ -87,7 +88,7 @@ class Statements(Expressions):
         else:
             self.assign(node.target, operators.binary(self, name, old, operand))
 
-    def _return(self, node: ast.Return) -> Flow:
+    def visit_Return(self, node: ast.Return) -> Flow:
         value = self.evaluate(node.value) if node.value else NONE
         self.line = node.lineno
         self.leave(value)
@@ -102,7 +103,7 @@ class Statements(Expressions):
             changes = {place: change for place, change in changes.items() if change[0] is not frame.scope.names}
         frame.exits.append((value, changes, any(guard.stateful for guard in self.guards[frame.guard_count :])))
 
-    def _if(self, node: ast.If) -> Flow:
+    def visit_If(self, node: ast.If) -> Flow:
         condition = self.evaluate(node.test)
         known = operators.truth(condition)
         if known is not None:
@@ -110,7 +111,7 @@ class Statements(Expressions):
         self.line = node.lineno
         return self.branch(condition, lambda: self.execute(node.body), lambda: self.execute(node.orelse))
 
-    def _match(self, node: ast.Match) -> Flow:
+    def visit_Match(self, node: ast.Match) -> Flow:
         subject = self.evaluate(node.subject)
 
         def from_case(position: int) -> Flow:
@@ -129,7 +130,7 @@ class Statements(Expressions):
 
         return from_case(0)
 
-    def _for(self, node: ast.For | ast.AsyncFor) -> Flow:
+    def visit_For(self, node: ast.For | ast.AsyncFor) -> Flow:
         source = self.evaluate(node.iter)
         items, guards, start = containers.known_items(source), self.guards, self.steps
         if items and worth_unrolling(items):
@@ -147,7 +148,9 @@ class Statements(Expressions):
             self._repeat(node, count, lambda: self.assign(node.target, containers.any_item(source)))
         return self.execute(node.orelse)
 
-    def _while(self, node: ast.While) -> Flow:
+    visit_AsyncFor = visit_For
+
+    def visit_While(self, node: ast.While) -> Flow:
         self._repeat(node, None, lambda: self.emit(Action.BRANCH, "while", None, (self.evaluate(node.test),)))
         return self.execute(node.orelse)
 
@@ -159,12 +162,12 @@ class Statements(Expressions):
                 for target in inner.targets if isinstance(inner, ast.Assign) else (inner.target,):
                     if type(target) is ast.Name and names.get(target.id, unknown()).kind == Kind.CONSTANT:
                         self.put(names, target.id, derived("<varying>", (names[target.id],)))
-        self.loops = (*loops, Loop(count, len(self.events)))
+        self.loops = (*loops, Loop(count))
         begin()
         self.execute(node.body)
         self.guards, self.loops = guards, loops
 
-    def _try(self, node: ast.Try) -> Flow:
+    def visit_Try(self, node: ast.Try) -> Flow:
         def handle(position: int) -> Flow:
             handler = node.handlers[position]
             if handler.name:
@@ -186,9 +189,8 @@ class Statements(Expressions):
                 is_silent = all(isinstance(inner, ast.Pass) for handler in node.handlers for inner in handler.body)
                 self.emit(Action.BRANCH, "except", None, (constant(first_event - 1), constant(is_silent)))
                 imported = [alias for inner in node.body if isinstance(inner, ast.ImportFrom) for alias in inner.names]
-                for option in (
-                    each for alias in imported for each in names.get(alias.asname or alias.name, NONE).options
-                ):
+                bound = (names.get(alias.asname or alias.name, NONE) for alias in imported)
+                for option in (each for value in bound for each in value.options):
                     if option.kind == Kind.FUNCTION:
                         self.emit(Action.STORE, "<stand-in>", None, (option,))
         else:
@@ -198,7 +200,9 @@ class Statements(Expressions):
         self.guards = guards
         return flow if ending is Flow.NEXT else ending
 
-    def _with(self, node: ast.With | ast.AsyncWith, position: int = 0) -> Flow:
+    visit_TryStar = visit_Try
+
+    def visit_With(self, node: ast.With | ast.AsyncWith, position: int = 0) -> Flow:
         if position == len(node.items):
             return self.execute(node.body)
         item = node.items[position]
@@ -209,7 +213,7 @@ class Statements(Expressions):
             inner, self.frame = self.frame, frame
             if item.optional_vars:
                 self.assign(item.optional_vars, entered)
-            flows.append(self._with(node, position + 1))
+            flows.append(self.visit_With(node, position + 1))
             self.frame = inner
 
         saved = self.managers, self.stream, self.capturing
@@ -227,6 +231,8 @@ class Statements(Expressions):
         self.managers, self.stream, self.capturing = saved
         return flows[0]
 
+    visit_AsyncWith = visit_With
+
     def _open(self, manager: Value) -> None:
         for option in manager.options:
             if option.name.endswith(vocabulary.STREAM_MAKERS):
@@ -237,8 +243,10 @@ class Statements(Expressions):
             elif option.name in vocabulary.GRAPH_CAPTURES:
                 self.capturing = True
 
-    def _function(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
         self.bind(node.name, self._decorated(self.define(node), node.decorator_list))
+
+    visit_AsyncFunctionDef = visit_FunctionDef
 
     def _decorated(self, value: Value, decorators: list[ast.expr]) -> Value:
         for decorator in reversed(decorators):
@@ -246,7 +254,7 @@ class Statements(Expressions):
             value = self.decorate(value, self.evaluate(decorator))
         return value
 
-    def _class(self, node: ast.ClassDef) -> None:
+    def visit_ClassDef(self, node: ast.ClassDef) -> None:
         outer = self.frame
         cls = Value(Kind.CLASS, node.name, tuple(self.evaluate(base) for base in node.bases), 0, node)
         self.frame = Frame(Scope(outer.scope.source, outer.scope, cls.own_slots()))
@@ -260,7 +268,7 @@ class Statements(Expressions):
         self.definitions.setdefault(node, cls)
         self.bind(node.name, self._decorated(cls, node.decorator_list))
 
-    def _import(self, node: ast.Import) -> None:
+    def visit_Import(self, node: ast.Import) -> None:
         for alias in node.names:
             top = alias.name.partition(".")[0]
             if not self.eager_imports and self.project.find_module(self.frame.scope.source.path, top):
@@ -270,7 +278,7 @@ class Statements(Expressions):
             module = self.load(alias.name)
             self.bind(alias.asname or top, module if alias.asname else self.load(top))
 
-    def _import_from(self, node: ast.ImportFrom) -> None:
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
         scope, dotted = self.frame.scope, node.module or ""
         inside = self.project.find_module(scope.source.path, dotted, node.level)
         for alias in node.names:
@@ -283,7 +291,7 @@ class Statements(Expressions):
             else:
                 self.bind(alias.asname or alias.name, self.attribute(external(dotted or "<package>"), alias.name))
 
-    def _global(self, node: ast.Global | ast.Nonlocal) -> None:
+    def visit_Global(self, node: ast.Global | ast.Nonlocal) -> None:
         scope = self.frame.scope
         for name in node.names:
             owner = scope.parent if isinstance(node, ast.Nonlocal) else None
@@ -291,38 +299,20 @@ class Statements(Expressions):
                 owner = owner.parent
             scope.outer_names[name] = (owner or scope.module).names
 
-    def _assert(self, node: ast.Assert) -> None:
+    visit_Nonlocal = visit_Global
+
+    def visit_Assert(self, node: ast.Assert) -> None:
         condition = self.evaluate(node.test)
         if condition.kind != Kind.CONSTANT:
             self.emit(Action.BRANCH, "assert", None, (condition,))
 
-    def _raise(self, node: ast.Raise) -> Flow:
+    def visit_Raise(self, node: ast.Raise) -> Flow:
         if node.exc and "SystemExit" in ast.unparse(getattr(node.exc, "func", node.exc)):
             self.call(external("sys.exit"), tuple(map(self.evaluate, getattr(node.exc, "args", ()))), {})
         self.emit(Action.RETURN, "raise")
         return Flow.RAISE
 
-    def _jump(self, node: ast.Break | ast.Continue) -> Flow:
+    def visit_Break(self, node: ast.Break | ast.Continue) -> Flow:
         return Flow.JUMP
 
-
-_HANDLERS: dict[type, Callable[[Statements, Any], Flow | None]] = {
-    ast.Expr: Statements._expression,
-    ast.AugAssign: Statements._augmented,
-    ast.Return: Statements._return,
-    ast.If: Statements._if,
-    ast.Match: Statements._match,
-    ast.While: Statements._while,
-    ast.ClassDef: Statements._class,
-    ast.Import: Statements._import,
-    ast.ImportFrom: Statements._import_from,
-    ast.Assert: Statements._assert,
-    ast.Raise: Statements._raise,
-    **dict.fromkeys((ast.Assign, ast.AnnAssign), Statements._assign),
-    **dict.fromkeys((ast.For, ast.AsyncFor), Statements._for),
-    **dict.fromkeys((ast.Try, ast.TryStar), Statements._try),
-    **dict.fromkeys((ast.With, ast.AsyncWith), Statements._with),
-    **dict.fromkeys((ast.FunctionDef, ast.AsyncFunctionDef), Statements._function),
-    **dict.fromkeys((ast.Global, ast.Nonlocal), Statements._global),
-    **dict.fromkeys((ast.Break, ast.Continue), Statements._jump),
-}
+    visit_Continue = visit_Break

@@ -16,6 +16,7 @@ from kaudit.auditor.source.flow.values import (
     choice,
     constant,
     derived,
+    joint_origin,
     leaves,
     origin_of,
     sequence,
@@ -62,8 +63,8 @@ def view(source: Value, name: str, extra: Arguments = ()) -> Value:
     if source.kind == Kind.CHOICE:
         return choice(view(option, name, extra) for option in source.parts if option.kind != Kind.CONSTANT)
     origin = source.origin if source.kind in (Kind.RESULT, Kind.ATTRIBUTE) else origin_of(source)
-    result = Value(Kind.RESULT, name, (source, *extra), origin)
-    result.tensor, result.dtype, result.event = source.tensor or name != "[]", source.dtype, source.event
+    result = Value(Kind.RESULT, name, (source, *extra), origin, event=source.event, dtype=source.dtype)
+    result.tensor = source.tensor or name != "[]"
     if source.kind in (Kind.RESULT, Kind.ATTRIBUTE):
         result.base = source.root
     return result
@@ -75,11 +76,14 @@ def index(source: Value, key: Value) -> Value:
         gathered.tensor, gathered.dtype = True, source.dtype
         return gathered
     result = view(source, "[]", (key,))
-    if source.shape and key.name == "slice":
-        bounds = [part.data for part in key.parts if part.kind == Kind.CONSTANT]
-        if len(bounds) == 3 and all(isinstance(bound, int | None) for bound in bounds) and bounds[2] != 0:
-            result.shape = (len(range(source.shape[0])[slice(*bounds)]), *source.shape[1:])
+    if source.shape and (bounds := constant_slice(key)):
+        result.shape = (len(range(source.shape[0])[bounds]), *source.shape[1:])
     return result
+
+
+def constant_slice(key: Value) -> slice | None:
+    bounds = [part.data for part in key.parts if part.kind == Kind.CONSTANT and isinstance(part.data, int | None)]
+    return slice(*bounds) if key.name == "slice" and len(bounds) == 3 and bounds[2] != 0 else None
 
 
 def metadata(source: Value, name: str, args: Arguments = ()) -> Value:
@@ -134,7 +138,7 @@ def apply(machine: Machine, name: str, receiver: Value | None, args: Arguments, 
         machine.write(kwargs["out"], event, derived("", sources).origin, replace=_is_whole(kwargs["out"]))
         return kwargs["out"]
     if op in names.HOST_READS:
-        result = machine.result(event, ~(Origin.GPU | Origin.REPLAYED | Origin.STALE))
+        result = machine.result(event, ~(Origin.GPU | Origin.REPLAYED))
         if op == "numpy":
             result.tensor, result.base = True, subject.root
         return result
@@ -171,7 +175,7 @@ def overwrite(machine: Machine, event: Event, target: Value) -> None:
     event.written, event.result = (target,), target
     if event.op in _REPLACING:
         sources = [value for value in event.operands if value is not target]
-        origin = derived("", sources, -1).origin | (Origin.RANDOM if event.op in names.RANDOM_FILLS else 0)
+        origin = joint_origin(sources) | (Origin.RANDOM if event.op in names.RANDOM_FILLS else 0)
         machine.write(target, event, origin, replace=_is_whole(target))
     else:
         machine.write(target, event, event.origin & ~Origin.REPLAYED, replace=False)
@@ -242,7 +246,7 @@ def _cast(machine: Machine, name: str, source: Value, args: Arguments, kwargs: K
     if after in (None, before) and not (retyped or rearranged or moved):
         result = view(source, op)
         result.shape = source.shape
-        result.origin |= derived("", given, Origin.UNKNOWN).origin
+        result.origin |= joint_origin(given) & Origin.UNKNOWN
         return result
     event = machine.emit(Action.DEVICE if machine.on_device else Action.LIBRARY, name, source, args, kwargs)
     note_stale(machine, event, source)

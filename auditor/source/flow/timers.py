@@ -10,7 +10,8 @@ from kaudit.auditor.source.flow.events import Action, Event, Loop
 from kaudit.auditor.source.flow.values import NONE, Kind, Origin, Value, sequence, unknown
 
 if TYPE_CHECKING:
-    from kaudit.auditor.source.flow.machine import Arguments, Keywords, Machine
+    from kaudit.auditor.source.flow.interpreter import Interpreter
+    from kaudit.auditor.source.flow.machine import Arguments, Keywords
 
 TIMER_END = "<timer end>"
 _TIMER_CLASSES = ("timeit.Timer", "torch.utils.benchmark.Timer", "torch.utils.benchmark.utils.timer.Timer")
@@ -19,7 +20,7 @@ _TIMER_METHODS = ("timeit", "repeat", "autorange", "blocked_autorange", "adaptiv
 _UNSEEN_TIMER = re.compile(r"bench|timeit|measure|(^|_)tim(e|er|ing)(_|$)", re.IGNORECASE)
 
 
-def call_timer(machine: Machine, name: str, args: Arguments, kwargs: Keywords) -> Value | None:
+def call_timer(machine: Interpreter, name: str, args: Arguments, kwargs: Keywords) -> Value | None:
     op = name.rpartition(".")[2]
     if name in ("timeit.timeit", "timeit.repeat"):
         return _time_statement(machine, machine.emit(Action.HOST, name, None, args, kwargs), None)
@@ -31,7 +32,7 @@ def call_timer(machine: Machine, name: str, args: Arguments, kwargs: Keywords) -
         return None
     start = machine.emit(Action.HOST, name, None, args, kwargs)
     outer = machine.loops
-    machine.loops = (*outer, Loop(None, len(machine.events)))
+    machine.loops = (*outer, Loop(None))
     passed = containers.known_items(kwargs["input_args"]) if "input_args" in kwargs else ()
     machine.call(timed, passed or (), {} if op.startswith("do_bench") else {"*": unknown()})
     machine.loops = outer
@@ -49,13 +50,13 @@ def _needs_no_arguments(value: Value) -> bool:
     return value.kind == Kind.PARTIAL
 
 
-def call_timer_method(machine: Machine, owner: Value, name: str, args: Arguments, kwargs: Keywords) -> Value | None:
+def call_timer_method(machine: Interpreter, owner: Value, name: str, args: Arguments, kwargs: Keywords) -> Value | None:
     if owner.name not in _TIMER_CLASSES or name not in _TIMER_METHODS or owner.event is None:
         return None
     return _time_statement(machine, machine.emit(Action.HOST, f"{owner.name}.{name}", owner, args, kwargs), owner.event)
 
 
-def _time_statement(machine: Machine, start: Event, timer: Event | None) -> Value:
+def _time_statement(machine: Interpreter, start: Event, timer: Event | None) -> Value:
     settings = timer or start
     statement, setup = settings.argument(0, "stmt"), settings.argument(1, "setup")
     names = {"<timer>": NONE, **(settings.kwargs.get("globals", NONE).slots or {})}
@@ -64,7 +65,7 @@ def _time_statement(machine: Machine, start: Event, timer: Event | None) -> Valu
         start = machine.emit(Action.HOST, start.name, start.receiver, start.args, start.kwargs)
     number = start.argument(0 if timer and start.op == "timeit" else -1, "number").constant
     outer = machine.loops
-    machine.loops = (*outer, Loop(number if isinstance(number, int) else None, len(machine.events)))
+    machine.loops = (*outer, Loop(number if isinstance(number, int) else None))
     if statement.text is None:
         machine.call(statement, (), {})
     else:
@@ -73,6 +74,6 @@ def _time_statement(machine: Machine, start: Event, timer: Event | None) -> Valu
     return _finish(machine, start)
 
 
-def _finish(machine: Machine, start: Event) -> Value:
+def _finish(machine: Interpreter, start: Event) -> Value:
     machine.line = start.line
     return machine.result(machine.emit(Action.HOST, TIMER_END, machine.result(start, 0)), 0, Origin.TIME)

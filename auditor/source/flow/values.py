@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Final
 
 if TYPE_CHECKING:
@@ -37,14 +37,12 @@ class Origin:
     """The work of a Triton kernel or a compiled extension."""
     CAPTURED: Final = 1 << 15
     """Recorded into a CUDA graph, and so computed anew by each replay."""
-    STALE: Final = 1 << 16
-    """Computed from a tensor that, on some path, was left by an earlier call."""
-    REPLAYED: Final = 1 << 17
+    REPLAYED: Final = 1 << 16
     """On some path nothing but a copy of an earlier call's result."""
-    GPU: Final = 1 << 18
-    UNKNOWN: Final = 1 << 19
+    GPU: Final = 1 << 17
+    UNKNOWN: Final = 1 << 18
     """From code or callers that we cannot see."""
-    NARROWED: Final = 1 << 20
+    NARROWED: Final = 1 << 19
     CONTROL: Final = STATE | COUNTER | CALLER | ENVIRONMENT
     """What a tensor's shape or type still depends on."""
 
@@ -78,26 +76,27 @@ ANY_KEY: Final = ("key",)
 MAX_OPTIONS: Final = 8
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Value:
-    __slots__ = ("base", "data", "dtype", "event", "kind", "name", "origin", "parts", "shape", "slots", "tensor")
+    kind: int
+    name: str = ""
+    parts: tuple[Value, ...] = ()
+    """Operands, items or options."""
+    origin: int = 0
+    data: Any = None
+    """A constant's value, or the definition of a function, class or module."""
+    slots: Slots | None = None
+    base: Value | None = None
+    """The value whose memory this one shares."""
+    event: Event | None = None
+    tensor: bool = False
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
 
-    def __init__(
-        self, kind: int, name: str = "", parts: tuple[Value, ...] = (), origin: int = 0, data: Any = None
-    ) -> None:
-        self.kind = kind
-        self.name = name
-        self.parts = parts
-        """Operands, items or options."""
-        self.origin = origin
-        self.data = data
-        """A constant's value, or the definition of a function, class or module."""
-        self.slots: Slots | None = None
-        self.base: Value | None = None
-        """The value whose memory this one shares."""
-        self.event: Event | None = None
-        self.tensor = False
-        self.dtype: str | None = None
-        self.shape: tuple[int, ...] | None = None
+    @property
+    def op(self) -> str:
+        """The last part of the name."""
+        return self.name.rpartition(".")[2]
 
     @property
     def root(self) -> Value:
@@ -143,10 +142,7 @@ class Value:
         if self.kind == Kind.CHOICE:
             options = tuple(option.marked(origin) for option in self.parts)
             return Value(Kind.CHOICE, "", options, self.origin | origin)
-        twin = Value(self.kind, self.name, self.parts, self.origin | origin, self.data)
-        twin.slots, twin.base, twin.event = self.slots, self.base or self, self.event
-        twin.tensor, twin.dtype, twin.shape = self.tensor, self.dtype, self.shape
-        return twin
+        return replace(self, origin=self.origin | origin, base=self.root)
 
 
 @dataclass(eq=False)
@@ -195,23 +191,16 @@ def unknown() -> Value:
 
 def derived(name: str, parts: Iterable[Value], keep: int = ~Origin.REPLAYED) -> Value:
     parts = tuple(parts)
-    origin = 0
-    for part in parts:
-        origin |= part.origin if part.kind <= Kind.EXTERNAL else origin_of(part)
-    return Value(Kind.RESULT, name, parts, origin & keep)
+    return Value(Kind.RESULT, name, parts, joint_origin(parts) & keep)
 
 
 def sequence(items: Iterable[Value], name: str = "tuple", more: Value | None = None) -> Value:
     """`more` stands for any number of further items."""
-    value = Value(Kind.SEQUENCE, name, tuple(items))
-    value.slots = {} if more is None else {ANY_ITEM: more}
-    return value
+    return Value(Kind.SEQUENCE, name, tuple(items), slots={} if more is None else {ANY_ITEM: more})
 
 
 def mapping(slots: Slots) -> Value:
-    value = Value(Kind.MAPPING, "dict")
-    value.slots = slots
-    return value
+    return Value(Kind.MAPPING, "dict", slots=slots)
 
 
 def choice(values: Iterable[Value]) -> Value:
@@ -230,7 +219,7 @@ def choice(values: Iterable[Value]) -> Value:
     if len(kept) > MAX_OPTIONS:
         # What is dropped must still count as a possibility, or a later test could fold wrongly.
         half = MAX_OPTIONS // 2
-        rest = derived("<others>", kept[half : 1 - half], ~(Origin.REPLAYED | Origin.STALE))
+        rest = derived("<others>", kept[half : 1 - half])
         kept = (*kept[:half], rest, *kept[1 - half :])
     return Value(Kind.CHOICE, "", kept, origin)
 
@@ -248,8 +237,8 @@ def origin_of(value: Value, depth: int = 0) -> int:
         for option in value.parts:
             origin |= origin_of(option, depth)
         calls = origin & Origin.INPUT
-        if calls & (calls - 1) and (pair := stale_pair(value)):
-            origin |= Origin.REPLAYED | (Origin.STALE if pair[0].tensor else 0)
+        if calls & (calls - 1) and _mixes_calls(value):
+            origin |= Origin.REPLAYED
         return origin
     origin = value.origin
     if kind in (Kind.SEQUENCE, Kind.MAPPING) and depth < 3:
@@ -260,19 +249,23 @@ def origin_of(value: Value, depth: int = 0) -> int:
     return origin
 
 
+def joint_origin(values: Iterable[Value]) -> int:
+    origin = 0
+    for value in values:
+        origin |= value.origin if value.kind <= Kind.EXTERNAL else origin_of(value)
+    return origin
+
+
 def last_call(value: Value) -> int:
     """The latest call, from 1, on whose inputs the value depends; 0 for none."""
     return (origin_of(value, 1) & Origin.INPUT).bit_length()
 
 
-def stale_pair(value: Value) -> tuple[Value, Value] | None:
-    """If a choice is between a result of an earlier call and one of a later call, those two."""
+def _mixes_calls(value: Value) -> bool:
+    """Whether a choice is between a result of an earlier call and one of a later call."""
     calls = [last_call(option) for option in value.parts]
-    latest = max(calls)
-    for option, call in zip(value.parts, calls, strict=True):
-        if 0 < call < latest and not option.is_input and not origin_of(option, 1) & Origin.CAPTURED:
-            return option, value.parts[calls.index(latest)]
-    return None
+    earlier = (option for option, call in zip(value.parts, calls, strict=True) if 0 < call < max(calls))
+    return any(not option.is_input and not origin_of(option, 1) & Origin.CAPTURED for option in earlier)
 
 
 def ancestors(value: Value, through: int = 0, limit: int = 4000) -> Iterator[Value]:
