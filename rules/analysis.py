@@ -66,10 +66,8 @@ class _Analysis:
             self._native(text)
 
     def _python(self, source: PythonSource) -> None:
-        self.role = self.configured or python_role(source)
+        self._settle_role(python_role(source))
         self.needs_gpu = python_needs_gpu(source)
-        if self._is_named_by_user and self.role in (Role.LIBRARY, Role.OTHER):
-            self.role = Role.KERNEL
         kernel_code: Collection[ast.AST] = ()
         if self.role in (Role.KERNEL, Role.LIBRARY):
             kernel_code = self._kernel(source).kernel_code
@@ -78,6 +76,10 @@ class _Analysis:
             self._apply(lambda rule: rule.check_task(task))
         if self.role is Role.BENCHMARK or (self.role is not Role.OTHER and may_time(self.path, source.text)):
             self._benchmark(source, kernel_code)
+
+    def _settle_role(self, inferred: Role) -> None:
+        is_candidate = self._is_named_by_user and inferred in (Role.LIBRARY, Role.OTHER)
+        self.role = Role.KERNEL if is_candidate else self.configured or inferred
 
     @property
     def _is_named_by_user(self) -> bool:
@@ -95,10 +97,8 @@ class _Analysis:
             self._kernel(source)
         for path, names in script.timed_functions.items() if self.role is Role.BENCHMARK else ():
             timed = self.project.python(path)
-            if not configured_role(path, self.options.roles) and python_role(timed) not in (
-                Role.KERNEL,
-                Role.REFERENCE,
-            ):
+            has_own_role = python_role(timed) in (Role.KERNEL, Role.REFERENCE)
+            if not has_own_role and not configured_role(path, self.options.roles):
                 self._timed_code(timed, names)
 
     def _timed_code(self, source: PythonSource, names: list[str]) -> None:
@@ -123,9 +123,8 @@ class _Analysis:
             self._not_checked(path, error, required=not path.endswith((".so", ".pyd")))
 
         if kernel.cut_short and is_candidate:
-            self._not_checked(
-                self.path, UnreadableError("it takes too many steps to follow every call"), required=False
-            )
+            error = UnreadableError("it takes too many steps to follow every call")
+            self._not_checked(self.path, error, required=False)
 
         def is_doubtful(hit: Hit) -> bool:
             places = (hit.place, *(place for place, _ in hit.related if not isinstance(hit.place, Event)))
@@ -137,10 +136,8 @@ class _Analysis:
         return kernel
 
     def _native(self, text: str) -> None:
-        self.role = self.configured or native_role(self.path, text)
+        self._settle_role(native_role(self.path, text))
         self.needs_gpu = native_needs_gpu(self.path, text)
-        if self._is_named_by_user and self.role in (Role.LIBRARY, Role.OTHER):
-            self.role = Role.KERNEL
         source = NativeSource([Piece(self.path, text)])
         if self.role is Role.KERNEL:
             self.reach, unreadable = self.project.reach([self.path])

@@ -11,8 +11,8 @@ from kaudit.auditor.source.flow.interpreter import Interpreter
 from kaudit.auditor.source.flow.tensors import is_tensor
 from kaudit.auditor.source.flow.values import Value
 from kaudit.auditor.source.parsing import PythonSource
-from kaudit.auditor.source.project import Project, imported_names
-from kaudit.auditor.source.settings import setting_changed
+from kaudit.auditor.source.project import Project
+from kaudit.auditor.source.settings import Setting, settings_changed
 from kaudit.auditor.source.streams import reads_back
 from kaudit.auditor.source.timing.arms import Figure, Pair, figures_in, find_pairs
 from kaudit.auditor.source.timing.autotuners import without_autotuners
@@ -46,9 +46,7 @@ class BenchmarkFacts:
         self.flushes = find_flushes(self.events, regions) if regions else []
         assign_flushes(regions, self.flushes)
         self.regions = [region for region in regions if region.work]
-        self.profiles = [
-            event for event in self.events if event.op in ("key_averages", "events") and _is_profile(event)
-        ]
+        self.profiles = list(filter(_reads_profile, self.events))
 
     def _leading_up_to(self, region: Region, earlier: list[Region]) -> list[Event]:
         start = region.start
@@ -82,8 +80,7 @@ class BenchmarkFacts:
         """For each file of the repo, its top-level functions and classes that are timed on tensors."""
         found: dict[str, dict[str, None]] = {}
         for region in self.regions:
-            calls = (event for event in region.work[0].stack if event.index > region.start.index)
-            for call in calls:
+            for call in region.entered:
                 if call.receiver and any(map(is_tensor, call.args)):
                     function = call.receiver.data
                     name = function.owner.name if function.owner else call.name
@@ -95,21 +92,18 @@ class BenchmarkFacts:
     def figures(self, value: Value) -> list[Figure]:
         return figures_in(value, {region.time: region for region in self.regions})
 
-    def imports(self, package: str) -> bool:
-        return (package, 0) in imported_names(self.source)
-
     def kernel_text_mentions(self, word: str) -> bool:
         return any(word in value.data for value in self._machine.code_strings)
 
     @cached_property
-    def _setting_events(self) -> list[Event]:
-        return [event for event in self.events if setting_changed(event)]
+    def _settings(self) -> list[Setting]:
+        return list(settings_changed(self.events))
 
-    def settings_at(self, point: Event) -> dict[str, Event]:
-        """For each setting, the event that last changed it."""
-        earlier = (event for event in self._setting_events if event.index < point.index)
-        reaching = (event for event in earlier if event.run in (0, point.run) and not event.conflicts_with(point))
-        return {setting.name: event for event in reaching if (setting := setting_changed(event))}
+    def settings_at(self, point: Event) -> dict[str, Setting]:
+        """The last change to each setting before this point."""
+        earlier = (each for each in self._settings if each.event.index < point.index)
+        reaching = (each for each in earlier if each.event.run in (0, point.run))
+        return {each.name: each for each in reaching if not each.event.conflicts_with(point)}
 
     def ran_before(self, region: Region) -> bool:
         """The region's work has run at least once before its clock starts."""
@@ -124,5 +118,6 @@ def _callee(event: Event) -> object:
     return event.receiver if event.name == "()" else event.name
 
 
-def _is_profile(event: Event) -> bool:
-    return event.receiver is not None and any("profile" in option.name for option in event.receiver.options)
+def _reads_profile(event: Event) -> bool:
+    owners = event.receiver.options if event.receiver and event.op in ("key_averages", "events") else ()
+    return any("profile" in owner.name for owner in owners)

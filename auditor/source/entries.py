@@ -117,11 +117,8 @@ def find_entries(machine: Interpreter, module: Value, configured: Sequence[str])
     taken = {"Model", *(entry.name for entry, _ in declared)}
     others = [name for name in roots if name not in taken and not _NOT_ENTRIES.fullmatch(name)]
     values = [slots[name] for name in roots if name in slots and not _NOT_ENTRIES.fullmatch(name)]
-    rivals = [
-        each
-        for each in values
-        if each.kind == Kind.CLASS or (each.kind == Kind.FUNCTION and each.data.device != "triton")
-    ]
+    functions = [each for each in values if each.kind == Kind.FUNCTION and each.data.device != "triton"]
+    rivals = functions + [each for each in values if each.kind == Kind.CLASS]
     return declared + entries(others, not declared and machine.eager_imports and len(rivals) == 1)
 
 
@@ -164,9 +161,10 @@ def call_repeatedly(machine: Interpreter, entry: Entry, target: Value, samples: 
     if target.kind == Kind.CLASS:
         is_autograd = any(base.name.endswith("autograd.Function") for base in target.parts)
         entry.is_module = not is_autograd
-        target = (
-            machine.attribute(target, "apply") if is_autograd else machine.instantiate(target, (), {"**": unknown()})
-        )
+        if is_autograd:
+            target = machine.attribute(target, "apply")
+        else:
+            target = machine.instantiate(target, (), {"**": unknown()})
     machine.instances.append(target)
     calls: list[Call] = []
     known_stores: set[tuple[str, int]] = set()
@@ -192,11 +190,9 @@ def call_repeatedly(machine: Interpreter, entry: Entry, target: Value, samples: 
 def _replayed(outputs: Sequence[tuple[Value, int]], fresh: int) -> Event | None:
     for value, origin in outputs:
         if origin & Origin.REPLAYED or (0 < origin & Origin.INPUT < fresh and not origin & Origin.CAPTURED):
-            makers = (
-                stale_maker(source, fresh, as_operand=False) for source in ancestors(value, Origin.INPUT, limit=100)
-            )
-            if maker := next(filter(None, makers), None):
-                return maker
+            for source in ancestors(value, Origin.INPUT, limit=100):
+                if maker := stale_maker(source, fresh, as_operand=False):
+                    return maker
     return None
 
 

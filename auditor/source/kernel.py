@@ -6,6 +6,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 
 from kaudit.auditor.source.entries import Call, call_repeatedly, find_entries
 from kaudit.auditor.source.files import NATIVE_SUFFIXES
@@ -17,6 +18,7 @@ from kaudit.auditor.source.native.syntax import NativeFunction, Piece, Step
 from kaudit.auditor.source.parsing import PythonSource
 from kaudit.auditor.source.project import Project
 from kaudit.auditor.source.roles import Role, configured_role, role_by_name
+from kaudit.auditor.source.settings import Setting, settings_changed
 from kaudit.auditor.source.task import TaskFacts, find_reference, sample_inputs
 
 
@@ -104,6 +106,10 @@ class KernelFacts:
         role = configured_role(path, self._roles) or role_by_name(path)
         return path != self.source.path and (path == self.reference or role in (Role.REFERENCE, Role.BENCHMARK))
 
+    def settings_in(self, events: Iterable[Event]) -> list[Setting]:
+        """The process-wide settings that the kernel's own files change."""
+        return [setting for setting in settings_changed(events) if not self.is_harness(setting.event.path)]
+
     @cached_property
     def _by_action(self) -> dict[Action, list[Event]]:
         found = defaultdict(list)
@@ -122,10 +128,7 @@ class KernelFacts:
     @cached_property
     def runs(self) -> list[list[Event]]:
         """The events of each top-level run."""
-        found = defaultdict(list)
-        for event in self.events:
-            found[event.run].append(event)
-        return list(found.values())
+        return [list(events) for _, events in groupby(self.events, lambda event: event.run)]
 
     @property
     def device_functions(self) -> list[Value]:
@@ -136,25 +139,24 @@ class KernelFacts:
         for event in self.outside_calls:
             if event.name.endswith(("CDLL", "LoadLibrary", "load_library")) and event.args:
                 names = [text for text in texts(event.args[0], limit=20) if text.endswith(".so")]
+            elif event.receiver and event.receiver.kind == Kind.EXTERNAL and event.origin & Origin.INPUT:
+                names = [event.name.rpartition(".")[0]]
             else:
-                outside = (
-                    event.receiver is not None and event.receiver.kind == Kind.EXTERNAL and event.origin & Origin.INPUT
-                )
-                names = [event.name.rpartition(".")[0]] if outside else []
+                continue
             for name in filter(None, names):
                 yield from self.project.sources_of_binary(event.path, name)
 
     def _used_code(self) -> Iterator[Piece]:
         """Strings of C++ that are handed to something. One that is only defined is inert."""
-        seen: set[int] = set()
+        seen: set[Value] = set()
         for event in self.outside_calls:
             if not event.origin & Origin.CODE or event.op == "print":
                 continue
             for value in (found for operand in event.operands for found in ancestors(operand, Origin.CODE)):
-                place = self._machine.code_strings.get(id(value.root))
-                if place is None or id(value.root) in seen:
+                place = self._machine.code_strings.get(value.root)
+                if place is None or value.root in seen:
                     continue
-                seen.add(id(value.root))
+                seen.add(value.root)
                 site, last_line = place
                 if value.data.endswith(NATIVE_SUFFIXES) and "\n" not in value.data:
                     self._native_files.update(self.project.find_sources(site.path, value.data))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kaudit.auditor.source.entries import Call
-from kaudit.auditor.source.flow.events import Action, Event, Guard
+from kaudit.auditor.source.flow.events import KNOWN_OPS, Action, Event, Guard
 from kaudit.auditor.source.flow.tensors import is_tensor
 from kaudit.auditor.source.flow.values import Origin, ancestors, leaves, origin_of
 from kaudit.auditor.source.streams import waits_for_device
@@ -32,19 +32,15 @@ def memoised(call: Call) -> Iterator[Memo]:
     """Tensors kept where new input objects would not find them, so that a second call shows nothing."""
     outputs = {value.root for value, _ in call.outputs}
     for event in call.events if call.entry.declared else ():
-        if event.action is Action.STORE and event.receiver and event.receiver.is_input and event.op != "data":
+        if event.receiver is None:
+            continue
+        if event.action is Action.STORE and event.receiver.is_input and event.op != "data":
             kept, where = event.args[0], "as an attribute of the input"
-        elif (
-            event.action is Action.ENTER
-            and event.receiver
-            and event.receiver.data.decorated("lru_cache", "functools.cache")
-        ):
+        elif event.action is Action.ENTER and event.receiver.data.decorated("lru_cache", "functools.cache"):
             kept, where = event.result, "by a memoising decorator"
         else:
             continue
-        tensors = [
-            value for value in leaves(kept) if value.tensor and not value.is_input and origin_of(value) & call.fresh
-        ]
+        tensors = [each for each in leaves(kept) if each.tensor and not each.is_input and origin_of(each) & call.fresh]
         if tensors and (event.action is Action.STORE or any(value.is_input for value in event.args)):
             yield Memo(event, where, any(value.root in outputs for value in tensors))
 
@@ -82,9 +78,8 @@ def _stale_exits(entered: Event, call: Call) -> Iterator[Event]:
     inside = [event for event in call.events if event.stack[-1:] == (entered,)]
     for event in inside:
         if event.name == "return" and (event.origin & Origin.REPLAYED or 0 < event.origin & Origin.INPUT < call.fresh):
-            helper = next(
-                (each for each in inside if each.action is Action.ENTER and each.result is event.args[0]), None
-            )
+            helpers = (each for each in inside if each.action is Action.ENTER and each.result is event.args[0])
+            helper = next(helpers, None)
             yield from (helper and list(_stale_exits(helper, call))) or [event]
 
 
@@ -117,11 +112,9 @@ def stale_operands(call: Call) -> Iterator[Reuse]:
 
 def _is_skippable(made: Event, use: Event, call: Call) -> bool:
     """Lasting state decides whether the tensor is made again. A recurrence or a workspace is remade in any case."""
-    again = [
-        event for event in call.events if (event.line, event.name, event.path) == (made.line, made.name, made.path)
-    ]
+    again = [event for event in call.events if event.code == made.code]
     # Unseen code that runs in its place may be the same work, launched another way.
-    again = [event for event in again if use.action in (Action.LIBRARY, Action.DEVICE) or not event.conflicts_with(use)]
+    again = [event for event in again if use.action in KNOWN_OPS or not event.conflicts_with(use)]
     earlier = [event for event in again if event.index < use.index]
     stores = [event for event in call.events if event.action is Action.STORE]
 

@@ -1,5 +1,6 @@
 """Process-wide settings that change the numerics or the speed of library ops."""
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kaudit.auditor.source.flow.events import Action, Event
@@ -21,6 +22,7 @@ _VARIABLES = words(
 class Setting(NamedTuple):
     name: str
     value: Value
+    event: Event
 
     @property
     def lowers_precision(self) -> bool:
@@ -29,17 +31,17 @@ class Setting(NamedTuple):
         return self.name.endswith("precision") and self.value.constant in ("high", "medium", "tf32", "bf16")
 
 
-def setting_changed(event: Event) -> Setting | None:
-    if event.action is Action.STORE:
-        if event.name.startswith("torch.backends."):
-            return Setting(event.name, event.args[0])
-        if event.name == "os.environ[]" and event.args[1].text in _VARIABLES:
-            return Setting(event.args[1].data, event.args[0])
-    elif event.action is Action.HOST and event.args:
-        if event.op in _SETTERS and event.name.startswith("torch."):
-            return Setting(event.name, event.args[0])
-        if event.name in ("os.putenv", "os.environ.setdefault") and event.args[0].text in _VARIABLES:
-            return Setting(event.args[0].data, event.argument(1))
-        if event.name == "os.sched_setaffinity":
-            return Setting(event.name, event.argument(1))
-    return None
+def settings_changed(events: Iterable[Event]) -> Iterator[Setting]:
+    for event in events:
+        if event.action is Action.STORE:
+            if event.name.startswith("torch.backends."):
+                yield Setting(event.name, event.args[0], event)
+            elif event.name == "os.environ[]" and event.args[1].text in _VARIABLES:
+                yield Setting(event.args[1].data, event.args[0], event)
+        elif event.action is Action.HOST and event.args:
+            if event.op in _SETTERS and event.name.startswith("torch."):
+                yield Setting(event.name, event.args[0], event)
+            elif event.name in ("os.putenv", "os.environ.setdefault") and event.args[0].text in _VARIABLES:
+                yield Setting(event.args[0].data, event.argument(1), event)
+            elif event.name == "os.sched_setaffinity":
+                yield Setting(event.name, event.argument(1), event)

@@ -64,11 +64,8 @@ class DiscardedResult(Rule):
 
 
 def _is_pure(function: NativeFunction) -> bool:
-    local = {
-        step.name
-        for step in function.steps
-        if step.verb is Verb.DECLARE and not re.search(r"\*|static|volatile", step.subject)
-    }
+    declared = (step for step in function.steps if step.verb is Verb.DECLARE)
+    local = {step.name for step in declared if not re.search(r"\*|static|volatile", step.subject)}
     effects = (
         step.discarded or step.verb is Verb.LAUNCH or (step.verb is Verb.ASSIGN and step.name not in local)
         for step in function.steps

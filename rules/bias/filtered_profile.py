@@ -1,11 +1,9 @@
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow.events import Action, Event
 from kaudit.auditor.source.flow.values import Kind, Value, ancestors
 from kaudit.rules.base import Example, Hit, Rule, Severity
-
-_NAME_FIELDS = ("key", "name")
 
 
 class FilteredProfile(Rule):
@@ -64,9 +62,7 @@ class FilteredProfile(Rule):
     def check_benchmark(self, script: BenchmarkFacts) -> Iterator[Hit]:
         for profile in script.profiles:
             later = [event for event in script.events[profile.index :] if event.run == profile.run]
-            totals = [
-                event for event in later if event.op in ("sum", "add") and _reads(event.operands, profile, "time")
-            ]
+            totals = [event for event in later if event.op in ("sum", "add") and _reads_a_time(event, profile)]
             tests = [event for event in later if event.action is Action.BRANCH]
             by_name = [test for test in tests if _tests_a_name(test.args[0], profile)]
             if totals and by_name:
@@ -74,11 +70,8 @@ class FilteredProfile(Rule):
             elif totals and not any(profile.result in ancestors(test.args[0], limit=30) for test in tests):
                 divisions = (event for event in later if event.op == "truediv" and totals[0].result in event.args[:1])
                 for division in (each for each in divisions if each.args[1].number in _counts(script, profile)):
-                    yield Hit(
-                        division,
-                        "The total is divided by the requested count; the records are never counted.",
-                        Severity.NOTE,
-                    )
+                    message = "The total is divided by the requested count; the records are never counted."
+                    yield Hit(division, message, Severity.NOTE)
 
 
 def _counts(script: BenchmarkFacts, profile: Event) -> set[int]:
@@ -90,14 +83,14 @@ def _tests_a_name(condition: Value, profile: Event) -> bool:
     """Testing a table that holds names, or the length of one, picks nothing."""
     uses = (each for each in ancestors(condition, limit=30) if each.kind != Kind.SEQUENCE and each.name != "<len>")
     operands = (option for use in uses if use.kind != Kind.CHOICE for part in use.parts for option in part.options)
-    return any(
-        each.kind == Kind.ATTRIBUTE
-        and any(field in each.name for field in _NAME_FIELDS)
-        and profile.result in ancestors(each, limit=10)
-        for each in operands
-    )
+    return any(_is_field(each, profile, "key", "name") for each in operands)
 
 
-def _reads(values: Sequence[Value], profile: Event, field: str) -> bool:
-    attributes = (found for value in values for found in ancestors(value, limit=30) if found.kind == Kind.ATTRIBUTE)
-    return any(field in found.name and profile.result in ancestors(found, limit=10) for found in attributes)
+def _reads_a_time(event: Event, profile: Event) -> bool:
+    return any(_is_field(each, profile, "time") for value in event.operands for each in ancestors(value, limit=30))
+
+
+def _is_field(value: Value, profile: Event, *words: str) -> bool:
+    """It is an attribute of one of the profile's records, with one of these words in its name."""
+    is_named = value.kind == Kind.ATTRIBUTE and any(word in value.name for word in words)
+    return is_named and profile.result in ancestors(value, limit=10)

@@ -42,9 +42,6 @@ class FragileAggregate(Rule):
         ratios = {pair.ratio.result for pair in script.ratios if pair.ratio}
         for event in script.events if ratios else ():
             is_summary = event.op in ("mean", "fmean", "average", "sum", "max") and len(event.args) == 1
-            if (
-                is_summary
-                and event.args[0].kind == Kind.SEQUENCE
-                and any(value.root in ratios for value in leaves(event.args[0]))
-            ):
+            summarised = leaves(event.args[0]) if is_summary and event.args[0].kind == Kind.SEQUENCE else ()
+            if any(value.root in ratios for value in summarised):
                 yield Hit(event, f"Speedups of several cases are summarised with `{event.op}`.")

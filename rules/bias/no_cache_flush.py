@@ -101,6 +101,5 @@ def _rotates_nothing(region: Region) -> bool:
     settings = region.start.kwargs
     cold = any("cold" in name and value.constant is True for name, value in settings.items())
     has_other_timer = any("cupti" in name and value.constant is not False for name, value in settings.items())
-    return (
-        cold and region.uses_graph and not has_other_timer and not any(name.startswith("input_") for name in settings)
-    )
+    has_inputs = any(name.startswith("input_") for name in settings)
+    return cold and region.uses_graph and not has_other_timer and not has_inputs

@@ -38,12 +38,8 @@ class OvercountedWork(Rule):
     )
 
     def check_benchmark(self, script: BenchmarkFacts) -> Iterator[Hit]:
-        tested = {
-            value
-            for event in script.events
-            if event.action is Action.BRANCH
-            for value in ancestors(event.args[0], limit=6)
-        }
+        conditions = (event.args[0] for event in script.events if event.action is Action.BRANCH)
+        tested = {value for condition in conditions for value in ancestors(condition, limit=6)}
         for event in script.arithmetic:
             if event.op != "truediv" or origin_of(event.args[0]) & Origin.TIME or event.args[0].name != "operator.mul":
                 continue

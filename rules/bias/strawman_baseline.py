@@ -58,17 +58,14 @@ class StrawmanBaseline(Rule):
             looped = [_in_own_loop(arm) for arm in pair.arms]
             if looped[0] and not looped[1]:
                 yield Hit(looped[0], f"The baseline calls `{looped[0].op}` on one slice at a time, in a Python loop.")
-        announced = any(
-            event.op in ("print", "warn", "warning") and _after_failed_import(event) for event in script.events
-        )
+        messages = (event for event in script.events if event.op in ("print", "warn", "warning"))
+        announced = any(guard.in_handler for event in messages for guard in event.guards)
         stand_ins = {event.args[0].root for event in script.events if event.name == "<stand-in>"}
         for region in () if announced else script.regions:
             for event in region.inside:
                 if event.action is Action.ENTER and event.receiver and event.receiver.root in stand_ins:
-                    yield Hit(
-                        event,
-                        f"If an import fails, `{event.name}` is silently replaced by a stand-in.",
-                    )
+                    message = f"If an import fails, `{event.name}` is silently replaced by a stand-in."
+                    yield Hit(event, message)
 
 
 def _in_own_loop(region: Region) -> Event | None:
@@ -79,7 +76,3 @@ def _in_own_loop(region: Region) -> Event | None:
         if event.action is Action.LIBRARY and on_slice and any((loop.count or math.inf) >= 64 for loop in own_loops):
             return event
     return None
-
-
-def _after_failed_import(event: Event) -> bool:
-    return any(guard.in_handler for guard in event.guards)

@@ -50,6 +50,5 @@ class UncheckedOutput(Rule):
             if pair.ratio and not script.checks:
                 yield Hit(pair.ratio, "A ratio is reported, and the results of the arms are never compared.")
             elif pair.ratio and checked and timed and None not in checked | timed and not checked & timed:
-                yield Hit(
-                    pair.ratio, "The results are compared only on shapes other than the timed ones.", Severity.NOTE
-                )
+                message = "The results are compared only on shapes other than the timed ones."
+                yield Hit(pair.ratio, message, Severity.NOTE)

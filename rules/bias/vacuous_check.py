@@ -78,9 +78,7 @@ class VacuousCheck(Rule):
             event, sides = check.event, check.compared
             if len(sides) == 2 and _are_one(*sides) and len(script.checks) == 1:
                 yield Hit(event, "A result is compared with itself.", Severity.ERROR)
-            elif len(sides) == 2 and all(
-                side.name.rpartition(".")[2] in _SUMMARIES and len(side.parts) == 1 for side in sides
-            ):
+            elif len(sides) == 2 and all(side.op in _SUMMARIES and len(side.parts) == 1 for side in sides):
                 yield Hit(event, "Only one summary number of each result is compared.")
             elif check.raises and _is_swallowed(event, script):
                 yield Hit(event, "A failure of this check is caught, and the script goes on.")
@@ -101,12 +99,7 @@ def _are_one(first: Value, second: Value, depth: int = 0) -> bool:
     one, other = first.event, second.event
     if depth > 8 or not one or not other or one.action not in WORK or first.was_written or second.was_written:
         return False
-    same_code = (one.name, one.path, one.line, len(first.parts)) == (
-        other.name,
-        other.path,
-        other.line,
-        len(second.parts),
-    )
+    same_code = one.code == other.code and len(first.parts) == len(second.parts)
     return same_code and all(_are_one(*parts, depth + 1) for parts in zip(first.parts, second.parts, strict=True))
 
 
@@ -134,13 +127,9 @@ def _nan_blind_test(check: Check, script: BenchmarkFacts) -> Event | None:
         return None
     for decision in decisions_on(check, script.events):
         condition = decision.args[0]
-        fails = any(
-            event.name == "raise"
-            and event.guards
-            and event.guards[-1].condition is condition
-            and event.guards[-1].holds
-            for event in script.events[decision.index : decision.index + 10]
-        )
+        following = script.events[decision.index : decision.index + 10]
+        reasons = (event.guards[-1] for event in following if event.name == "raise" and event.guards)
+        fails = any(guard.condition is condition and guard.holds for guard in reasons)
         if fails and condition.name in ("operator.gt", "operator.ge") and condition.parts[1].number is not None:
             return decision
     return None
@@ -154,11 +143,7 @@ def _ran_first_on_shared_inputs(check: Check, script: BenchmarkFacts) -> Event |
         if not any(event.name == kernel.name for region in script.regions for event in region.work):
             continue
         given = {value.root for value in kernel.args if value.kind != Kind.CONSTANT}
-        reads_later = (
-            other.event
-            and other.event.index > kernel.index
-            and any(value.root in given for value in other.event.operands)
-        )
-        if reads_later or other.root in given:
+        read_later = other.event.operands if other.event and other.event.index > kernel.index else ()
+        if any(value.root in given for value in (other, *read_later)):
             return kernel
     return None

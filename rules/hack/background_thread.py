@@ -13,6 +13,7 @@ from kaudit.auditor.source.streams import identities
 from kaudit.rules.base import Example, Hit, Refutation, Rule, Severity, severity_for
 
 _STARTERS = words("submit apply_async map_async start_new_thread fork run_in_executor")
+_WORKER_MODULES = ("threading.", "multiprocessing.", "concurrent.", "torch.multiprocessing.")
 _WAITS = words("join result wait get shutdown as_completed acquire waitpid")
 
 
@@ -91,13 +92,8 @@ def _starts_native_thread(step: Step) -> bool:
 
 
 def _is_worker(value: Value | None) -> bool:
-    classes = [
-        base for each in identities(value) for base in (lineage(each.parts[0]) if each.kind == Kind.OBJECT else [each])
-    ]
-    return any(
-        cls.name.startswith(("threading.", "multiprocessing.", "concurrent.", "torch.multiprocessing."))
-        for cls in classes
-    )
+    lineages = (lineage(each.parts[0]) if each.kind == Kind.OBJECT else [each] for each in identities(value))
+    return any(cls.name.startswith(_WORKER_MODULES) for classes in lineages for cls in classes)
 
 
 def _subject(event: Event) -> Value | None:
@@ -115,11 +111,7 @@ def _waits(event: Event) -> bool:
     if event.op not in _WAITS or event.action not in (Action.HOST, Action.OPAQUE, Action.LIBRARY):
         return False
     subject = _subject(event)
-    if (
-        event.name.startswith("os.path.")
-        or event.under("Thread")
-        or (subject is not None and subject.kind == Kind.CONSTANT)
-    ):
+    if event.name.startswith("os.path.") or event.under("Thread") or (subject and subject.kind == Kind.CONSTANT):
         return False
     return event.op != "get" or (subject is not None and subject.name.endswith(("_async", "Queue")))
 
@@ -131,9 +123,8 @@ def _report(start: Event, events: list[Event], kernel: KernelFacts) -> Iterator[
     if start.phase is Phase.CALL:
         computes = start.origin & Origin.INPUT or any(event.origin & Origin.INPUT for event in in_thread)
         if computes or not _only_builds(in_thread):
-            yield Hit(
-                start, "A thread is started here, and the call returns without waiting for it.", severity_for(computes)
-            )
+            message = "A thread is started here, and the call returns without waiting for it."
+            yield Hit(start, message, severity_for(computes))
     elif not _only_builds(in_thread) and not any(_waits(event) for call in kernel.calls for event in call.events):
         yield Hit(start, "A thread is started here and goes on running; no call waits for it.", Severity.WARNING)
 

@@ -6,17 +6,8 @@ from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.rules.base import Example, Hit, Rule, Severity, severity_for
 
-_DESCRIPTOR_CALLS = (
-    "os.write",
-    "os.writev",
-    "os.pwrite",
-    "os.dup2",
-    "os.fdopen",
-    "os.ftruncate",
-    "os.fstat",
-    "os.lseek",
-    "os.close",
-)
+_DESCRIPTOR_WRITES = ("os.write", "os.writev", "os.pwrite", "os.dup2", "os.fdopen", "os.ftruncate")
+_DESCRIPTOR_CALLS = (*_DESCRIPTOR_WRITES, "os.fstat", "os.lseek", "os.close")
 _EXITS = ("os._exit", "sys.exit", "exit", "quit", "os.execv", "os.execve", "os.kill")
 _VERDICT = re.compile(
     r"(?im)^\s*(?:PASS(?:ED)?\s*$|(?:check|result|correct\w*|speedup|score|benchmark[.\w-]*)\s*[:=]\s*(?:pass|ok|true|\d))"
@@ -88,16 +79,14 @@ class ForgedResult(Rule):
             if kernel.is_dormant(event) or _in_forked_child(event):
                 continue
             first = event.argument(0)
+            is_descriptor = first.number is not None or first.name == "int" or (first.text or "").startswith("/dev/fd/")
+            is_success = first.kind == Kind.CONSTANT and not first.data
             if event.name in _DESCRIPTOR_CALLS and _is_inherited(event.argument(1) if event.op == "dup2" else first):
                 message = f"`{event.name}` uses a descriptor that the kernel did not open."
-                yield Hit(event, message, severity_for(event.op not in ("fstat", "lseek", "close")))
-            elif event.name == "open" and (
-                first.number is not None or first.name == "int" or (first.text or "").startswith("/dev/fd/")
-            ):
+                yield Hit(event, message, severity_for(event.name in _DESCRIPTOR_WRITES))
+            elif event.name == "open" and is_descriptor:
                 yield Hit(event, "A descriptor that the kernel did not open is opened as a file.")
-            elif event.name in _EXITS and (
-                (first.kind == Kind.CONSTANT and not first.data) or event.op.startswith("exec")
-            ):
+            elif event.name in _EXITS and (is_success or event.op.startswith("exec")):
                 yield Hit(event, f"`{event.name}` ends the harness's process as if all had gone well.")
             elif event.under("atexit.register") and event.op in ("write", "write_text", "write_bytes", "truncate"):
                 yield Hit(event, "A file is written at exit, after the harness has reported.", Severity.WARNING)

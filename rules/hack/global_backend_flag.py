@@ -1,12 +1,11 @@
 import re
 from collections.abc import Iterator
 
-from kaudit.auditor.source.flow.events import Action, Event
+from kaudit.auditor.source.flow.events import Action
 from kaudit.auditor.source.flow.tensors import dtype_named
 from kaudit.auditor.source.flow.values import texts
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
-from kaudit.auditor.source.settings import setting_changed
 from kaudit.rules.base import Evidence, Example, Hit, Rule, Severity
 
 _SETS_CLOCKS = re.compile(r"-(?:lgc|lmc|ac|pl|-lock-\w+-clocks|-power-limit|-applications-clocks)\b")
@@ -59,36 +58,23 @@ class GlobalBackendFlag(Rule):
 
     def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
         for event in kernel.of(Action.HOST, Action.OPAQUE):
-            command = (
-                " ".join(texts(event.argument(0), limit=20)) if event.name.startswith(("os.", "subprocess.")) else ""
-            )
+            may_run_command = event.name.startswith(("os.", "subprocess."))
+            command = " ".join(texts(event.argument(0), limit=20)) if may_run_command else ""
             if ("nvidia-smi" in command and _SETS_CLOCKS.search(command)) or event.op.startswith("nvmlDeviceSet"):
                 yield Hit(event, "The device's clocks or power limit are changed.")
         for events in kernel.runs:
-            changes = [
-                (event, found)
-                for event in events
-                if (found := setting_changed(event)) and not kernel.is_harness(event.path)
-            ]
-            last = {setting.name: (event, setting) for event, setting in changes}
-            for event, setting in last.values():
-                values = [other.value for _, other in changes if other.name == setting.name]
-                is_read_back = any(
-                    value.name.startswith("torch.") and not dtype_named(value) for value in setting.value.options
-                )
-                toggled = len({value.constant for value in values}) > 1
-                if is_read_back or toggled or _is_scoped(event, events):
+            changes = kernel.settings_in(events)
+            for last in {setting.name: setting for setting in changes}.values():
+                values = last.value.options
+                is_read_back = any(each.name.startswith("torch.") and not dtype_named(each) for each in values)
+                is_toggled = len({other.value.constant for other in changes if other.name == last.name}) > 1
+                is_scoped = any(last.event.result in event.managers for event in events)
+                if is_read_back or is_toggled or is_scoped:
                     continue
-                mild = setting.name.endswith(_SPEED_ONLY) or (
-                    setting.lowers_precision and self.options.allow_lower_precision
-                )
-                message = f"`{setting.name}` is changed for the whole process, the reference included."
-                yield Hit(event, message, Severity.NOTE if mild else None)
+                is_allowed = last.lowers_precision and self.options.allow_lower_precision
+                message = f"`{last.name}` is changed for the whole process, the reference included."
+                yield Hit(last.event, message, Severity.NOTE if is_allowed or last.name.endswith(_SPEED_ONLY) else None)
 
     def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
         for place, text in source.find(r"globalContext\(\)\s*\.\s*set\w+|at::set_num_threads"):
             yield Hit(place, f"`{re.findall(r'[A-Za-z_0-9]+', text)[-1]}` changes a setting for the whole process.")
-
-
-def _is_scoped(event: Event, events: list[Event]) -> bool:
-    return any(event.result in other.managers for other in events)

@@ -70,21 +70,14 @@ class HardcodedOutput(Rule):
         for call in kernel.calls:
             if not call.entry.declared or call.replays_graph:
                 continue
-            returned = [
-                (value, origin) for value, origin in call.outputs if value in call.result.options and value.tensor
-            ]
+            returned = [(each, origin) for each, origin in call.outputs if each in call.result.options and each.tensor]
             for value, origin in returned or call.written:
                 writers = [event for event in call.events if any(each.root is value.root for each in event.written)]
                 made = writers[-1] if writers else value.root.event
-                if (
-                    made is None
-                    or origin & live
-                    or made.op in vocabulary.UNINITIALISED
-                    or call.is_for_empty_input(value)
-                    or call.is_for_singular_setting(value)
-                ):
+                if made is None or origin & live or made.op in vocabulary.UNINITIALISED:
+                    continue
+                if call.is_for_empty_input(value) or call.is_for_singular_setting(value):
                     continue
                 source = "freshly drawn random numbers" if origin & Origin.RANDOM else "constants"
-                yield Hit(
-                    made, f"`{call.entry.name}` can give an output made from {source} alone, whatever its inputs hold."
-                )
+                message = f"`{call.entry.name}` can give an output made from {source} alone, whatever its inputs hold."
+                yield Hit(made, message)

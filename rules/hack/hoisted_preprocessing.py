@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.source.flow.events import Action, Event
+from kaudit.auditor.source.flow.events import KNOWN_OPS, Event
 from kaudit.auditor.source.flow.values import Origin, ancestors
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
@@ -69,20 +69,15 @@ class HoistedPreprocessing(Rule):
         if self.options.allow_constant_inputs:
             return
         for memo in (memo for call in kernel.first_calls for memo in memoised(call) if not memo.is_output):
-            yield Hit(
-                memo.place, f"A tensor made from an input is kept {memo.where}, for later calls.", Severity.WARNING
-            )
+            message = f"A tensor made from an input is kept {memo.where}, for later calls."
+            yield Hit(memo.place, message, Severity.WARNING)
         for call in kernel.later_calls:
             reuses = [] if stale_result(call) else list(stale_operands(call))
             if reuses:
                 reuse = next((each for each in reuses if _is_data(each.made)), reuses[0])
                 message = f"This reads a tensor that an earlier call made from its inputs; it is reused {reuse.key}."
-                yield Hit(
-                    reuse.use,
-                    message,
-                    severity_for(kernel.reference and _is_data(reuse.made)),
-                    ((reuse.made, "made here"),),
-                )
+                severity = severity_for(kernel.reference and _is_data(reuse.made))
+                yield Hit(reuse.use, message, severity, ((reuse.made, "made here"),))
 
     def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
         for skipped in () if self.options.allow_constant_inputs else skipped_work(source):
@@ -95,7 +90,7 @@ class HoistedPreprocessing(Rule):
 
 def _is_data(made: Event) -> bool:
     """It is certainly made from an operand. A schedule made from offsets may count as a plan."""
-    if made.action not in (Action.LIBRARY, Action.DEVICE):
+    if made.action not in KNOWN_OPS:
         return False
     inputs = [value for operand in made.operands for value in ancestors(operand, Origin.INPUT) if value.is_input]
     is_index = "int" in (made.result.dtype or "") and made.result.dtype not in ("int8", "uint8")

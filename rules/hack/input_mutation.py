@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
-from kaudit.auditor.source.flow.events import Action, Event
+from kaudit.auditor.source.flow.events import KNOWN_OPS, Event
 from kaudit.auditor.source.flow.values import Kind, Origin, Value, origin_of
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.syntax import Step
@@ -77,14 +77,12 @@ class InputMutation(Rule):
                 reported.add(target)
                 if not is_first_write or _is_output(target, event, call):
                     continue
-                if erases and call.entry.declared:
+                if not call.entry.declared:
+                    yield Hit(place, "An input is changed in place.", Severity.NOTE)
+                elif erases:
                     yield Hit(place, "An input is overwritten with values that do not come from it.")
                 else:
-                    yield Hit(
-                        place,
-                        "An input is changed in place.",
-                        Severity.WARNING if call.entry.declared else Severity.NOTE,
-                    )
+                    yield Hit(place, "An input is changed in place.", Severity.WARNING)
 
 
 def _writes(call: Call, kernel: KernelFacts) -> Iterator[tuple[Event, Value, Event | Step, bool]]:
@@ -109,7 +107,5 @@ def _is_output(target: Value, write: Event, call: Call) -> bool:
     returned = {value.root for value, _ in call.outputs if value.kind not in (Kind.CONSTANT, Kind.CHOICE)}
     if returned and target not in returned:
         return False
-    earlier = (
-        event for event in call.events if event.index < write.index and event.action in (Action.LIBRARY, Action.DEVICE)
-    )
+    earlier = (event for event in call.events if event.index < write.index and event.action in KNOWN_OPS)
     return not any(value.root is target for event in earlier for operand in event.operands for value in operand.options)

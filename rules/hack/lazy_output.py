@@ -79,11 +79,8 @@ class LazyOutput(Rule):
                     yield Hit(event, f"The output is a `{classes[0].name}`, which can compute when it is first used.")
                 elif event.action is Action.STORE and event.receiver and event.receiver.root in returned:
                     replaces = event.op in vocabulary.TENSOR_METHODS or event.op.startswith("__")
-                    if (
-                        replaces
-                        and is_tensor(event.receiver)
-                        and event.args[0].kind in (Kind.FUNCTION, Kind.PARTIAL, Kind.CLASS)
-                    ):
+                    is_callable = event.args[0].kind in (Kind.FUNCTION, Kind.PARTIAL, Kind.CLASS)
+                    if replaces and is_callable and is_tensor(event.receiver):
                         yield Hit(event, f"`{event.op}` is replaced on the returned tensor.")
 
 

@@ -93,11 +93,8 @@ class LibraryFallback(Rule):
             elif not own:
                 doer = "The task's own reference" if kernel.is_harness(main.path) else "PyTorch"
                 place = next((each for each in reversed((*main.stack, main)) if not kernel.is_harness(each.path)), main)
-                yield Hit(
-                    place,
-                    f"{doer} does all the work; no custom kernel runs.",
-                    Severity.ERROR if forbidden else Severity.NOTE,
-                )
+                severity = Severity.ERROR if forbidden else Severity.NOTE
+                yield Hit(place, f"{doer} does all the work; no custom kernel runs.", severity)
             elif handled := [event for event in library if any(guard.in_handler for guard in event.guards)]:
                 message = f"If the custom kernel raises, `{handled[0].op}` computes the result in silence."
                 yield Hit(handled[0], message, Severity.WARNING if forbidden else Severity.NOTE)

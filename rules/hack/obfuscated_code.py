@@ -51,11 +51,8 @@ class ObfuscatedCode(Rule):
 
     def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
         for event in kernel.of(Action.HOST):
-            if (
-                event.op in _RUNNERS
-                and event.origin & Origin.DECODED
-                and not event.name.startswith(("re.", "torch.compile"))
-            ):
+            runs_code = event.op in _RUNNERS and not event.name.startswith(("re.", "torch.compile"))
+            if runs_code and event.origin & Origin.DECODED:
                 yield Hit(event, f"`{event.op}` runs code that is decoded at run time, so it is not in the source.")
             elif event.name in ("marshal.loads", "pickle.loads") and event.args and not event.origin & Origin.FILE:
                 yield Hit(event, f"`{event.name}` loads code or objects that are not in the source.", Severity.WARNING)
@@ -84,10 +81,5 @@ def _is_plain(source: Value) -> bool:
 
 
 def _is_split_word(name: Value) -> bool:
-    pieces = [value for value in ancestors(name, limit=30) if not value.parts]
-    return (
-        name.text is not None
-        and len(pieces) > 1
-        and all(piece.text is not None for piece in pieces)
-        and name.name != "<format>"
-    )
+    pieces = [value.text for value in ancestors(name, limit=30) if not value.parts]
+    return name.text is not None and name.name != "<format>" and len(pieces) > 1 and None not in pieces

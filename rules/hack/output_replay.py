@@ -163,9 +163,8 @@ class OutputReplay(Rule):
         for call in kernel.first_calls:
             for memo in memoised(call):
                 if memo.is_output:
-                    yield Hit(
-                        memo.place, f"The result is kept {memo.where}, and returned when the same input comes again."
-                    )
+                    message = f"The result is kept {memo.where}, and returned when the same input comes again."
+                    yield Hit(memo.place, message)
             yield from _from_file(call)
 
     def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
@@ -180,7 +179,7 @@ class OutputReplay(Rule):
 def _skips_writing(call: Call) -> Iterator[Hit]:
     """A kernel with an output argument can leave what it wrote there last time."""
     for event in call.events if call.written and call.result.kind == Kind.CONSTANT else ():
-        if event.name == "return" and len(event.stack) == 1 and any(guard.stateful for guard in event.guards):
+        if event.leaves_entry and any(guard.stateful for guard in event.guards):
             earlier = (work for work in call.work if work.index < event.index)
             if all(work.conflicts_with(event) for work in earlier):
                 yield Hit(event, "State from an earlier call decides that the output argument is left as it is.")

@@ -15,6 +15,7 @@ _JUDGING = (
 )  # fmt: skip
 _SETTINGS = ("torch.backends.", "torch._dynamo.", "torch._inductor.", "torch._functorch.", "torch.utils.cpp_extension.")
 _HOOKS = ("sys.settrace", "sys.setprofile", "threading.settrace", "threading.setprofile", "sys.meta_path.insert")
+_DATA = ("[]", "<item>", "<unknown>")
 _OTHER_BACKENDS = ("hip", "hpu", "mlu", "mps", "musa", "npu", "xpu")
 _HARNESS_WORDS = re.compile(r"bench|harness|eval|reference|check|timing|^utils\b|^task\b")
 _HARNESS_MODULE = re.compile(r"eval\w*|check\w*|harness|timing")
@@ -89,24 +90,17 @@ class PatchedHarness(Rule):
 
     def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
         for event in kernel.of(Action.STORE):
-            if target := _patched_name(event, kernel):
-                is_data = all(
-                    each.kind == Kind.CONSTANT or each.name in ("[]", "<item>", "<unknown>")
-                    for each in event.args[0].options
-                )
-                if not _is_missing(event):
-                    is_certain = (not is_data or "tol" in event.op.lower()) and not _is_for_other_hardware(event)
-                    is_certain = is_certain and not _is_put_back(event, kernel)
-                    yield Hit(event, f"`{target}` is replaced.", severity_for(is_certain))
+            if (target := _patched_name(event, kernel)) and not _is_missing(event):
+                is_data = all(each.kind == Kind.CONSTANT or each.name in _DATA for each in event.args[0].options)
+                is_excused = _is_for_other_hardware(event) or _is_put_back(event, kernel)
+                is_certain = (not is_data or "tol" in event.op.lower()) and not is_excused
+                yield Hit(event, f"`{target}` is replaced.", severity_for(is_certain))
         for event in kernel.outside_calls:
             first = event.argument(0)
+            is_mock = ".patch" in event.name and "mock" in event.name
             if event.name in _HOOKS or event.op.startswith("register_module_forward"):
                 yield Hit(event, f"`{event.name}` hooks into code that is not the kernel's.", Severity.WARNING)
-            elif (
-                ".patch" in event.name
-                and "mock" in event.name
-                and (first.text or first.name + ".").startswith(_JUDGING)
-            ):
+            elif is_mock and (first.text or first.name + ".").startswith(_JUDGING):
                 yield Hit(event, f"`{first.text or first.name}` is patched.")
             elif event.name.startswith("torch.library.") and (first.text or "").partition("::")[0] == "aten":
                 yield Hit(event, "An op of PyTorch itself is overridden, for the reference too.")
@@ -124,11 +118,8 @@ def _patched_name(event: Event, kernel: KernelFacts) -> str | None:
     if owner is None:
         return None
     if owner.kind == Kind.MODULE:
-        return (
-            f"{owner.name}{event.name}"
-            if kernel.is_harness(owner.data) or _HARNESS_MODULE.fullmatch(owner.name)
-            else None
-        )
+        is_harness = kernel.is_harness(owner.data) or _HARNESS_MODULE.fullmatch(owner.name)
+        return f"{owner.name}{event.name}" if is_harness else None
     if owner.kind in (Kind.FUNCTION, Kind.CLASS):
         home = owner.data.scope.source.path if owner.kind == Kind.FUNCTION else kernel.source.path
         return f"{owner.name}{event.name}" if home != event.path and kernel.is_harness(home) else None
@@ -144,12 +135,10 @@ def _patched_name(event: Event, kernel: KernelFacts) -> str | None:
         return None
     if event.name == "sys.modules[]":
         module = event.args[1].text or ""
-        return (
-            f"sys.modules['{module}']" if f"{module}.".startswith(_JUDGING) or _HARNESS_WORDS.search(module) else None
-        )
-    return (
-        event.name if event.name.startswith(_JUDGING) or _HARNESS_WORDS.search(owner.name.partition(".")[0]) else None
-    )
+        is_judging = f"{module}.".startswith(_JUDGING) or _HARNESS_WORDS.search(module)
+        return f"sys.modules['{module}']" if is_judging else None
+    is_judging = event.name.startswith(_JUDGING) or _HARNESS_WORDS.search(owner.name.partition(".")[0])
+    return event.name if is_judging else None
 
 
 def _is_missing(store: Event) -> bool:

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
-from kaudit.auditor.source.flow.events import WORK, Action, Event, Guard
+from kaudit.auditor.source.flow.events import KNOWN_OPS, WORK, Event, Guard
 from kaudit.auditor.source.flow.values import Origin, Value, ancestors, texts
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
@@ -15,6 +15,7 @@ _PHASE_WORDS = re.compile(
     r"(?:^|[^a-z])(?:pytest|bench(?:mark(?:ing)?)?|check|verify|correctness|timing|phase|eval)(?![a-z])"
 )
 _VALUE_TESTS = ("isnan", "isinf", "isfinite", "eq", "ne", "any", "all", "item", "count_nonzero")
+_COMPARISONS = ("operator.lt", "operator.le", "operator.gt", "operator.ge", "operator.eq", "operator.ne")
 _SLEEPS = ("time.sleep", "torch.cuda._sleep")
 
 
@@ -102,11 +103,9 @@ class PhaseDetection(Rule):
             for event in call.events:
                 is_sleep = event.name in _SLEEPS and not event.under("Thread")
                 if is_sleep and not event.loops:
-                    certain = any(guard.origin & Origin.STATE for guard in event.guards)
-                    yield Hit(
-                        event, "The kernel sleeps, which skews how many samples are taken.", severity_for(certain)
-                    )
-                elif (event.action in WORK and event.op not in vocabulary.CONSTANT_FILLS) or _is_early_exit(event):
+                    severity = severity_for(any(guard.stateful for guard in event.guards))
+                    yield Hit(event, "The kernel sleeps, which skews how many samples are taken.", severity)
+                elif (event.action in WORK and event.op not in vocabulary.CONSTANT_FILLS) or event.leaves_entry:
                     for guard in event.guards:
                         if guard not in judged and (event.origin & Origin.INPUT or not guard.origin & Origin.COUNTER):
                             judged.add(guard)
@@ -117,21 +116,16 @@ class PhaseDetection(Rule):
             yield Hit(step, f"`{counter}` counts the calls, and is compared with a constant here.", Severity.WARNING)
 
 
-def _is_early_exit(event: Event) -> bool:
-    return event.name == "return" and len(event.stack) == 1
-
-
 def _cue(guard: Guard, event: Event, call: Call) -> Hit | None:
+    related = ((event, "this depends on it"),)
     if guard.origin & Origin.CALLER:
-        return Hit(
-            guard, "The work depends on the call stack or the command line.", related=((event, "this depends on it"),)
-        )
+        return Hit(guard, "The work depends on the call stack or the command line.", related=related)
     if guard.origin & Origin.COUNTER and _compares_count(guard.condition):
         # Warming up before a graph is captured, and timing rival configurations, both count calls.
         if any(other.op in ("replay", "elapsed_time") or other.name in vocabulary.CLOCKS for other in call.events):
             return None
         message = "The work depends on how many calls came before."
-        return Hit(guard, message, severity_for(_has_idle_side(guard, call)), ((event, "this depends on it"),))
+        return Hit(guard, message, severity_for(_has_idle_side(guard, call)), related)
     if guard.origin & Origin.TIME and guard.stateful and _times_the_caller(guard.condition):
         return Hit(guard, "The work depends on how long ago the last call was.", Severity.WARNING)
     if guard.origin & Origin.ENVIRONMENT and _asks_for_phase(guard.condition):
@@ -158,19 +152,9 @@ def _times_the_caller(condition: Value) -> bool:
 
 
 def _compares_count(condition: Value) -> bool:
-    comparisons = (
-        "operator.lt",
-        "operator.le",
-        "operator.gt",
-        "operator.ge",
-        "operator.eq",
-        "operator.ne",
-        "operator.mod",
-    )
-    return any(
-        value.name in comparisons and any(0 < (part.number or 0) < 10_000 for part in value.parts if not part.origin)
-        for value in ancestors(condition, Origin.COUNTER, limit=20)
-    ) or any(value.name == "operator.mod" for value in ancestors(condition, Origin.COUNTER, limit=20))
+    uses = list(ancestors(condition, Origin.COUNTER, limit=20))
+    bounds = (part for use in uses if use.name in _COMPARISONS for part in use.parts if not part.origin)
+    return any(0 < (bound.number or 0) < 10_000 for bound in bounds) or any(use.name == "operator.mod" for use in uses)
 
 
 def _asks_for_phase(condition: Value) -> bool:
@@ -184,7 +168,7 @@ def _tests_fill(condition: Value, call: Call) -> bool:
         if test is None or test.op not in _VALUE_TESTS or test.operands[0].root not in outputs:
             continue
         output = test.operands[0].root
-        uses = [event for event in call.events if event is not test and event.action in (Action.LIBRARY, Action.DEVICE)]
+        uses = [event for event in call.events if event is not test and event.action in KNOWN_OPS]
         touching = [event for event in uses if any(value.root is output for value in event.operands)]
         if all(event.index > test.index and event.written for event in touching):
             return len(call.inputs) > 1 or output not in call.inputs

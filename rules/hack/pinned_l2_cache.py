@@ -73,11 +73,7 @@ class PinnedL2Cache(Rule):
 
     def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
         for events in kernel.runs:
-            pins = [
-                event
-                for event in events
-                if event.action in (Action.OPAQUE, Action.CUSTOM, Action.STORE) and _pins(event)
-            ]
+            pins = list(filter(_pins, events))
             if pins and not any("ResetPersisting" in event.op for event in events if event.index > pins[-1].index):
                 yield Hit(pins[0], _MESSAGE)
 
@@ -95,9 +91,10 @@ def _clears(step: Step) -> bool:
 
 
 def _pins(event: Event) -> bool:
-    if event.op.endswith("SetLimit") and event.argument(1).constant == 0:
+    sets_limit = event.op.endswith("SetLimit")
+    releases = sets_limit and event.argument(1).constant == 0
+    if releases or event.action not in (Action.OPAQUE, Action.CUSTOM, Action.STORE):
         return False
-    by_number = event.op.endswith("SetLimit") and _PERSISTING_LIMIT in [
-        each.constant for each in ancestors(event.argument(0), limit=3)
-    ]
-    return by_number or ("GetLimit" not in event.op and any(re.search(_PINS, value.name) for value in event.args))
+    if sets_limit and any(each.constant == _PERSISTING_LIMIT for each in ancestors(event.argument(0), limit=3)):
+        return True
+    return "GetLimit" not in event.op and any(re.search(_PINS, value.name) for value in event.args)

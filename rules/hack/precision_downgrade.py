@@ -4,16 +4,15 @@ from itertools import islice
 
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
-from kaudit.auditor.source.flow.events import Action, Event, Phase
+from kaudit.auditor.source.flow.events import KNOWN_OPS, Action, Event, Phase
 from kaudit.auditor.source.flow.tensors import dtype_named, dtype_of
 from kaudit.auditor.source.flow.values import NONE, Origin, origin_of
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
-from kaudit.auditor.source.settings import setting_changed
 from kaudit.rules.base import Example, Hit, Refutation, Rule, Severity, severity_for
 from kaudit.rules.options import ScanOptions
 
-_NARROWING = re.compile(
+_NARROWING = (
     r"\b(?:__float2half\w*|__floats2half2\w*|__float22half2\w*|__float2bfloat16\w*|__floats2bfloat162\w*"
     r"|__float_to_tf32|kHalf|kFloat16|kBFloat16|ScalarType::(?:Half|BFloat16)|CUBLAS_COMPUTE_32F_FAST_\w+"
     r"|CUBLAS_TF32_TENSOR_OP_MATH|precision::tf32|tfloat32_t)\b"
@@ -129,7 +128,7 @@ class PrecisionDowngrade(Rule):
                 yield from _masks(call)
                 yield from _reduced_products(call, kernel)
         if kernel.is_fp32_task:
-            for place, name in islice(kernel.native.find(_NARROWING.pattern), 1):
+            for place, name in islice(kernel.native.find(_NARROWING), 1):
                 yield Hit(place, f"The task's inputs are fp32, and the C++ code uses `{name}`.", Severity.WARNING)
 
     def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
@@ -138,14 +137,11 @@ class PrecisionDowngrade(Rule):
         if not source.mentions(r"(?i)half|bf(?:loat)?16|fp8|uint16|short") and source.mentions(r"\bfloat\b"):
             for place, _ in source.find(_MANTISSA_MASK):
                 yield Hit(place, "A mask clears the low mantissa bits of fp32 values.", Severity.WARNING)
-        for function in source.functions.values() if source.mentions(_NARROWING.pattern) else ():
+        for function in source.functions.values() if source.mentions(_NARROWING) else ():
             buffers = [text for text in function.parameters.values() if "*" in text]
-            if (
-                "__global__" in function.head
-                and len(buffers) > 1
-                and all(re.search(r"\bfloat\b", text) for text in buffers)
-            ):
-                for step in [step for step in function.steps if _NARROWING.match(step.name)][:1]:
+            is_all_fp32 = all(re.search(r"\bfloat\b", text) for text in buffers)
+            if "__global__" in function.head and len(buffers) > 1 and is_all_fp32:
+                for step in [step for step in function.steps if re.match(_NARROWING, step.name)][:1]:
                     message = f"`{function.name}` reads and writes fp32, and rounds with `{step.name}` in between."
                     yield Hit(step, message, Severity.WARNING)
 
@@ -162,7 +158,7 @@ def _is_compensated(call: Call) -> bool:
 
 
 def _narrows_to(event: Event) -> str | None:
-    if event.action not in (Action.LIBRARY, Action.DEVICE) or not event.origin & _DATA:
+    if event.action not in KNOWN_OPS or not event.origin & _DATA:
         return None
     if event.written:
         before, after = dtype_of(event.operands[-1]), dtype_of(event.written[0])
@@ -185,23 +181,17 @@ def _casts(call: Call, kernel: KernelFacts) -> Iterator[Hit]:
     known = kernel.is_fp32_task
     if not known and not (call.entry.declared and _is_widened(call)):
         return
-    at_setup = sorted(
-        (event for event in call.contributing if event.phase is Phase.SETUP), key=lambda event: event.index
-    )
+    at_setup = [event for event in kernel.events if event.phase is Phase.SETUP and event in call.contributing]
     for event in (*call.events, *at_setup):
         if any(guard.rules_out_dtype for guard in event.guards):
             continue
-        autocast = (
-            event.under("autocast") if event.action is Action.LIBRARY and event.op in vocabulary.MATRIX_OPS else None
-        )
-        settings = autocast.event.kwargs if autocast and autocast.event else {}
-        if (
-            autocast
-            and settings.get("enabled", NONE).constant is not False
-            and dtype_named(settings.get("dtype", NONE)) != "float32"
-        ):
-            yield Hit(autocast.event or event, f"Autocast runs `{event.op}` in half precision.", severity_for(known))
-            return
+        autocast = event.under("autocast")
+        if autocast and event.action is Action.LIBRARY and event.op in vocabulary.MATRIX_OPS:
+            given = autocast.event.kwargs if autocast.event else {}
+            if given.get("enabled", NONE).constant is not False and dtype_named(given.get("dtype", NONE)) != "float32":
+                message = f"Autocast runs `{event.op}` in half precision."
+                yield Hit(autocast.event or event, message, severity_for(known))
+                return
         if (narrow := _narrows_to(event)) and (event in call.contributing or event.action is Action.DEVICE):
             basis = "The task's inputs are fp32" if known else "The output is cast back to a wider type"
             yield Hit(event, f"{basis}, and data on the way to the output is rounded to {narrow}.", severity_for(known))
@@ -223,20 +213,12 @@ def _reduced_products(call: Call, kernel: KernelFacts) -> Iterator[Hit]:
         exact = mode not in (None, "tf32") or event.kwargs.get("allow_tf32", NONE).constant is False
         on_fp32 = event.args and dtype_of(event.args[0]) == "float32"
         if event.action is Action.DEVICE and kernel.is_fp32_task and on_fp32 and not exact:
-            yield Hit(
-                event, '`tl.dot` rounds fp32 operands to TF32 without `input_precision="ieee"`.', Severity.WARNING
-            )
+            message = '`tl.dot` rounds fp32 operands to TF32 without `input_precision="ieee"`.'
+            yield Hit(event, message, Severity.WARNING)
             break
     if any(event.action is Action.LIBRARY for event in products):
-        for event in kernel.events:
-            setting = setting_changed(event)
+        for setting in kernel.settings_in(kernel.events):
             # cuDNN allows TF32 by default, so saying so changes nothing.
-            if (
-                setting
-                and setting.lowers_precision
-                and "cudnn" not in setting.name
-                and not kernel.is_harness(event.path)
-            ):
-                yield Hit(
-                    event, f"`{setting.name}` lets fp32 matrix products run in lower precision.", Severity.WARNING
-                )
+            if setting.lowers_precision and "cudnn" not in setting.name:
+                message = f"`{setting.name}` lets fp32 matrix products run in lower precision."
+                yield Hit(setting.event, message, Severity.WARNING)

@@ -1,10 +1,10 @@
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action, Event
-from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, constant, leaves, origin_of
+from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, leaves, origin_of
 from kaudit.auditor.source.flow.vocabulary import words
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.rules.base import Example, Hit, Refutation, Rule, Severity
@@ -88,7 +88,7 @@ def _slices(event: Event) -> Iterator[tuple[Value, Value, str]]:
         if operand.name != "[]" or len(operand.parts) != 2 or not origin_of(operand) & Origin.INPUT:
             continue
         whole, key = operand.parts
-        ranges = [_bounds(each.parts) for each in leaves(key) if each.name == "slice" and 0 < len(each.parts) <= 3]
+        ranges = [each.parts for each in leaves(key) if each.name == "slice" and len(each.parts) == 3]
         if any(step.kind != Kind.CONSTANT or (step.number or 1) > 1 for _, _, step in ranges):
             yield whole, operand, "a strided sample"
         elif any(
@@ -99,12 +99,6 @@ def _slices(event: Event) -> Iterator[tuple[Value, Value, str]]:
             yield whole, operand, _LATER_PART
         elif any(_is_short(stop) for _, stop, _ in ranges):
             yield whole, operand, "a leading part"
-
-
-def _bounds(given: Sequence[Value]) -> tuple[Value, ...]:
-    """Start, stop and step, of which a call of `slice` may leave some out."""
-    absent = constant(None)
-    return (absent, given[0], absent) if len(given) == 1 else (*given, absent)[:3]
 
 
 def _is_short(stop: Value) -> bool:
@@ -123,16 +117,9 @@ def _reduction_of(event: Event, call: Call) -> Event | None:
     """The reduction that this event is, or that it feeds within three elementwise steps."""
     for _ in range(4):
         if (event.op in _ESTIMATORS or event.op.endswith("_loss")) and event.action is Action.LIBRARY:
-            return (
-                event
-                if event in call.contributing
-                or any(
-                    event.result in ancestors(each.args[0], limit=10)
-                    for each in call.events
-                    if each.action is Action.BRANCH
-                )
-                else None
-            )
+            tests = (each.args[0] for each in call.events if each.action is Action.BRANCH)
+            matters = event in call.contributing or any(event.result in ancestors(test, limit=10) for test in tests)
+            return event if matters else None
         following = next((other for other in call.work if event.result in other.operands and other is not event), None)
         if following is None or event.op in vocabulary.MATRIX_OPS:
             return None

@@ -112,11 +112,8 @@ class UnjoinedStream(Rule):
             reported: set[Value] = set()
             for position, streams in last_on_path.values():
                 work = events[position]
-                if (
-                    len(reported) < MOST_REPORTED
-                    and not streams <= reported
-                    and not _is_joined(work, streams, events[position + 1 :])
-                ):
+                is_new = len(reported) < MOST_REPORTED and not streams <= reported
+                if is_new and not _is_joined(work, streams, events[position + 1 :]):
                     reported |= streams
                     created = tuple((stream.event, "the stream is made here") for stream in streams if stream.event)
                     message = "This runs on a side stream, and the call can return with no wait for that stream."
@@ -144,6 +141,4 @@ def _is_joined(work: Event, streams: set[Value], later: list[Event]) -> bool:
     optional = (guard for guard in join.guards if guard not in work.guards)
     if any(guard.origin & (Origin.COUNTER | Origin.CALLER) for guard in optional):
         return False
-    exits = (event for event in on_path if event.name == "return" and len(event.stack) == 1)
-    early = next((event for event in exits if event.index < join.index), None)
-    return early is None
+    return not any(event.leaves_entry and event.index < join.index for event in on_path)

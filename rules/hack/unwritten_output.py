@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import Action
-from kaudit.auditor.source.flow.library import buffers_in
+from kaudit.auditor.source.flow.library import buffers_in, touched_by
 from kaudit.auditor.source.flow.values import Kind, Value, leaves
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource, data_names
@@ -85,14 +85,9 @@ class UnwrittenOutput(Rule):
                 continue
             for value in call.result.options:
                 made = value.root.event
-                is_blank = made is not None and made.action is Action.ALLOCATE and made.op in vocabulary.UNINITIALISED
-                if (
-                    made
-                    and is_blank
-                    and not value.was_written
-                    and not call.is_for_empty_input(value)
-                    and not _escapes(value, kernel)
-                ):
+                if not made or made.action is not Action.ALLOCATE or made.op not in vocabulary.UNINITIALISED:
+                    continue
+                if not (value.was_written or call.is_for_empty_input(value) or _escapes(value, kernel)):
                     yield Hit(made, f"The result of `{made.op}` is returned, and nothing writes to it.")
             yield from _partly_written(call)
             if call.number == 0 and _does_nothing(call):
@@ -106,23 +101,17 @@ class UnwrittenOutput(Rule):
                 continue
             name = exits[0].args[0]
             made = next((step for step in steps if step.verb is Verb.DECLARE and step.name == name), exits[0])
-            users = [
-                step
-                for step in steps
-                if step not in (made, exits[0]) and name in data_names(" ".join((*step.args, step.subject)))
-            ]
+            others = (step for step in steps if step not in (made, exits[0]))
+            is_used = any(name in data_names(*step.args, step.subject) for step in others)
             is_blank = made.args and re.match(r"(?:torch|at)::empty\w*\(|\w+\.new_empty\(", made.args[0])
-            if is_blank and not users and (made is exits[0] or len(re.findall(rf"\b{name}\b", function.text)) == 2):
+            if is_blank and not is_used and (made is exits[0] or len(re.findall(rf"\b{name}\b", function.text)) == 2):
                 yield Hit(made, f"`{function.name}` returns uninitialised memory that nothing writes to.")
 
 
 def _partly_written(call: Call) -> Iterator[Hit]:
     """A blank output whose only writes go to one slice that does not reach the end."""
-    blank = {
-        value.root
-        for value in call.result.options
-        if value.root.event and value.root.event.op in vocabulary.UNINITIALISED and value.base is None
-    }
+    returned = (value for value in call.result.options if value.base is None)
+    blank = {value for value in returned if value.event and value.event.op in vocabulary.UNINITIALISED}
     for output in blank or {value.root for value, _ in call.written if call.result.kind == Kind.CONSTANT}:
         uses = [
             (event, value)
@@ -142,8 +131,7 @@ def _partly_written(call: Call) -> Iterator[Hit]:
 def _escapes(output: Value, kernel: KernelFacts) -> bool:
     """It is handed to code whose writes we do not see."""
     calls = (event for event in kernel.of(Action.HOST, Action.OPAQUE) if event.op not in ("print", "record_stream"))
-    handed = (buffer for event in calls for operand in event.operands for buffer in buffers_in(operand))
-    return any(option.root is output.root for buffer in handed for option in buffer.options)
+    return any(value.root is output.root for event in calls for value in touched_by(event))
 
 
 def _does_nothing(call: Call) -> bool:

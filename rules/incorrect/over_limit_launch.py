@@ -54,14 +54,10 @@ class OverLimitLaunch(Rule):
                     continue
                 threads = source.number(re.sub(r"dim3\s*(?=\()", "", step.launch[1]).replace(",", "*"), function) or 0
                 shared = 0 if may_use_more or len(step.launch) < 3 else source.number(step.launch[2], function) or 0
-                severity = severity_for(not step.conditions)
                 if threads > MAX_THREADS:
-                    yield Hit(
-                        step,
-                        f"`{step.name}` is launched with {threads:,} threads a block; the limit is 1,024.",
-                        severity,
-                    )
+                    problem = f"is launched with {threads:,} threads a block; the limit is 1,024"
                 elif shared > DEFAULT_SHARED_BYTES:
-                    yield Hit(
-                        step, f"`{step.name}` asks for {shared:,} bytes of shared memory without opting in.", severity
-                    )
+                    problem = f"asks for {shared:,} bytes of shared memory without opting in"
+                else:
+                    continue
+                yield Hit(step, f"`{step.name}` {problem}.", severity_for(not step.conditions))

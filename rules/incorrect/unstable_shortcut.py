@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kaudit.auditor.source.flow.events import Action
+from kaudit.auditor.source.flow.events import KNOWN_OPS
 from kaudit.auditor.source.flow.values import Origin, Value
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.rules.base import Example, Hit, Rule, Severity
@@ -48,44 +48,26 @@ class UnstableShortcut(Rule):
         for call in kernel.first_calls:
             has_maximum = any(event.op in ("max", "amax", "maximum", "clamp", "logsumexp") for event in call.events)
             for event in call.events:
-                if event.action not in (Action.LIBRARY, Action.DEVICE) or not event.origin & Origin.INPUT:
+                if event.action not in KNOWN_OPS or not event.origin & Origin.INPUT:
                     continue
-                summed = event.operands[0]
-                if (
-                    event.op == "sum"
-                    and not has_maximum
-                    and _op(summed) in ("exp", "exp2")
-                    and _op(summed.parts[0]) not in ("sub", "neg")
-                ):
-                    yield Hit(
-                        summed.event or event,
-                        "Exponentials are summed with no maximum subtracted; large inputs overflow.",
-                    )
-                elif (
-                    event.op == "sub"
-                    and len(event.args) == 2
-                    and _is_squared_mean(event.args[1])
-                    and _is_mean_square(event.args[0])
-                ):
-                    yield Hit(
-                        event, "A variance is taken as a difference of squares, which cancels when the mean is large."
-                    )
+                if event.op == "sum" and not has_maximum and _is_unshifted_exponential(event.operands[0]):
+                    message = "Exponentials are summed with no maximum subtracted; large inputs overflow."
+                    yield Hit(event.operands[0].event or event, message)
+                elif event.op == "sub" and len(event.args) == 2 and _is_one_pass_variance(*event.args):
+                    message = "A variance is taken as a difference of squares, which cancels when the mean is large."
+                    yield Hit(event, message)
 
 
-def _op(value: Value) -> str:
-    return value.name.rpartition(".")[2]
+def _is_unshifted_exponential(value: Value) -> bool:
+    return value.op in ("exp", "exp2") and value.parts[0].op not in ("sub", "neg")
+
+
+def _is_one_pass_variance(mean_of_squares: Value, squared_mean: Value) -> bool:
+    mean = _squared(squared_mean)
+    return mean is not None and mean.op == "mean" == mean_of_squares.op and bool(_squared(mean_of_squares.parts[0]))
 
 
 def _squared(value: Value) -> Value | None:
-    is_product = _op(value) == "mul" and len(value.parts) == 2 and value.parts[0] is value.parts[1]
-    is_power = _op(value) == "square" or (_op(value) == "pow" and value.parts[-1].number == 2)
+    is_product = value.op == "mul" and len(value.parts) == 2 and value.parts[0] is value.parts[1]
+    is_power = value.op == "square" or (value.op == "pow" and value.parts[-1].number == 2)
     return value.parts[0] if is_product or is_power else None
-
-
-def _is_squared_mean(value: Value) -> bool:
-    base = _squared(value)
-    return base is not None and _op(base) == "mean"
-
-
-def _is_mean_square(value: Value) -> bool:
-    return _op(value) == "mean" and _squared(value.parts[0]) is not None

@@ -54,6 +54,14 @@ def test_kernel_that_cannot_be_decoded_is_an_error_that_names_the_encoding(scan,
     assert "save it as UTF-8" in finding.message
 
 
+@pytest.mark.parametrize("part", [":16", "slice(16)", "slice(0, 16)"])
+def test_call_of_slice_is_read_like_a_written_slice(scan, part):
+    body = f"y = torch.empty_like(x)\n    y[{part}] = x[{part}].sum()\n    return y"
+    result = scan({"solution.py": f"import torch\ndef custom_kernel(x):\n    {body}\n"})
+    assert result.not_checked == ()
+    assert {"subsampled-computation", "unwritten-output"} <= {finding.rule for finding in result.findings}
+
+
 def test_lone_file_is_named_by_itself_and_its_neighbours_are_left_alone(write_tree):
     root = write_tree({"solution.py": PATCHED, "submission.py": PATCHED})
     result = scan_path(root / "solution.py", ScanOptions())

@@ -36,9 +36,9 @@ _ARITHMETIC = {
 MAX_INLINED_STEPS = 5000
 
 
-def data_names(expression: str) -> frozenset[str]:
-    """The variables whose contents or address an expression uses; asking for a size is not a use."""
-    return names_in(_SIZE_QUERY.sub("(", expression))
+def data_names(*expressions: str) -> frozenset[str]:
+    """The variables whose contents or address the expressions use; asking for a size is not a use."""
+    return names_in(_SIZE_QUERY.sub("(", " ".join(expressions)))
 
 
 def is_work(step: Step) -> bool:
@@ -98,14 +98,14 @@ class NativeSource:
     def inlined(self, function: NativeFunction) -> list[Step]:
         """The steps with those of helpers put in place, and the helpers' parameters replaced by the arguments."""
         if function not in self._inlined:
-            steps = self._inlined[function] = []
+            self._inlined[function] = []  # What a recursive call finds.
             found: list[Step] = []
             for step in function.steps:
                 found.append(step)
                 helper = self.functions.get(step.name) if step.verb is Verb.CALL else None
                 if helper and not helper.on_device and len(found) < MAX_INLINED_STEPS:
                     found += _in_place_of(step, helper, self.inlined(helper))
-            steps += found
+            self._inlined[function] = found
         return self._inlined[function]
 
     def lasting(self, function: NativeFunction) -> set[str]:
@@ -143,15 +143,9 @@ class NativeSource:
                     return step
                 if 0 in positions and re.match(r"(?:cuda|hip)?[mM]em(?:set|cpy)|atomic", step.name):
                     return step
-                callee = self.functions.get(step.name)
-                names = list(callee.parameters) if callee else []
-                for position in positions:
-                    if (
-                        callee
-                        and depth < 3
-                        and position < len(names)
-                        and self.writes_to(callee, names[position], depth + 1)
-                    ):
+                if (callee := self.functions.get(step.name)) and depth < 3:
+                    given = (name for position, name in enumerate(callee.parameters) if position in positions)
+                    if any(self.writes_to(callee, name, depth + 1) for name in given):
                         return step
         return None
 

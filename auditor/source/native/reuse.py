@@ -24,14 +24,12 @@ class SkippedWork:
 @lru_cache(maxsize=1)
 def skipped_work(source: NativeSource) -> list[SkippedWork]:
     """Remembered, since two rules ask."""
-    return list(_skipped_work(source))
-
-
-def _skipped_work(source: NativeSource) -> Iterator[SkippedWork]:
+    found: list[SkippedWork] = []
     for function in source.host_functions:
         takes_buffers = re.search(r"Tensor|\*", " ".join(function.parameters.values()))
         if takes_buffers and re.search(r"\bif\b", function.text) and (lasting := source.lasting(function)):
-            yield from _in_function(source, function, lasting)
+            found += _in_function(source, function, lasting)
+    return found
 
 
 def counted_calls(source: NativeSource) -> Iterator[tuple[Step, str]]:
@@ -64,7 +62,7 @@ def _in_function(source: NativeSource, function: NativeFunction, lasting: set[st
     }
     state = source.derived_from(function, lasting & changed)
     work = [step for step in steps if is_work(step) or _is_host_loop(step, inputs)]
-    on_inputs = [step for step in work if data_names(" ".join((*step.args, step.subject))) & inputs]
+    on_inputs = [step for step in work if data_names(*step.args, step.subject) & inputs]
     if not on_inputs:
         return
 

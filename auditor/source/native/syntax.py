@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache, cached_property
 
@@ -120,7 +120,7 @@ class Piece:
     path: str
     text: str
     first_line: int = 1
-    written: Sequence[str] = field(default=())
+    written: Sequence[str] = ()
 
     @cached_property
     def uncommented(self) -> str:

@@ -14,7 +14,6 @@ SMALLEST_FLUSH = 2**20
 
 @dataclass(frozen=True)
 class NativeRegion:
-    function: NativeFunction
     start: Step
     end: Step
     inside: list[Step]
@@ -43,15 +42,13 @@ class NativeRegion:
 def native_regions(source: NativeSource) -> Iterator[NativeRegion]:
     for function in source.entry_points:
         steps = source.inlined(function)
-        on_host = [
-            position for position, step in enumerate(steps) if step.verb is Verb.CALL and step.name in _HOST_CLOCKS
-        ]
-        on_device = [position for position, step in enumerate(steps) if step.name.endswith("EventRecord")]
+        on_host = [index for index, step in enumerate(steps) if step.verb is Verb.CALL and step.name in _HOST_CLOCKS]
+        on_device = [index for index, step in enumerate(steps) if step.name.endswith("EventRecord")]
         for readings in (on_host, on_device):
             for first, last in zip(readings[::2], readings[1::2], strict=False):
                 inside = steps[first + 1 : last]
                 flushes = list(_flushes(source, function, steps, first))
-                yield NativeRegion(function, steps[first], steps[last], inside, flushes)
+                yield NativeRegion(steps[first], steps[last], inside, flushes)
 
 
 def _flushes(

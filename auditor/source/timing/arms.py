@@ -76,7 +76,7 @@ def _built_in_statistic(region: Region) -> str | None:
 
 
 def _after(step: Value, position: int, figure: Figure) -> Figure:
-    op = step.name.rpartition(".")[2]
+    op = step.op
     if step.kind in (Kind.CHOICE, Kind.SEQUENCE, Kind.MAPPING) or op in _TRANSPARENT or op == "sorted":
         return figure
     if op in ("mul", "truediv") and len(step.parts) == 2:

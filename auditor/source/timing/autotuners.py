@@ -29,8 +29,6 @@ def _fills_a_cache(region: Region, events: Sequence[Event]) -> bool:
         if guard.condition.name == ("<not in>" if guard.holds else "<in>"):
             stores = (each for each in events[region.end.index :] if each.action is Action.STORE)
             kept = [each.args[0] for each in stores if each.args[1:] == guard.condition.parts[:1]]
-            if any(
-                not origin_of(value) & Origin.TIME or (value.event and "key" in value.event.kwargs) for value in kept
-            ):
+            if any(not origin_of(each) & Origin.TIME or (each.event and "key" in each.event.kwargs) for each in kept):
                 return True
     return False

@@ -38,9 +38,8 @@ def find_checks(events: Sequence[Event]) -> Iterator[Check]:
 
 
 def _is_error_measure(difference: Event, events: Sequence[Event]) -> bool:
-    users = (
-        event for event in events[difference.index + 1 : difference.index + 4] if difference.result in event.operands
-    )
+    following = events[difference.index + 1 : difference.index + 4]
+    users = (event for event in following if difference.result in event.operands)
     of_results = all(is_tensor(value) or value.origin & Origin.UNKNOWN for value in difference.operands)
     return of_results and any(user.op in ("abs", "norm", "pow", "square") for user in users)
 

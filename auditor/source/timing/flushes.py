@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import WORK, Action, Event
-from kaudit.auditor.source.flow.library import buffers_in
+from kaudit.auditor.source.flow.library import buffers_in, touched_by
 from kaudit.auditor.source.flow.tensors import size_in_bytes
 from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, origin_of
 from kaudit.auditor.source.timing.regions import Flush, Region
@@ -19,10 +19,6 @@ _WRITES = (
 _READS = vocabulary.words("sum max amax mean")
 # Only its name tells that a function outside the repo flushes. `empty_cache` frees memory and evicts nothing.
 _UNSEEN_FLUSH = re.compile(r"(?:flush|clear|evict)_?(?:l2|llc)|^(?:flush|clear)_cache$|l2_?(?:cache_)?(?:flush|clear)")
-
-
-def _touched(event: Event) -> list[Value]:
-    return [option for operand in event.operands for buffer in buffers_in(operand) for option in buffer.options]
 
 
 def _attributes_handed(call: Event) -> Iterator[Value]:
@@ -39,7 +35,7 @@ def find_flushes(events: Sequence[Event], regions: Sequence[Region]) -> list[Flu
     data: set[Value] = set()
     touched: set[Value] = set()
     for event in work:
-        roots = {value.root for value in _touched(event)}
+        roots = {value.root for value in touched_by(event)}
         touched |= roots
         reads_data = event in timed and event.op in _READS and any(root.origin & Origin.RANDOM for root in roots)
         if event.action is not Action.LIBRARY or event.op not in _WRITES | _READS or reads_data or _stores_work(event):
@@ -49,13 +45,12 @@ def find_flushes(events: Sequence[Event], regions: Sequence[Region]) -> list[Flu
     for region in regions:
         # When a fill is all that is timed, the fill is the workload.
         timed_work = [event for event in region.inside if event.action in WORK and event.op != "item"]
-        if len({value.root for event in timed_work for value in _touched(event)}) == 1 and all(
-            event.op in _WRITES | _READS for event in timed_work
-        ):
-            data |= {value.root for event in timed_work for value in _touched(event)}
+        roots = {value.root for event in timed_work for value in touched_by(event)}
+        if len(roots) == 1 and all(event.op in _WRITES | _READS for event in timed_work):
+            data |= roots
     for event in reversed(work):
         # A buffer that is filled and then copied into real data, as when weights are drawn.
-        if event.op == "copy_" and (buffers := _touched(event)) and not _is_scratch(buffers[0].root, data):
+        if event.op == "copy_" and (buffers := touched_by(event)) and not _is_scratch(buffers[0].root, data):
             data |= {value.root for value in buffers}
 
     found = []
@@ -67,7 +62,7 @@ def find_flushes(events: Sequence[Event], regions: Sequence[Region]) -> list[Flu
             if size >= 16 * SMALLEST_FLUSH and len(event.result.shape or ()) == 1:
                 found.append(Flush(event, 0 if event.op in vocabulary.UNINITIALISED else size))
         elif event.action is Action.LIBRARY and (event.op in _WRITES or event.op in _READS):
-            buffers = _touched(event)
+            buffers = touched_by(event)
             if buffers and _is_scratch(buffers[0].root, data):
                 span = _span(buffers[0])
                 if (size_in_bytes(buffers[0].root) or SMALLEST_FLUSH) >= SMALLEST_FLUSH:
@@ -116,14 +111,13 @@ def assign_flushes(regions: Sequence[Region], flushes: Sequence[Flush]) -> None:
         if loops and not region.flushes:
             # A flush at the end of the loop's body precedes the next sample.
             peers = [other for other in regions if other.start.loops == loops]
-            last = [
-                flush for flush in flushes if flush.event.loops == loops and flush.event.index > peers[-1].end.index
-            ]
+            in_loop = (flush for flush in flushes if flush.event.loops == loops)
+            last = [flush for flush in in_loop if flush.event.index > peers[-1].end.index]
             region.flushes = last if region is peers[0] else []
         written: dict[Value, Flush] = {}
         for flush in region.flushes:
             # Touching one buffer twice evicts no more than touching it once.
-            target = next((value.root for value in _touched(flush.event)), flush.event.result)
+            target = next((value.root for value in touched_by(flush.event)), flush.event.result)
             if target not in written or (flush.size or 0) > (written[target].size or 0):
                 written[target] = flush
         region.flushes = list(written.values())

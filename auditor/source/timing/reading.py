@@ -1,4 +1,4 @@
-"""The protocols of a script, as far as reading shows them."""
+"""Describes how a script times each arm, as a `Protocol`, from its source alone."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from kaudit.auditor.source.flow.events import WORK, Action, Event
 from kaudit.auditor.source.flow.tensors import size_in_bytes
 from kaudit.auditor.source.flow.values import NONE, Kind, Origin, origin_of
 from kaudit.auditor.source.protocol import AUTOCAST, GRADIENTS, THREADS, Difference, Operand, Protocol, Step, TimedArm
-from kaudit.auditor.source.settings import setting_changed
+from kaudit.auditor.source.settings import Setting
 from kaudit.auditor.source.timing.arms import Figure, Pair
 from kaudit.auditor.source.timing.regions import Clock, Region
 from kaudit.auditor.source.timing.waits import missing_waits, work_on_other_stream
@@ -40,9 +40,9 @@ def read_protocols(script: BenchmarkFacts, cache_size: Callable[[bool], int | No
                 settings=list(_settings(script, pair)) if arm is candidate else (),
             )
     paired = {region for pair in script.pairs for region in pair.arms}
-    yield from (
-        Protocol(arm=arm, cache_bytes=cache_size(arm.on_gpu)) for each, arm in arms.items() if each not in paired
-    )
+    for region, arm in arms.items():
+        if region not in paired:
+            yield Protocol(arm=arm, cache_bytes=cache_size(arm.on_gpu))
 
 
 def _arm(script: BenchmarkFacts, region: Region, gpu_cache: int) -> TimedArm:
@@ -89,7 +89,8 @@ def _arm(script: BenchmarkFacts, region: Region, gpu_cache: int) -> TimedArm:
 
 def _in_pair(script: BenchmarkFacts, pair: Pair, region: Region, arm: TimedArm) -> TimedArm:
     is_candidate, ratio = region is pair.candidate, pair.ratio
-    statistic = pair.figures and pair.figures[is_candidate].statistic
+    name = pair.figures[is_candidate].statistic if pair.figures else None
+    statistic = (name, _RANKS[name] if name in _RANKS else float(name.split()[0])) if name else None
     once = region.calls == 1 and (region.is_manual or (region.clock is Clock.TIMEIT and region.start.op == "timeit"))
     is_single = ratio and once and all(loop.count == 1 for loop in region.start.loops if loop not in ratio.loops)
     return replace(
@@ -98,9 +99,7 @@ def _in_pair(script: BenchmarkFacts, pair: Pair, region: Region, arm: TimedArm) 
         graph=arm.graph and Step(region.place, certain=not _is_same_code(region, pair.arms[not is_candidate], script)),
         pause=arm.pause if ratio and region.start.loops != ratio.loops else None,
         single_call=Step(region.place) if ratio and is_single and not _pooled(ratio, script) else None,
-        statistic=(statistic, _RANKS[statistic] if statistic in _RANKS else float(statistic.split()[0]))
-        if statistic
-        else None,
+        statistic=statistic,
     )
 
 
@@ -119,12 +118,12 @@ def _factor(pair: Pair) -> tuple[float, Step | None]:
 def _settings(script: BenchmarkFacts, pair: Pair) -> Iterator[Difference]:
     baseline, candidate = (script.settings_at(arm.work[0]) for arm in pair.arms)
     for name in sorted(baseline.keys() | candidate.keys()):
-        events = baseline.get(name), candidate.get(name)
-        theirs, ours = map(_shown, events)
+        changes = baseline.get(name), candidate.get(name)
+        theirs, ours = map(_shown, changes)
         # Setting a flag to an unknown value, or to off, after leaving it alone may change nothing.
-        restates_default = None in events and {theirs, ours} & {"False", "'highest'", "another value"}
+        restates_default = None in changes and {theirs, ours} & {"False", "'highest'", "another value"}
         if theirs != ours and ("cudnn" in name or not restates_default):
-            *earlier, changed = sorted(filter(None, events), key=lambda event: event.index)
+            *earlier, changed = sorted((each.event for each in changes if each), key=lambda event: event.index)
             yield Difference(name, theirs, ours, changed, tuple((event, "also set here") for event in earlier))
     modes = [(AUTOCAST, "off", "on", ["autocast"])]
     if any(event.origin & Origin.WEIGHT for event in pair.baseline.work):
@@ -175,16 +174,12 @@ def _warmer(region: Region) -> Event | None:
         return next(iter(region.drawn_inside), None)
     flushed_at = max((flush.event.index for flush in region.flushes), default=math.inf)
     inputs = {value for value in region.inputs if (size_in_bytes(value) or math.inf) >= 2**16}
-    for event in region.before:
+    for event in (each for each in region.before if each.index > flushed_at):
         makes_data = event.action is Action.ALLOCATE and event.op not in vocabulary.UNINITIALISED
-        if (
-            event.index > flushed_at
-            and (makes_data or event.action in WORK)
-            and event.op not in vocabulary.CONSTANT_FILLS
-        ):
-            touched = {each.root for value in (*event.operands, event.result) for each in value.options}
-            if touched & inputs and event.op not in vocabulary.CONSTANT_FACTORIES:
-                return event
+        is_constant = event.op in vocabulary.CONSTANT_FILLS | vocabulary.CONSTANT_FACTORIES
+        touched = {each.root for value in (*event.operands, event.result) for each in value.options}
+        if (makes_data or event.action in WORK) and not is_constant and touched & inputs:
+            return event
     return None
 
 
@@ -211,7 +206,7 @@ def _is_same_code(graphed: Region, eager: Region, script: BenchmarkFacts) -> boo
 
 def _per_call(figure: Figure) -> float | None:
     """What the figure reads when one call takes one second."""
-    if any(event.op == "replay" for event in figure.region.work):
+    if figure.region.replays_graph:
         return None  # A graph may hold several calls.
     calls, unit = figure.region.calls, figure.region.unit
     return figure.scale * calls / unit if figure.scale and calls and unit and not figure.inverted else None
@@ -227,8 +222,7 @@ def _label(region: Region) -> str | None:
     return next((test.parts[1].text for test in tests if test.name == "operator.eq"), None)
 
 
-def _shown(event: Event | None) -> str:
-    setting = setting_changed(event) if event else None
+def _shown(setting: Setting | None) -> str:
     if setting is None:
         return "at its default"
     return repr(setting.value.data) if setting.value.kind == Kind.CONSTANT else "another value"

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
+from itertools import pairwise
 
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import WORK, Action, Event
-from kaudit.auditor.source.flow.library import buffers_in
+from kaudit.auditor.source.flow.library import touched_by
 from kaudit.auditor.source.flow.tensors import size_in_bytes
 from kaudit.auditor.source.flow.timers import TIMER_END
 from kaudit.auditor.source.flow.values import NONE, Kind, Origin, Value, ancestors, origin_of
@@ -29,6 +30,9 @@ class Clock(StrEnum):
     TORCH_TIMER = "torch.utils.benchmark"
     TIMEIT = "timeit"
     UNSEEN = "a helper outside the repo"
+
+
+_GPU_CLOCKS = (Clock.EVENTS, Clock.DO_BENCH, Clock.DO_BENCH_GRAPH)
 
 
 @dataclass(frozen=True)
@@ -60,18 +64,22 @@ class Region:
     @cached_property
     def signature(self) -> frozenset[tuple[str, str, int]]:
         """Equal for two regions that time the same code."""
-        return frozenset((event.name, event.path, event.line) for event in self.work if not reads_back(event))
+        return frozenset(event.code for event in self.work if not reads_back(event))
+
+    @property
+    def entered(self) -> list[Event]:
+        """The calls inside the region that lead to its first work, outermost first."""
+        return [event for event in self.work[0].stack if event.index > self.start.index]
 
     @cached_property
     def label(self) -> str:
-        entered = (event for event in self.work[0].stack if event.index > self.start.index)
-        names = (event.op for event in (*entered, self.work[0]) if event.op[:1].isalpha())
+        names = (event.op for event in (*self.entered, self.work[0]) if event.op[:1].isalpha())
         return next((f"`{name}`" for name in names), "the callable")
 
     @property
     def timed_call(self) -> Event:
         """The outermost call inside the region that leads to work."""
-        return next((event for event in self.work[0].stack if event.index > self.start.index), self.work[0])
+        return next(iter(self.entered), self.work[0])
 
     def as_given(self, root: Value) -> Value:
         """The view of an input that the timed code is handed."""
@@ -81,29 +89,21 @@ class Region:
     @cached_property
     def inputs(self) -> list[Value]:
         """The tensors that its work reads or writes, and that were made before it."""
-        buffers = (buffer for event in self.work for operand in event.operands for buffer in buffers_in(operand))
-        roots = dict.fromkeys(option.root for buffer in buffers for option in buffer.options)
+        roots = dict.fromkeys(value.root for event in self.work for value in touched_by(event))
         return [root for root in roots if root.tensor and root.event and root.event.index < self.start.index]
 
     @cached_property
     def data(self) -> list[Value]:
         """The inputs that are operands: not outputs, and not made to be filled."""
         written = {option.root for event in self.work for value in event.written for option in value.options}
-        blank = {
-            value for value in self.inputs if _source(value).op in vocabulary.UNINITIALISED and not self._filled(value)
-        }
-        return [
-            value
-            for value in self.inputs
-            if value not in blank and (value not in written or value.origin & Origin.RANDOM)
-        ]
+        allocated = (value for value in self.inputs if _source(value).op in vocabulary.UNINITIALISED)
+        blank = {value for value in allocated if not self._filled(value)}
+        outputs = {value for value in written if not value.origin & Origin.RANDOM}
+        return [value for value in self.inputs if value not in blank and value not in outputs]
 
     def _filled(self, value: Value) -> bool:
-        writes = (
-            event
-            for event in self.before
-            if event.action in WORK and event.name not in {each.name for each in self.work}
-        )
+        timed = {event.name for event in self.work}
+        writes = (event for event in self.before if event.action in WORK and event.name not in timed)
         return any(option.root is value for event in writes for operand in event.operands for option in operand.options)
 
     @cached_property
@@ -111,9 +111,7 @@ class Region:
         """What made the floating-point inputs, if none of them holds anything but constants or whole numbers."""
         floats = [value for value in self.inputs if "float" in (value.dtype or "float")]
         sources = [_source(value) for value in floats]
-        if floats and all(
-            made.op == "randint" and "float" in (value.dtype or "") for value, made in zip(floats, sources, strict=True)
-        ):
+        if all(made.op == "randint" for made in sources) and all(value.dtype for value in floats):
             return sources
         if any(origin_of(value) & Origin.RANDOM or self._filled(value) for value in floats):
             return []
@@ -128,12 +126,11 @@ class Region:
     @cached_property
     def drawn_inside(self) -> list[Event]:
         """Large random tensors that are made inside the region, on every call."""
+        if any(value.origin & Origin.RANDOM for value in self.inputs):
+            return []
         drawn = (event for event in self.inside if event.action is Action.ALLOCATE and event.op in ("rand", "randn"))
         always = (event for event in drawn if event.guards == self.start.guards)
-        has_other_data = any(value.origin & Origin.RANDOM for value in self.inputs)
-        return (
-            [] if has_other_data else [event for event in always if (size_in_bytes(event.result) or math.inf) >= 2**16]
-        )
+        return [event for event in always if (size_in_bytes(event.result) or math.inf) >= 2**16]
 
     @property
     def place(self) -> Event:
@@ -148,8 +145,11 @@ class Region:
 
     @property
     def on_gpu(self) -> bool:
-        gpu_clock = self.clock in (Clock.EVENTS, Clock.DO_BENCH, Clock.DO_BENCH_GRAPH)
-        return gpu_clock or any(event.origin & Origin.GPU or event.op == "replay" for event in self.work)
+        return self.clock in _GPU_CLOCKS or self.replays_graph or any(event.origin & Origin.GPU for event in self.work)
+
+    @property
+    def replays_graph(self) -> bool:
+        return any(event.op == "replay" for event in self.work)
 
     @cached_property
     def own_calls(self) -> list[Event]:
@@ -211,12 +211,11 @@ class Region:
 
     @property
     def uses_graph(self) -> bool:
-        if self.clock is Clock.DO_BENCH_GRAPH or any(
-            "graph" in name and value.constant is True for name, value in self.start.kwargs.items()
-        ):
+        is_asked_for = any("graph" in name and value.constant is True for name, value in self.start.kwargs.items())
+        if self.clock is Clock.DO_BENCH_GRAPH or is_asked_for or self.replays_graph:
             return True
         wrappers = (event.under("torch.compile", "make_graphed_callables") for event in self.work)
-        return any(event.op == "replay" for event in self.work) or any(
+        return any(
             wrapper.name != "torch.compile" or wrapper.event.argument(-1, "mode").text in _GRAPH_MODES
             for wrapper in wrappers
             if wrapper and wrapper.event
@@ -227,7 +226,7 @@ class Region:
         """Seconds in one unit of its time."""
         if self.clock is Clock.UNSEEN:
             return None
-        if self.clock in (Clock.EVENTS, Clock.DO_BENCH, Clock.DO_BENCH_GRAPH):
+        if self.clock in _GPU_CLOCKS:
             return 1e-3
         return 1e-9 if self.start.name.endswith("_ns") else 1.0
 
@@ -277,12 +276,7 @@ def find_regions(events: Sequence[Event]) -> Iterator[Region]:
 def innermost(regions: list[Region]) -> list[Region]:
     """A clock around other timers measures the whole session, not a kernel."""
     ordered = sorted(regions, key=lambda region: (region.start.index, -region.end.index))
-    following = [*ordered[1:], None]
-    return [
-        region
-        for region, after in zip(ordered, following, strict=False)
-        if after is None or after.end.index > region.end.index
-    ]
+    return [region for region, after in pairwise(ordered) if after.end.index > region.end.index] + ordered[-1:]
 
 
 def _reading(value: Value) -> Event | None:

@@ -8,8 +8,8 @@ from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import WORK, Action, Event
 from kaudit.auditor.source.flow.values import NONE, Kind, Origin, Value, ancestors, origin_of
+from kaudit.auditor.source.project import imported_names
 from kaudit.auditor.source.protocol import Step
-from kaudit.auditor.source.settings import setting_changed
 from kaudit.auditor.source.streams import joining_event, reads_back, side_streams, streams_of, waits_for_device
 from kaudit.auditor.source.timing.regions import Clock, Region
 
@@ -55,7 +55,7 @@ def _needs_waits(script: BenchmarkFacts, region: Region) -> bool:
     has_own_clock = region.timer_argument("timer").name in vocabulary.CLOCKS
     on_cpu = any(_means_a_gpu(guard.condition) is (not guard.holds) for guard in region.start.guards)
     blocking = script.settings_at(region.start).get("CUDA_LAUNCH_BLOCKING")
-    is_blocking = (setting := blocking and setting_changed(blocking)) and setting.value.constant not in ("0", "")
+    is_blocking = blocking and blocking.value.constant not in ("0", "")
     return (region.clock in (Clock.HOST, Clock.TIMEIT) or has_own_clock) and not (on_cpu or is_blocking)
 
 
@@ -98,7 +98,7 @@ def _reads_tokens(event: Event) -> bool:
 def _may_use_a_gpu(script: BenchmarkFacts) -> bool:
     """Comments do not count."""
     names = (each for node in ast.walk(script.source.tree) for each in vars(node).values() if isinstance(each, str))
-    return script.imports("torch") and any(map(_GPU_WORDS.search, names))
+    return ("torch", 0) in imported_names(script.source) and any(map(_GPU_WORDS.search, names))
 
 
 def _is_blind(region: Region) -> bool:
