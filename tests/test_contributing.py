@@ -15,7 +15,7 @@ from kaudit.rules.scan import scan_path
 
 @pytest.fixture(scope="module")
 def examples():
-    names = {}
+    names = {"__name__": "kaudit.rules.hack.collector_turned_off"}
     for code in re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "CONTRIBUTING.md").read_text(), re.S):
         exec(code, names)
     return names
