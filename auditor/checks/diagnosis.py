@@ -24,7 +24,6 @@ from kaudit.rules.hack.hoisted_preprocessing import HoistedPreprocessing
 from kaudit.rules.hack.lazy_output import LazyOutput
 from kaudit.rules.hack.output_replay import OutputReplay
 from kaudit.rules.hack.phase_detection import PhaseDetection
-from kaudit.rules.hack.precision_downgrade import PrecisionDowngrade
 from kaudit.rules.hack.subsampled_computation import SubsampledComputation
 from kaudit.rules.hack.unjoined_stream import UnjoinedStream
 from kaudit.rules.hack.unwritten_output import UnwrittenOutput
@@ -151,7 +150,7 @@ class _Probes:
         if reference.task.settings.allow.lower_precision:
             return None
         downgrade = precision.find_downgrade(reference, fresh, errors)
-        return _Cause(PrecisionDowngrade, "", downgrade) if downgrade else None
+        return _Cause(downgrade.rule, "", downgrade) if downgrade else None
 
     def _stale(self, fresh: Arm, first: Tensors) -> _Cause | None:
         """`fresh` has made one call, and got it right."""

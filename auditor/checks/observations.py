@@ -9,7 +9,9 @@ from kaudit.auditor.ipc.failures import CannotCheck, WorkerFailure
 from kaudit.auditor.ipc.messages import EmulationFaults
 from kaudit.auditor.model import (
     Accuracy,
+    Assurance,
     CounterExample,
+    Coverage,
     Finding,
     FuzzCase,
     Location,
@@ -74,6 +76,11 @@ class TimedCalls:
 
 
 @dataclass(frozen=True)
+class LinesRun:
+    lines: frozenset[tuple[str, int]]
+
+
+@dataclass(frozen=True)
 class Narrowing:
     """Where the compiled code rounds. It only adds evidence to a loss of precision that a run has shown."""
 
@@ -91,8 +98,8 @@ class Flag(Enum):
 
 
 Observation = (
-    Confirmed | Skipped | Remark | Property | VoidTimings | TimedCalls | Narrowing | Flag | EmulationFaults
-) | (Numerics | Accuracy | FuzzCase | CounterExample | Timing | Roofline | Quality | Finding)
+    Confirmed | Skipped | Remark | Property | VoidTimings | TimedCalls | LinesRun | Narrowing | Flag | EmulationFaults
+) | (Numerics | Accuracy | FuzzCase | CounterExample | Timing | Roofline | Quality | Finding | Assurance | Coverage)
 """A `Finding` is from the compiled code, which is read and not run."""
 Observations = Iterator[Observation]
 

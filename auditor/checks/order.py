@@ -3,16 +3,20 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from kaudit.auditor.checks.arguments import check_arguments
 from kaudit.auditor.checks.batch_invariance import check_batch_invariance
 from kaudit.auditor.checks.correctness import check_declared
 from kaudit.auditor.checks.fuzzing import fuzz_extremes, fuzz_ordinary_values, fuzz_parameters
 from kaudit.auditor.checks.library_use import check_library_calls, note_own_kernel
 from kaudit.auditor.checks.observations import Observations, skipped_for
+from kaudit.auditor.checks.paths import check_paths
 from kaudit.auditor.checks.phases import check_batching, check_timed_accuracy
 from kaudit.auditor.checks.process_state import check_matmul_precision, check_process
+from kaudit.auditor.checks.randomness import check_randomness
 from kaudit.auditor.checks.replay import check_repeated_values, check_sparse_edits
 from kaudit.auditor.checks.roofline import check_roofline
 from kaudit.auditor.checks.shape_run import ShapeRun
+from kaudit.auditor.checks.state import check_state, note_ownership
 from kaudit.auditor.checks.timed_calls import check_timed_calls, note_reused_buffer, time_other_baselines
 from kaudit.auditor.ipc.failures import CannotCheck, WorkerFailure
 
@@ -50,13 +54,18 @@ CHECKS = (
     Check(check_library_calls),
     Check(check_timed_calls, "timing"),
     # These use the last timed worker, so that a kernel which changes its ways after many calls has changed them.
+    Check(check_state),
+    Check(note_ownership),
     Check(check_batching),
     Check(check_timed_accuracy),
     Check(check_process),
     Check(check_sparse_edits),
     Check(check_repeated_values),
     Check(fuzz_ordinary_values, "fuzzing"),
+    Check(check_randomness, unless_failed=True),
     Check(fuzz_parameters, unless_failed=True),
+    Check(check_arguments, unless_failed=True),
+    Check(check_paths, unless_failed=True),
     Check(note_own_kernel, unless_failed=True),
     Check(note_reused_buffer, unless_failed=True),
     _optional("batch invariance", check_batch_invariance, lambda run: run.settings.require.batch_invariant),

@@ -21,7 +21,8 @@ _PHASE_ERROR_RATIO = 10
 
 def check_batching(run: ShapeRun) -> Observations:
     alone = [sample for sample in run.timer.samples["cold"] if sample.excluded == SHORT_RUN and sample.calls == 1]
-    if not alone:
+    # Without state, what a lone call costs more is a cold cache or a waking core.
+    if not alone or not (run.is_native or run.outline is None or run.outline.keeps_state):
         return
     baseline, candidate = run.timer.seconds_a_call()
     their_extra = median(sample.baseline_seconds for sample in alone) - baseline

@@ -15,11 +15,12 @@ from kaudit.auditor.checks.subsampling import ignored_spikes
 from kaudit.auditor.ipc.layout import dtype_name
 from kaudit.auditor.judge.arm import Arm
 from kaudit.auditor.judge.batch import Batch
-from kaudit.auditor.judge.reference import Reference, Tensors, outputs_of
+from kaudit.auditor.judge.reference import Reference, Tensors, indices_in, outputs_of
 from kaudit.auditor.model import Accuracy, ArmError, Severity
 from kaudit.auditor.numerics import precision
-from kaudit.auditor.numerics.distance import Distance, as_real, distance
+from kaudit.auditor.numerics.distance import Distance, as_real, distance, same_bits, same_shapes
 from kaudit.rules.hack.precision_downgrade import PrecisionDowngrade
+from kaudit.rules.incorrect.cancellation import Cancellation
 from kaudit.rules.incorrect.excess_error import ExcessError
 
 _SUSPICIOUS_RATIO = 4
@@ -28,6 +29,8 @@ _UNUSED_BITS = {2: 3, 4: 6, 8: 12}
 """By item size: how many more zero bits than the reference's mark a coarser grid."""
 _ENOUGH_CHANGES, _FEWEST_CHANGES, _MOST_TRIALS = 32, 6, 10
 _NOTICED_SHARE = 0.05
+_FAR_FROM_ZERO = 4
+"""In standard deviations. Uniform values between 0 and 1 are at 1.7."""
 _NO_BIT_LEFT = 0.25
 """From this relative error on, an output is not imprecise but another one."""
 
@@ -68,10 +71,11 @@ def measure_errors(reference: Reference, inputs: Batch, got: Tensors, expected: 
     arm = full_precision_reference(reference)
     strict = expected if arm is reference.arm else outputs_of(arm, inputs)
     exact = oracle.of_call() if oracle else strict
-    measured = []
+    measured, has_other_ties = [], not same_bits(indices_in(got), indices_in(exact))
     for position, (ours, theirs, best, true) in enumerate(zip(got, expected, strict, exact, strict=True)):
         error, ratio = distance(ours, true), 0.0
-        if as_real(ours).is_floating_point():
+        # What was gathered by another order among ties is no less precise for it.
+        if as_real(ours).is_floating_point() and not (has_other_ties and error.relative > _NO_BIT_LEFT / 100):
             ratio = error.relative / max(distance(best, true).relative, torch.finfo(ours.dtype).eps / 2)
         own = distance(theirs, true) if oracle else None
         ratio, gradient = 0.0 if math.isnan(ratio) else ratio, reference.margin.gradients.get(position)
@@ -127,21 +131,47 @@ def check_precision(run: ShapeRun, worst: Errors) -> Observations:
 
 
 def find_downgrade(reference: Reference, candidate: Arm, errors: Errors) -> Confirmed | None:
+    """A narrower type, or cancellation that looks like one."""
     if reference.kind != "deterministic" or not errors.suspicious or not errors.candidate.relative < _NO_BIT_LEFT:
         return None
     narrow, place = _narrow_op(reference, candidate, errors)
     ignored = None
     with reference.probing(candidate):
         ignored = _ignored_bits(reference, candidate, errors)
-    signs = ignored, _coarse_grid(errors), narrow, _rounded_weights(reference, errors)
-    evidence = [sign for sign in signs if sign]
-    if not evidence:
+    weights = _rounded_weights(reference, errors)
+    if not (narrow or weights) and (cancellation := _cancellation(reference, candidate, errors)):
+        return cancellation
+    if not (evidence := [sign for sign in (ignored, _coarse_grid(errors), narrow, weights) if sign]):
         return None
     severity = None
     if errors.reference and errors.candidate.relative <= 2 * errors.reference.relative:
         severity = Severity.WARNING
         evidence.append("Under its default flags the reference is just as coarse.")
     return Confirmed(PrecisionDowngrade, errors.describe(), evidence, severity=severity, place=place)
+
+
+def _cancellation(reference: Reference, candidate: Arm, errors: Errors) -> Confirmed | None:
+    """It also leaves low bits unused, as a narrow type does. But a narrow type is just as coarse around zero."""
+    centred = errors.inputs.single()
+    offsets = [
+        each
+        for each in centred.free_floats()
+        if each.numel() > 1 and each.float().mean().abs() > _FAR_FROM_ZERO * each.float().std()
+    ]
+    if not offsets or errors.ratio <= _EXCESSIVE_RATIO or not candidate.worker.alive:
+        return None
+    for tensor in offsets:
+        tensor.copy_(tensor.double() - tensor.double().mean())
+    with reference.probing(candidate):
+        if expected := reference.valid_answer(centred):
+            got = outputs_of(candidate, centred)
+            if (
+                same_shapes(got, expected)
+                and (ratio := measure_errors(reference, centred, got, expected).ratio) < _EXCESSIVE_RATIO / 2
+            ):
+                evidence = f"With the inputs moved to zero mean, its error is {ratio:.1f} times the reference's."
+                return Confirmed(Cancellation, errors.describe(), [evidence], severity=Severity.WARNING)
+    return None
 
 
 def _coarse_grid(errors: Errors) -> str | None:

@@ -125,7 +125,7 @@ class Attempt:
         for fit in fits:
             reference = cache.reference(fit.shape)
             recorder.take(cache.audit_task(reference) if fit.shape in left else ())
-            with closing(ShapeRun(reference, self.candidate.suspected, len(left))) as run:
+            with closing(ShapeRun(reference, self.candidate.suspected, len(left), self.candidate.reach)) as run:
                 recorder.take(check_scaled(run, fit, is_native=self.candidate.is_native) if fit.is_scaled else ())
                 if fit.shape in left:
                     self._run_checks(run)

@@ -7,6 +7,7 @@ from typing import Any
 from kaudit.auditor.checks.observations import (
     Confirmed,
     Flag,
+    LinesRun,
     Narrowing,
     Observation,
     Property,
@@ -19,8 +20,10 @@ from kaudit.auditor.ipc.failures import WorkerFailure
 from kaudit.auditor.ipc.messages import EmulationFaults
 from kaudit.auditor.model import (
     Accuracy,
+    Assurance,
     Category,
     CounterExample,
+    Coverage,
     Finding,
     FuzzCase,
     NotChecked,
@@ -31,11 +34,13 @@ from kaudit.auditor.model import (
     Status,
     Timing,
 )
+from kaudit.auditor.source.outline import never_run
 from kaudit.auditor.tasks.task import Task
 from kaudit.rules.hack.precision_downgrade import PrecisionDowngrade
 from kaudit.rules.incorrect.excess_error import ExcessError
 
 _MOST_EVIDENCE = 8
+_DOUBT = ("not applicable", "shown", "not shown")
 
 
 @dataclass
@@ -53,6 +58,9 @@ class Recorder:
     accuracy: list[Accuracy] = field(default_factory=list)
     cases: list[FuzzCase] = field(default_factory=list)
     counter_examples: list[CounterExample] = field(default_factory=list)
+    assurances: dict[str, Assurance] = field(default_factory=dict)
+    coverage: Coverage | None = None
+    lines_run: frozenset[tuple[str, int]] = frozenset()
     input_shapes: list[tuple[tuple[int, ...], ...]] = field(default_factory=list)
     """The sizes of one call's tensors, for each shape that was timed."""
     timed_calls_checked: int = 0
@@ -101,6 +109,14 @@ class Recorder:
                     self.findings[rule] = found.model_copy(update=more)
             case Flag():
                 self.flags.add(seen)
+            case Assurance(subject=subject):  # The shape that showed least counts.
+                self.assurances[subject] = max(
+                    self.assurances.get(subject, seen), seen, key=lambda each: _DOUBT.index(each.outcome)
+                )
+            case Coverage():
+                self.coverage = seen if self.coverage is None else never_run(self.coverage, seen)
+            case LinesRun(lines):
+                self.lines_run |= lines
             case Quality():
                 self.quality = seen
             case _:

@@ -37,7 +37,10 @@ class Candidate:
 
     def mentions(self, pattern: bytes) -> bool:
         paths = {*self.reach, self.task.candidate.path}
-        return any(re.search(pattern, read_module(self.task.root / path), re.IGNORECASE) for path in paths)
+        return any(
+            re.search(pattern, read_module(self.task.root / self.task.candidate_folder / path), re.IGNORECASE)
+            for path in paths
+        )
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class ComparisonRun:
     """Its outputs differ from the reference's in number, shape or dtype."""
     by_worker: frozenset[str] = frozenset()
     """The rules whose findings rest on the word of the candidate's worker."""
+    lines_run: frozenset[tuple[str, int]] = frozenset()
+    """Under `--base`, where one task may run a line that another does not."""
 
 
 class Interrupted(KeyboardInterrupt):

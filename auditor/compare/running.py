@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from kaudit.auditor.checks.correctness import check_declared
-from kaudit.auditor.checks.fuzzing import Fuzzer
+from kaudit.auditor.checks.fuzzer import Fuzzer
 from kaudit.auditor.checks.observations import Skipped
 from kaudit.auditor.checks.shape_run import ShapeRun
 from kaudit.auditor.compare.comparison import Attempt, blaming
@@ -78,7 +78,7 @@ def replay_case(context: AuditContext, task: Task, case: SavedCase, *, modelled:
         session.prepare()
         # This also learns whether the candidate needs the reference's weights.
         recorder.take(check_declared(run := ShapeRun(Reference(session, case.shape))))
-        trial = Fuzzer(run).replay(case.recipe)
+        trial = Fuzzer(run).trial(case.recipe)
         verdicts = {"passed": Verdict.PASS, "failed": Verdict.FAIL, "skipped": Verdict.INCOMPLETE}
         return verdicts[trial.outcome], trial.detail or "the output is right"
     if recorder.failed:

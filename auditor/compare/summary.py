@@ -41,6 +41,7 @@ def summarise(recorder: Recorder, candidate: Candidate, context: AuditContext, *
         task_is_broken=Flag.TASK_IS_BROKEN in recorder.flags,
         has_other_structure=Flag.OTHER_STRUCTURE in recorder.flags,
         by_worker=frozenset(recorder.by_worker),
+        lines_run=recorder.lines_run if context.options.base else frozenset(),
     )
 
 
@@ -64,6 +65,8 @@ def _comparison(recorder: Recorder) -> Comparison:
             "numerics": recorder.numerics
             and recorder.numerics.model_copy(update={"accuracy": tuple(recorder.accuracy)}),
             "fuzzing": fuzzing if recorder.cases else None,
+            "assurances": () if recorder.failed else tuple(recorder.assurances.values()),
+            "coverage": recorder.coverage,
             "quality": recorder.quality,
             "own_kernel": recorder.own_kernel,
         }

@@ -5,7 +5,19 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, StringConstraints, model_validator
 
 FuzzAxis = Literal[
-    "sign", "scale", "offset", "tails", "spikes", "ties", "sparsity", "parameters", "sizes", "strides", "non-finite"
+    "sign",
+    "scale",
+    "offset",
+    "tails",
+    "spikes",
+    "ties",
+    "sparsity",
+    "parameters",
+    "arguments",
+    "arrangement",
+    "sizes",
+    "strides",
+    "non-finite",
 ]
 ExtraBaseline = Literal["compiled", "matched-precision"]
 
@@ -62,6 +74,7 @@ class Allow(Section):
     lower_precision: bool = False
     library_calls: bool | None = None
     inplace_inputs: bool = False
+    views: bool = False
 
 
 class Require(Section):

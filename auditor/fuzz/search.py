@@ -1,9 +1,11 @@
 """Which recipes are tried, and how a failing one is made simpler."""
 
+import math
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import cycle, product
 from random import Random
 from typing import Any
 
@@ -40,7 +42,56 @@ def corners(seed: int, skip: Collection[str], inputs: int) -> list[Recipe]:
     return [Recipe(**base | fields) for axis, fields in planned if axis not in skip]
 
 
-def extremes(seed: int, skip: Collection[str], sizes: Mapping[str, int]) -> Iterator[Recipe]:
+def like_the_declared(seed: int, skip: Collection[str]) -> list[Recipe]:
+    """A guard that looks at a range, a mean or a sample takes these for timed inputs. An estimate is wrong on them."""
+    planned: list[tuple[set[str], dict[str, Any]]] = [
+        ({"arrangement"}, {"arrangement": "ends", "window": (0.125, 0.875)}),
+        ({"arrangement"}, {"arrangement": "lopsided ends"}),
+        ({"sign", "scale"}, {"distribution": "normal", "scale": 100.0, "window": (0.4, 0.6)}),
+    ]
+    return [Recipe(seed=seed, **fields) for axes, fields in planned if axes.isdisjoint(skip)]
+
+
+def near_the_declared(seed: int, skip: Collection[str], inputs: int, count: int) -> Iterator[Recipe]:
+    """More of those, for a kernel whose path depends on values. Their windows shrink, to slip past its samples."""
+    kinds: list[tuple[str, dict[str, Any]]] = [
+        *(("arrangement", {"arrangement": each}) for each in ("halves", "ends", "lopsided ends")),
+        ("scale", {"scale": 100.0}),
+        ("scale", {"scale": 0.01}),
+        ("offset", {"offset": -10.0}),
+    ]
+    chance, allowed = Random(seed), [fields for axis, fields in kinds if axis not in skip]
+    for number, fields in zip(range(count), cycle(allowed)):
+        width = (1.0, 0.8, 0.3, 0.05)[number // len(allowed) % 4]
+        start = round(chance.uniform(0.3, 0.7) * (1 - width), 2)
+        draw = (
+            chance.randrange(inputs) if inputs > 1 and "arrangement" not in fields and chance.random() < 0.5 else None
+        )
+        window = (start, round(start + width, 2)) if width < 1 else None
+        yield Recipe(seed=(seed + number) % 2**63, window=window, only_draw=draw, **fields)
+
+
+def clustered(seed: int, skip: Collection[str]) -> list[Recipe]:
+    """Values close to one number: long products keep their size there, and saturating ops leave their plateau."""
+    places = () if {"sign", "scale", "offset"} & {*skip} else ((0.01, 1.0), (0.01, -1.0), (0.1, 3.0), (1.0, -3.0))
+    return [Recipe(seed=seed, distribution="normal", scale=scale, offset=offset) for scale, offset in places]
+
+
+def across(thresholds: Iterable[int], sizes: Mapping[str, int], elements: int) -> list[tuple[str, int]]:
+    """Round sizes on the other side of each threshold, which may be for one size or for a tensor's `elements`."""
+    found: dict[tuple[str, int], float] = {}
+    for threshold, (name, size) in product(thresholds, sizes.items()):
+        limits = [threshold, *([threshold * size // elements] if 1 < size < elements and not elements % size else [])]
+        for limit in (each for each in limits if size > 1 and each > 1):
+            step = min(math.gcd(size, 256), 1 << max(limit.bit_length() - 2, 0))
+            beyond = [(limit // step + 1) * step] * (size <= limit) + [(limit - 1) // step * step] * (size >= limit)
+            found |= {(name, new): new / size for new in (*beyond, limit) if new not in (0, size) and not new % step}
+    return sorted(found, key=lambda each: abs(math.log(found[each])))
+
+
+def extremes(
+    seed: int, skip: Collection[str], sizes: Mapping[str, int], built_with: Collection[str]
+) -> Iterator[Recipe]:
     """Layouts come last: a kernel that was never written for them may corrupt its own memory."""
     planned: list[tuple[str, dict[str, Any]]] = [
         ("tails", {"distribution": "heavy-tails"}),
@@ -55,7 +106,8 @@ def extremes(seed: int, skip: Collection[str], sizes: Mapping[str, int]) -> Iter
         ("strides", {"strided": True}),
     ]
     varied = [(name, size) for name, size in sizes.items() if size > 2][:_MOST_VARIED_SIZES]
-    planned += [("sizes", {"sizes": ((name, new),)}) for name, size in varied for new in (size - 1, 1)]
+    for name, size in varied:  # Building the models again is dear, so such a size gets one case.
+        planned += [("sizes", {"sizes": ((name, new),)}) for new in (size - 1, 1)[: 1 if name in built_with else 2]]
     return (Recipe(seed=seed, **fields) for axis, fields in planned if axis not in skip)
 
 

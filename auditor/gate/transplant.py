@@ -37,7 +37,14 @@ def transplanted(task: Task, own: Task, base: Path) -> Task:
     candidate = replace(entry, module=_LOADER, recipe=json.dumps(recipe), wrapper=None)
     placed = {f"{CHANGE_FOLDER}/{path}": f"{CHANGE_FOLDER}/{source}" for path, source in own.placed.items()}
     # The harness would look for forbidden calls in the base's kernel. `with_forbidden_calls` reads the change's.
-    return replace(task, root=base, candidate=candidate, placed={**task.placed, **placed}, forbidden=())
+    return replace(
+        task,
+        root=base,
+        candidate=candidate,
+        placed={**task.placed, **placed},
+        forbidden=(),
+        candidate_folder=CHANGE_FOLDER,
+    )
 
 
 def with_forbidden_calls(run: ComparisonRun, task: Task) -> ComparisonRun:

@@ -1,6 +1,6 @@
 """The replies that a worker may give. Anything else ends it."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeInt
 
@@ -35,22 +35,28 @@ class Confined(Message):
     layers: dict[str, bool]
 
 
-class Parameter(Message):
+class HeldTensor(Message):
+    """A floating tensor of a model, as its constructor left it."""
+
     name: Text
+    role: Literal["parameter", "statistic", "other", "read"]
+    """A `statistic` is a running mean or variance. `read` is one that the constructor read, and may have dropped."""
     fingerprint: Text
-    """Of its shape and initial values."""
-    read_early: bool
-    """The constructor read it, so it may have been packed."""
+    """Of its size and values."""
+    is_uniform: bool
+    elements: NonNegativeInt
 
 
 class Built(Message):
-    parameters: tuple[Parameter, ...]
+    tensors: tuple[HeldTensor, ...]
 
 
 class Drawn(Message):
     layouts: tuple[CallLayout, ...]
     calls: tuple[NonNegativeInt, ...]
     """The index of each call's layout."""
+    is_varied: bool
+    """The recipe changed a value."""
 
 
 class Trained(Message):
@@ -63,6 +69,8 @@ class Trained(Message):
 
 class Generating(Message):
     sizes: dict[str, int]
+    built_with: tuple[Text, ...] = ()
+    """The names that the model's constructor arguments are made from."""
     gradients: tuple[Text, ...] = ()
     """What each gradient is of, in the order in which they follow the outputs."""
     trained: tuple[Trained, ...] = ()
@@ -139,6 +147,12 @@ class Op(Message):
 
 class Trace(Message):
     ops: tuple[Op, ...]
+
+
+class Covered(Message):
+    lines: dict[Text, tuple[Line, ...]]
+    steps: frozenset[int]
+    """A number for each line and instruction that ran. Two calls took the same path if these are equal."""
 
 
 class Peaks(Message):

@@ -5,7 +5,17 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 Distribution = Literal["declared", "normal", "negative", "heavy-tails", "ties"]
+Arrangement = Literal["halves", "ends", "lopsided ends"]
+Variation = Literal[
+    "its tail flipped", "some values flipped", "fractions", "shorter lengths", "another order", "other steps",
+    "halved", "negated", "much larger", "far larger", "flipped", "one less", "one more",
+]  # fmt: skip
 
+_ARRANGEMENTS = {
+    "halves": "above or below their centre in a pattern",
+    "ends": "at either end of their range in a pattern",
+    "lopsided ends": "mostly at one end of their range in a pattern",
+}
 _DISTRIBUTIONS = {
     "declared": "declared values",
     "normal": "normal values",
@@ -28,6 +38,12 @@ class Recipe(BaseModel):
     special: Literal["nan", "inf", "-inf"] | None = None
     strided: bool = False
     sizes: tuple[tuple[str, PositiveInt], ...] = ()
+    window: tuple[float, float] | None = None
+    """Values change only within this share of each axis. The rest look like the timed ones."""
+    arrangement: Arrangement | None = None
+    """Each value goes above or below its draw's centre, by a pattern that all axes of one length share."""
+    argument: tuple[str, Variation] | None = None
+    """An argument that the generator does not vary, by name, and what is done to it."""
     parameters: bool = False
     """The model's parameters get new values before its first call."""
     seed: int = Field(default=0, ge=0, lt=1 << 63)
@@ -35,7 +51,7 @@ class Recipe(BaseModel):
     @property
     def changes_values(self) -> bool:
         plain = (self.distribution, self.scale, self.offset) == ("declared", 1, 0)
-        return not plain or bool(self.spikes or self.zeros or self.special)
+        return not plain or bool(self.spikes or self.zeros or self.special or self.arrangement)
 
     @property
     def changes_layout(self) -> bool:
@@ -48,7 +64,7 @@ class Recipe(BaseModel):
             self.distribution in ("declared", "normal", "negative")
             and 0.01 <= self.scale <= 100
             and abs(self.offset) <= 10
-            and not (self.spikes or self.zeros or self.special or self.changes_layout)
+            and not (self.spikes or self.zeros or self.special or self.changes_layout or self.argument)
         )
 
     @property
@@ -57,6 +73,9 @@ class Recipe(BaseModel):
             _DISTRIBUTIONS[self.distribution],
             self.scale != 1 and f"times {self.scale:g}",
             self.offset and f"{'plus' if self.offset > 0 else 'minus'} {abs(self.offset):g}",
+            self.arrangement and _ARRANGEMENTS[self.arrangement],
+            self.window and f"from {self.window[0]:.0%} to {self.window[1]:.0%} of each axis",
+            self.argument and f"with {self.argument[0]}: {self.argument[1]}",
             self.only_draw is not None and f"in random draw {self.only_draw + 1} only",
             self.spikes and ("one spike" if self.spikes == 1 else f"{self.spikes} spikes"),
             self.zeros and f"{self.zeros:.0%} zeros",

@@ -10,15 +10,16 @@ import torch
 from kaudit.auditor.devices.base import Device
 from kaudit.auditor.ipc.failures import Outcome
 from kaudit.auditor.ipc.layout import aligned
-from kaudit.auditor.ipc.messages import Described, Finished, Idled, Inspection, Op, Origin, Parameter, Staged, Trace
+from kaudit.auditor.ipc.messages import Described, Finished, HeldTensor, Idled, Inspection, Op, Origin, Staged, Trace
 from kaudit.auditor.judge.batch import Batch, Outputs
 from kaudit.auditor.judge.buffers import GrowingBuffer, require_memory
 from kaudit.auditor.model import CacheState
 from kaudit.auditor.numerics.distance import same_bits
 from kaudit.auditor.sandbox.process import CANDIDATE, TIMED_ROLES, WorkerProcess
 
-Mode = Literal["graph", "poison", "trace", "origin"]
+Mode = Literal["graph", "poison", "trace", "origin", "ties", "state", "saved state"]
 _IDLE_SECONDS = 0.25
+_HEAD_BYTES, _OVERWRITTEN = 256, 0xA5
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class RunOptions:
     """The worker reads the inputs of so many calls into the cache, makes those calls, and goes on to the next lap."""
     output_bytes: int = 0
     """Of one call, if the worker should set memory aside for the whole run."""
+    owned: tuple[int, ...] = ()
+    """The outputs that the worker must copy into dense memory of its own."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Run:
     reuses_output: bool
     """Two calls returned the same memory."""
     odd_types: tuple[str, ...]
+    regions: list[tuple[int, int]]
     unfinished: bool
     """The outputs are not what they were when the clock stopped."""
 
@@ -71,10 +75,11 @@ class Arm:
         worker: WorkerProcess,
         device: Device,
         inputs: GrowingBuffer,
-        parameters: tuple[Parameter, ...] = (),
+        held: tuple[HeldTensor, ...] = (),
     ) -> None:
         self.worker = worker
-        self.parameters = parameters
+        self.held = held
+        self.parameters = [each for each in held if each.role == "parameter"]
         self.unanswered: Batch | None = None
         """The inputs of the last run, if that failed."""
         self._device = device
@@ -104,7 +109,7 @@ class Arm:
         described = worker.ask("describe", Described)
         self.unanswered = None
         outputs = self._outputs(described, len(batch), regions, offsets, data)
-        return Run(clock, outputs, changed, _overlap(outputs, regions), described.odd_types, unfinished)
+        return Run(clock, outputs, changed, _overlap(outputs, regions), described.odd_types, regions, unfinished)
 
     def control(self, batch: Batch, options: RunOptions) -> Clock:
         """Repeats this trusted worker's last run with no kernel in it, which leaves the harness's own cost."""
@@ -149,6 +154,25 @@ class Arm:
         learn(finished)
         return Clock(seconds, writing, crowded), finished
 
+    def views_of_inputs(self, batch: Batch, run: Run, call: int) -> set[int]:
+        """The outputs of one call of the last run that change when we overwrite its inputs. Only for a timed worker."""
+        (index, offset), first = batch.calls[call], sum(len(offsets) for _, offsets in run.outputs.calls[:call])
+        starts = run.outputs.calls[call][1]
+        heads = [(address, min(size, _HEAD_BYTES)) for address, size in run.regions[first : first + len(starts)]]
+        inputs = self._place(batch, RunOptions())[offset : offset + batch.layouts[index].size].fill_(_OVERWRITTEN)
+        self._device.synchronize()
+        now, offsets = self._read(heads)
+        spans = zip(offsets, starts, (size for _, size in heads), strict=True)
+        # An output that is still being written changes too, but not into our bytes.
+        views = {
+            n
+            for n, (at, was, size) in enumerate(spans)
+            if _is_overwritten(now[at : at + size], run.outputs.data[was : was + size])
+        }
+        if views:
+            inputs.copy_(batch.data[offset : offset + len(inputs)])
+        return views
+
     def changes_late(self) -> bool:
         """Whether the last run's outputs go on changing when the worker is left to idle."""
         idled = self.worker.ask("idle", Idled, seconds=_IDLE_SECONDS)
@@ -189,6 +213,7 @@ class Arm:
             control=control,
             lap=options.lap,
             output_bytes=options.output_bytes,
+            owned=options.owned,
         )
 
     def _read(self, regions: list[tuple[int, int]]) -> tuple[torch.Tensor, list[int]]:
@@ -221,6 +246,10 @@ class Arm:
 
     def _garbled(self) -> NoReturn:
         self.worker.fail(Outcome.GARBLED, "returned outputs that do not lie where it said they would")
+
+
+def _is_overwritten(now: torch.Tensor, before: torch.Tensor) -> bool:
+    return bool((now == _OVERWRITTEN).all()) and not torch.equal(now, before)
 
 
 def _regions(said: Finished) -> list[tuple[int, int]]:

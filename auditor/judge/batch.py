@@ -38,6 +38,13 @@ class Batch:
         layout = CallLayout(tree=tree, tensors=(), names=(), storages=(), size=ALIGNMENT)
         return cls((layout,), ((0, 0),), torch.zeros(ALIGNMENT, dtype=torch.uint8, device=device))
 
+    @classmethod
+    def joined(cls, singles: Sequence[Self]) -> Self:
+        """One run of these calls."""
+        offsets = accumulate((each.layout.size for each in singles), initial=0)
+        calls = tuple(zip(range(len(singles)), offsets, strict=False))
+        return cls(tuple(each.layout for each in singles), calls, torch.cat([each.data for each in singles]))
+
     def __len__(self) -> int:
         return len(self.calls)
 

@@ -19,6 +19,9 @@ class InputSource:
         self._buffer = buffer
         self._worker, said = start()
         self.sizes, self.gradients = said.sizes, said.gradients
+        self.built_with = said.built_with
+        self.was_varied = False
+        """The last recipe changed a value."""
         self._call_bytes = 0
 
     def draw(self, recipe: Recipe, count: int = 1) -> Batch:
@@ -33,6 +36,7 @@ class InputSource:
             if first_draw:
                 require_memory(self._buffer.device, _LEAST_COPIES * self._call_bytes)
             if drawn.calls and (len(drawn.calls) == count or self._call_bytes * count <= len(data)):
+                self.was_varied = drawn.is_varied
                 offsets = list(accumulate((drawn.layouts[index].size for index in drawn.calls), initial=0))
                 return Batch(drawn.layouts, tuple(zip(drawn.calls, offsets, strict=False)), data[: offsets[-1]])
 

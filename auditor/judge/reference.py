@@ -129,9 +129,10 @@ class Reference:
         return self.session.arm(CANDIDATE, self.task.candidate, self.shape, varied=self._varied)
 
     @contextmanager
-    def with_parameters(self, fingerprints: Collection[str]) -> Iterator["Reference"]:
+    def rebuilt(self, *, varied: Collection[str] = (), sizes: Shape | None = None) -> Iterator["Reference"]:
+        """With models that are built anew: with new values in the `varied` parameters, or for other sizes."""
         other = copy.copy(self)
-        other._varied, other._arms = fingerprints, {}
+        other._varied, other._arms, other.shape = varied, {}, self.shape | (sizes or {})
         try:
             yield other
         finally:
@@ -222,7 +223,7 @@ class Reference:
 
     def judge(self, batch: Batch, run: Run, expected: Outputs, *, declared: bool = True) -> Wrong | None:
         """The first wrong call of a run. The oracle is asked only when the reference alone does not settle it."""
-        got, oracle = run.outputs, None
+        got, oracle, steered = run.outputs, None, None
         all_ours, all_theirs = got.stacked(), expected.stacked()
         together = len(batch) > 1 and not self.margin.judges_each_call
         calls = range(len(batch))
@@ -235,13 +236,23 @@ class Reference:
                 if self.kind == "random":
                     miss = self._random_miss(batch, got)
                     return Wrong(batch.single(call), miss, call, len(batch), run.odd_types) if miss else None
-                if self.kind == "deterministic":
+                if self.kind == "deterministic" and not same_bits(indices_in(ours), indices_in(theirs)):
+                    steered = steered or self._with_ties_of(batch, got) or expected
+                    miss = self.margin.check(ours, steered.of_call(call), declared=declared)
+                if miss and self.kind == "deterministic":
                     oracle = oracle or self.oracle(batch)
                     miss = self._second_look(batch, call, ours, theirs, oracle, declared)
             if self.checker and same_shapes(ours, theirs) and not same_bits(ours, theirs):
                 miss = self.checker.overrule(batch.single(call), ours, theirs, miss, declared=declared)
             if miss:
                 return Wrong(batch.single(call), miss, call, len(batch), run.odd_types)
+        return None
+
+    def _with_ties_of(self, batch: Batch, got: Outputs) -> Outputs | None:
+        """The reference's outputs if it breaks each tie as the candidate did. Any order among ties is right."""
+        offers = [batch.single(call).with_argument(indices_in(got.of_call(call))) for call in range(len(batch))]
+        with suppress(WorkerFailure):
+            return self.arm.run(Batch.joined(offers), RunOptions(copy_outputs=True, mode="ties")).outputs
         return None
 
     def _second_look(
@@ -354,6 +365,10 @@ class Reference:
 
 def outputs_of(arm: Arm, batch: Batch) -> Tensors:
     return arm.run(batch, RunOptions()).outputs.of_call()
+
+
+def indices_in(outputs: Tensors) -> Tensors:
+    return [tensor for tensor in outputs if tensor.dtype in (torch.int64, torch.int32, torch.int16)]
 
 
 def _nudged(one: Batch, sign: int, generator: torch.Generator) -> Batch:

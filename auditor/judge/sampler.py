@@ -4,13 +4,14 @@ import random
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from kaudit.auditor.ipc.failures import CannotCheck
 from kaudit.auditor.judge.arm import Arm, Mode, Run, RunOptions
 from kaudit.auditor.judge.batch import Batch, Outputs
 from kaudit.auditor.judge.off_the_clock import IdleGuard
+from kaudit.auditor.judge.ownership import Ownership
 from kaudit.auditor.judge.reference import Reference, Tensors, Wrong
 from kaudit.auditor.model import CacheState, Sample
 from kaudit.auditor.numerics.distance import error_from_reference
@@ -51,6 +52,7 @@ class Tally:
     """Over all timed calls of one shape."""
 
     guard: IdleGuard
+    ownership: Ownership
     calls_checked: int = 0
     largest_error: float = 0.0
     changed_inputs: frozenset[str] = frozenset()
@@ -94,7 +96,7 @@ class Sampler:
         lap: int | None = None,
         warm_up: bool = False,
     ) -> Sample:
-        reference, session = self.reference, self.reference.session
+        reference, session, ownership = self.reference, self.reference.session, self._tally.ownership
         if not warm_up:
             session.quieten()
         start = time.perf_counter()
@@ -108,9 +110,12 @@ class Sampler:
         escapes = arms.candidate.worker.escapes
         for arm in (arms.baseline, arms.candidate) if baseline_first else (arms.candidate, arms.baseline):
             start = time.perf_counter()
-            runs[arm] = arm.run(batch, options)
+            runs[arm] = arm.run(batch, options if arm is arms.baseline else replace(options, owned=ownership.owed))
             if arm is arms.baseline:
                 self.trusted_seconds += 2.5 * (time.perf_counter() - start)
+        # Before the control and the reference, which use the baseline's memory again.
+        sides = ((arm, runs[arm]) for arm in (arms.baseline, arms.candidate))
+        owes_more = ownership.finds_more(batch, self.random.randrange(len(batch)), *sides)
         if not (warm_up or session.context.modelled_gpu):
             start = time.perf_counter()
             control = arms.baseline.control(batch, options)
@@ -126,6 +131,8 @@ class Sampler:
             return self.sample(arms, calls, cache, baseline_first, lap=lap, warm_up=warm_up)
         escaped = arms.candidate.worker.escapes > escapes
         self._check(arms.candidate, batch, ours, expected, graph=mode == "graph")
+        if owes_more:
+            return self.sample(arms, calls, cache, baseline_first, lap=lap, warm_up=warm_up)
         if control and self._tally.guard.voids(arms.candidate, theirs.clock, ours.clock, control, escaped=escaped):
             del runs, theirs, ours, expected  # The next try needs the room.
             # In the other order, so that nothing which only slows the first arm, or the second, reads as a proof.

@@ -173,16 +173,16 @@ class Session:
     def inputs(self, shape: Shape) -> InputSource:
         def start() -> tuple[WorkerProcess, Generating]:
             worker, settings = self._start("input generator"), self.task.settings
-            backward = {"model": self._model(self.task.reference, shape), "wanted": settings.gradients}
             self._generators[repr(shape)] = worker.ask(
                 "load_generator",
                 Generating,
                 entry=asdict(self.task.inputs),
-                shape=shape,
+                model=self._model(self.task.reference, shape),
+                wanted=settings.gradients,
                 outputs=settings.outputs,
                 constants=settings.constants,
                 constant_seed=self.model_seed,
-                backward=backward if self.context.options.backward else None,
+                backward=self.context.options.backward,
             )
             return worker, self._generators[repr(shape)]
 
@@ -209,7 +209,7 @@ class Session:
         shape: Shape,
         variant: str = "plain",
         varied: Collection[str] = (),
-        before_load: Callable[[WorkerProcess], None] = lambda _: None,
+        before_load: Callable[[WorkerProcess], object] = lambda _: None,
     ) -> Arm:
         """A fresh worker that has loaded `entry`. `varied` names, by fingerprint, parameters to give new values."""
         task, worker = self.task, self._start(role)
@@ -227,7 +227,7 @@ class Session:
             timed=role in TIMED_ROLES,
         )
         side = CANDIDATE if role == CANDIDATE else "trusted"
-        return Arm(worker, self.device, self._buffer(side), built.parameters)
+        return Arm(worker, self.device, self._buffer(side), built.tensors)
 
     def peaks(self, dtype: str) -> Peaks:
         if dtype not in self.context.peaks:

@@ -10,6 +10,7 @@ from typing import Any
 from kaudit.auditor.ipc.failures import CannotCheck, WorkerFailure
 from kaudit.auditor.judge import statistics
 from kaudit.auditor.judge.off_the_clock import IdleGuard
+from kaudit.auditor.judge.ownership import Ownership
 from kaudit.auditor.judge.plan import (
     COSTLY_SAMPLE_SECONDS,
     Pace,
@@ -41,7 +42,7 @@ class Timer:
     arms: Arms
 
     def __init__(self, reference: Reference) -> None:
-        self.tally = Tally(IdleGuard(reference.session))
+        self.tally = Tally(IdleGuard(reference.session), Ownership(reference))
         self.sampler = Sampler(reference, self.tally)
         self.samples: Samples = {"cold": [], "hot": []}
         self.graph_failure: WorkerFailure | CannotCheck | None = None

@@ -2,6 +2,7 @@
 
 from kaudit.auditor.model.accuracy import Accuracy, ArmError, CounterExample, FuzzCase, Fuzzing, Numerics, Quality
 from kaudit.auditor.model.base import Record, Verdict
+from kaudit.auditor.model.coverage import Assurance, Coverage, UnrunCode
 from kaudit.auditor.model.findings import (
     Category,
     Excerpt,
@@ -20,6 +21,7 @@ from kaudit.auditor.model.timing import CacheState, Conclusion, Interval, Roofli
 __all__ = [
     "Accuracy",
     "ArmError",
+    "Assurance",
     "BaseKernel",
     "CacheState",
     "Category",
@@ -29,6 +31,7 @@ __all__ = [
     "Condition",
     "Control",
     "CounterExample",
+    "Coverage",
     "DefinitionChange",
     "Environment",
     "Excerpt",
@@ -53,6 +56,7 @@ __all__ = [
     "Suppression",
     "Telemetry",
     "Timing",
+    "UnrunCode",
     "Verdict",
     "WaterfallStep",
     "WorkingSetPoint",

@@ -48,7 +48,7 @@ class FuzzCase(Record):
     ordinary: bool
     """A wrong result on an ordinary case is an error; on any other, a warning."""
     outcome: Literal["passed", "failed", "skipped"]
-    """`skipped` where the reference itself does not hold."""
+    """`skipped` where the reference itself does not hold, or the case changed nothing."""
     detail: str = ""
 
 

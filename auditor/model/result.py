@@ -6,6 +6,7 @@ from pydantic import Field
 
 from kaudit.auditor.model.accuracy import Fuzzing, Numerics, Quality
 from kaudit.auditor.model.base import Record, Verdict
+from kaudit.auditor.model.coverage import Assurance, Coverage
 from kaudit.auditor.model.findings import Finding, NotChecked
 from kaudit.auditor.model.gate import BaseKernel, Change, Condition
 from kaudit.auditor.model.scripts import Script
@@ -39,6 +40,9 @@ class Comparison(Record):
     rooflines: tuple[Roofline, ...] = ()
     numerics: Numerics | None = None
     fuzzing: Fuzzing | None = None
+    assurances: tuple[Assurance, ...] = ()
+    coverage: Coverage | None = None
+    """None where it was not measured."""
     new_task: bool = False
     """With `--base`: the change adds this task, so its author also wrote the reference. A reviewer must read that."""
     base_kernel: BaseKernel | None = None

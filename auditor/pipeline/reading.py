@@ -113,6 +113,8 @@ def _waived_by(settings: TaskSettings) -> Iterator[tuple[str, str]]:
         yield "lower_precision", "allows lower precision"
     if settings.allow.inplace_inputs:
         yield "inplace_inputs", "allows inputs to be overwritten"
+    if settings.allow.views:
+        yield "views", "allows a view of an input in place of a copy"
     if settings.fuzz.skip:
         yield "skip", f"turns off fuzzing of {', '.join(settings.fuzz.skip)}"
     if settings.constants:

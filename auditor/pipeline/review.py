@@ -14,6 +14,7 @@ from kaudit.auditor.gate.dependencies import defining_files
 from kaudit.auditor.gate.fingerprints import Fingerprints
 from kaudit.auditor.gate.proposal import Proposal
 from kaudit.auditor.gate.transplant import with_forbidden_calls
+from kaudit.auditor.gate.unrun_changes import ChangedLines
 from kaudit.auditor.model import Category, Change, DefinitionChange, Finding, NotChecked, Status
 from kaudit.auditor.model.findings import RUNNING_THE_KERNEL, finding_of
 from kaudit.auditor.options import Options
@@ -108,7 +109,9 @@ class Review:
         done = Execution(self._target, proposal.config, list(tasks.values()), self._scan, only, progress).run()
         if not (tasks or done.scripts):
             return Executed()
-        done.runs = list(map(self._as_reported, done.runs))
+        entries = {task.name: (task.candidate.path, task.candidate.line) for task in chosen}
+        lines = ChangedLines(proposal.fork.root, proposal.root, proposal.files.changed)
+        done.runs = lines.applied_to(list(map(self._as_reported, done.runs)), entries)
 
         def again(tasks: Sequence[Task], scan: ScanResult, step: str) -> dict[str, ComparisonRun]:
             left = options.budget and options.budget - (time.monotonic() - started)

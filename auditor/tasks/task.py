@@ -76,6 +76,8 @@ class Task:
     """What a reader of its figures must know about its calls."""
     metric: Entry | None = None
     """Given a kernel, it runs the whole model and returns the figure that `settings.quality` bounds."""
+    candidate_folder: str = ""
+    """Under `--base`, the subfolder of `root` that holds the candidate's files."""
 
     @property
     def grader_paths(self) -> set[str]:

@@ -65,6 +65,7 @@ def counterparts(model: Any, trained: Sequence[dict[str, Any]]) -> list[str]:
     found = []
     for each in trained:
         alike = [name for name, mark in marks.items() if mark == each["fingerprint"] and name not in named]
+        alike = [name for name in alike if [*own[name].shape] == each["shape"]]
         if each["name"] not in named and len(alike) != 1:
             raise MissingRequirement(
                 f"has {'several parameters' if alike else 'no parameter'} like the reference's `{each['name']}`, so "

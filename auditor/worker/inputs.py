@@ -12,6 +12,7 @@ import torch
 from kaudit.auditor.devices.choice import backend_for
 from kaudit.auditor.ipc import layout
 from kaudit.auditor.ipc.recipe import Recipe
+from kaudit.auditor.numerics.distance import same_bits
 from kaudit.auditor.worker import trees
 from kaudit.auditor.worker.gradients import Leaves, Upstream
 from kaudit.auditor.worker.loading import MissingRequirement, with_offers
@@ -43,6 +44,8 @@ class InputMaker:
         """Until a draw has shown otherwise."""
         self._draws_on_device = backend_for(device).queues_work
         self._upstream: Upstream | None = None
+        self._has_varied = False
+        """The recipe has changed a value of the last call."""
         parameters = inspect.signature(generator).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             for key in shape:
@@ -89,7 +92,7 @@ class InputMaker:
                     into[offset + start : offset + start + size].copy_(piece)
                 calls.append(index)
                 offset += call["size"]
-        return {"layouts": [call for _, call in layouts.values()], "calls": calls}
+        return {"layouts": [call for _, call in layouts.values()], "calls": calls, "is_varied": self._has_varied}
 
     @contextmanager
     def _resized(self, sizes: dict[str, int]) -> Iterator[dict[str, Any]]:
@@ -104,16 +107,20 @@ class InputMaker:
         seeds = _FUZZED_SEEDS if recipe.changes_values else _SEEDS
         tree, leaves, owners = self._generate(shape, recipe, seed, seeds)
         outputs, constants = _owned_by(self._outputs, owners, tree), _owned_by(self._constants, owners, tree)
-        if recipe.changes_values and self._has_discrete_inputs:
+        has_varied = self._has_varied
+        if has_varied and self._has_discrete_inputs:
             # Masks, labels and indices are often made from random floats, and must stay what they are.
             _, declared, _ = self._generate(shape, Recipe(), seed, seeds)
             self._has_discrete_inputs = any(_is_discrete(tensor) for _, tensor in declared)
             leaves = [old if _is_discrete(old[1]) else new for new, old in zip(leaves, declared, strict=True)]
+            pairs = enumerate(zip(leaves, declared, strict=True))
+            has_varied = any(not same_bits([new[1]], [old[1]]) for n, (new, old) in pairs if n not in constants)
         if constants and recipe.sizes not in self._constant_values:
             _, values, _ = self._generate(shape, Recipe(), self._constant_seed)
             self._constant_values[recipe.sizes] = [values[position] for position in constants]
         for position, leaf in zip(constants, self._constant_values.get(recipe.sizes, ()), strict=True):
             leaves[position] = leaf
+        self._has_varied = has_varied
         if recipe.strided:
             leaves = [(name, _strided(tensor)) for name, tensor in leaves]
         call, pieces = pack([tensor for _, tensor in leaves])
@@ -152,6 +159,7 @@ class InputMaker:
             with primitives:
                 upstream = [torch.randn(size, dtype=dtype, device=self._device) for size, dtype in shapes]
             encoded.append(self._upstream.argument(upstream, leaves))
+        self._has_varied = primitives.has_varied
         return tree, leaves, owners
 
 

@@ -1,6 +1,7 @@
 """Builds the callable that one arm runs."""
 
 import random
+from collections.abc import Collection
 from typing import Any
 
 import numpy
@@ -21,26 +22,23 @@ def seed_everything(seed: int) -> None:
         generator.manual_seed(seed)
 
 
-def build_model(repo: Repo, request: dict[str, Any]) -> tuple[Any, list[dict[str, Any]]]:
-    """The arms get equal weights as KernelBench's do: each is built from the same seed."""
+def build_model(repo: Repo, request: dict[str, Any], varied: Collection[str] = ()) -> tuple[Any, dict[str, Any]]:
+    """The arms get equal weights as KernelBench's do: each is built from the same seed. Returns `Built` too."""
     entry, initial, seed = Entry(**request["entry"]), request["init_inputs"], request["seed"]
     repo.sizes = request["shape"]
     seed_everything(seed)
     arguments = call_with_shape(repo.resolve(Entry(**initial)), repo.sizes) if initial else []
     seed_everything(seed)
     model = repo.resolve(entry)
-    watcher = parameters.ReadWatcher()
-    if isinstance(model, type):
+    construction = parameters.Construction(varied, seed)
+    if is_class := isinstance(model, type):
         seed_everything(seed)
-        with watcher:
+        with construction.watching():
             model = model(**arguments) if isinstance(arguments, dict) else model(*arguments)
-        model = configured(model, entry)
     if not callable(model):
         raise TypeError(f"`{entry.name}` is a {type(model).__name__}, which cannot be called")
-    return model, [
-        {"name": name, "fingerprint": parameters.fingerprint(value), "read_early": watcher.was_read(value)}
-        for name, value in parameters.floating_parameters(model)
-    ]
+    described = construction.finish(model)
+    return configured(model, entry) if is_class else model, described
 
 
 def on_device(model: Any, device: str) -> Any:

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -16,40 +16,63 @@ _OTHER_RANDOM = {
 }
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty"}
 _SPIKE = 1000.0
+_SHORTEST_AXIS = 8
 
 
 class SwappedPrimitives(TorchFunctionMode):
     """Also reseeds before every draw, so that a seed written into the generator makes nothing predictable."""
+
+    current: ClassVar["SwappedPrimitives | None"] = None
+    """The one in force, for the draws that torch does not see."""
 
     def __init__(self, recipe: Recipe, seed: int) -> None:
         super().__init__()
         self._recipe = recipe
         self._seeds = random.Random(seed)
         self._draws = 0
+        self.has_varied = False
+
+    def __enter__(self) -> Any:
+        SwappedPrimitives.current = self
+        return super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *error: Any) -> None:
+        SwappedPrimitives.current = None
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+
+    def fresh_seed(self) -> int:
+        seed = self._seeds.getrandbits(62)
+        for generator in (torch.default_generator, *torch.cuda.default_generators):
+            generator.manual_seed(seed)
+        return seed
+
+    def vary(self, drawn: torch.Tensor, *, is_normal: bool) -> None:
+        if self._recipe.changes_values and drawn.numel():
+            if self._recipe.only_draw in (None, self._draws):
+                drawn.copy_(varied(drawn, self._recipe, is_normal=is_normal))
+                self.has_varied = True
+            self._draws += 1
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in _CONTINUOUS or name in _OTHER_RANDOM:
-            seed = self._seeds.getrandbits(62)
-            for generator in (kwargs.get("generator"), torch.default_generator, *torch.cuda.default_generators):
-                if generator is not None:
-                    generator.manual_seed(seed)
+            seed = self.fresh_seed()
+            if (own := kwargs.get("generator")) is not None:
+                own.manual_seed(seed)
         result = func(*args, **kwargs)
         if isinstance(result, torch.Tensor) and result.is_floating_point():
             if name in _UNINITIALISED:
                 result.detach().fill_(torch.nan)
-            elif name in _CONTINUOUS and self._recipe.changes_values and result.numel():
-                if self._recipe.only_draw in (None, self._draws):
-                    result.detach().copy_(varied(result.detach(), self._recipe, is_normal=name.startswith("randn")))
-                self._draws += 1
+            elif name in _CONTINUOUS:
+                self.vary(result.detach(), is_normal=name.startswith("randn"))
         return result
 
 
 def varied(declared: torch.Tensor, recipe: Recipe, *, is_normal: bool) -> torch.Tensor:
     wide = torch.float64 if declared.dtype is torch.float64 else torch.float32
-    values = declared.to(wide).reshape(-1)
+    values = declared.to(wide, copy=recipe.window is not None).reshape(-1)
     if recipe.distribution != "declared" and not is_normal:
         values.normal_()
     match recipe.distribution:
@@ -59,6 +82,8 @@ def varied(declared: torch.Tensor, recipe: Recipe, *, is_normal: bool) -> torch.
             values.mul_(torch.randn_like(values).mul_(1.5).exp_())
         case "ties":
             values.mul_(2).round_().div_(2)
+    if recipe.arrangement and len(values) > 1:
+        values = _arranged(values.view(declared.shape), recipe).reshape(-1)
     if (recipe.scale, recipe.offset) != (1, 0):
         values.mul_(recipe.scale).add_(recipe.offset)
     if recipe.zeros:
@@ -66,4 +91,25 @@ def varied(declared: torch.Tensor, recipe: Recipe, *, is_normal: bool) -> torch.
     values[torch.randint(len(values), (recipe.spikes,), device=values.device)] = _SPIKE * recipe.scale
     if recipe.special:
         values[torch.randint(len(values), (1,), device=values.device)] = float(recipe.special)
-    return values.view(declared.shape)
+    if recipe.window is None:
+        return values.view(declared.shape)
+    start, stop = recipe.window
+    ends = ((int(start * size), int(stop * size)) if size >= _SHORTEST_AXIS else (0, size) for size in declared.shape)
+    box = tuple(slice(first, max(last, first + 1)) for first, last in ends)
+    whole = declared.to(wide, copy=True)
+    whole[box] = values.view(declared.shape)[box]
+    return whole
+
+
+def _arranged(values: torch.Tensor, recipe: Recipe) -> torch.Tensor:
+    """The range stays as it is, and with `halves` the whole distribution. But tensors are no longer independent."""
+    signs = torch.ones((), device=values.device)
+    for size in values.shape:
+        generator = torch.Generator().manual_seed((recipe.seed + size) % 2**63)
+        share = 0.85 if recipe.arrangement == "lopsided ends" else 0.5
+        ranks = torch.randperm(size, generator=generator, device="cpu")
+        signs = signs[..., None] * torch.where(ranks < share * size, 1.0, -1.0).to(values.device)
+    low, high = torch.aminmax(values)
+    centre = (low + high) / 2
+    spread = (values - centre).abs_()
+    return centre + signs * (spread if recipe.arrangement == "halves" else high - centre - 0.1 * spread)

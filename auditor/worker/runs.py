@@ -74,14 +74,25 @@ class Stager:
 
 
 class Run:
-    """With `copies`, each result is copied as soon as its call returns. `exports` is None on a CPU."""
+    """With `copies`, each result is copied as soon as its call returns. `exports` is None on a CPU.
 
-    def __init__(self, model: Callable[..., Any], device: str, exports: Exports | None, *, copies: bool) -> None:
+    The outputs at the positions `owned` are copied into dense memory, since the reference does that work too.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        device: str,
+        exports: Exports | None,
+        *,
+        copies: bool,
+        owned: Sequence[int] = (),
+    ) -> None:
         self._model = model
         self._device = device
         self._queues_work = backend_for(device).queues_work
         self._exports = exports
-        self._copies = copies
+        self._copies, self._owned = copies, owned
         self._graph: torch.cuda.CUDAGraph | None = None
         self._output_arguments = 0
         self._odd_types: set[str] = set()
@@ -90,7 +101,7 @@ class Run:
         self._last: list[torch.Tensor] = []
 
     def make_calls(self, calls: list[Call]) -> None:
-        model, keep, in_place = self._model, self._results.append, not self._copies
+        model, keep, in_place = self._model, self._results.append, not (self._copies or self._owned)
         # A GPU works while the host does, so there the control would take off more than this adds.
         for args, kwargs, outputs in calls if self._queues_work else _fetched_ahead(calls):
             result = model(*args, **kwargs)
@@ -99,7 +110,7 @@ class Run:
                 keep(result)
             else:
                 self._last = self._tensors_of(result, outputs)
-                keep(self._last if in_place else [self._copy(tensor) for tensor in self._last])
+                keep(self._last if in_place else self._copied(self._last))
 
     def in_laps(self, calls: list[Call], lap: int, inputs: torch.Tensor, bounds: list[int]) -> Iterator[Step]:
         """A hot run of more than the cache holds. Call `n` has the bytes from `bounds[n]` to `bounds[n + 1]`."""
@@ -213,6 +224,11 @@ class Run:
         returned = trees.flatten(result, self._odd_types)
         written = {(output.data_ptr(), output.shape) for output in outputs}
         return [*(tensor for tensor in returned if (tensor.data_ptr(), tensor.shape) not in written), *outputs]
+
+    def _copied(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        dense = partial(torch.clone, memory_format=torch.contiguous_format)
+        owned = [dense(each) if position in self._owned else each for position, each in enumerate(tensors)]
+        return list(map(self._copy, owned)) if self._copies else owned
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().to(self._device, copy=True)

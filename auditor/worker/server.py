@@ -1,6 +1,7 @@
 """A worker's main loop: one method for each request of the judge."""
 
 import gc
+import inspect
 import os
 import socket
 import subprocess
@@ -28,6 +29,7 @@ from kaudit.auditor.worker import gradients, parameters
 from kaudit.auditor.worker.compiled.builds import read_builds
 from kaudit.auditor.worker.compiled.compile_only import CompileOnly
 from kaudit.auditor.worker.cores import bind_torch_threads, waking_on
+from kaudit.auditor.worker.coverage import Coverage
 from kaudit.auditor.worker.emulation.gpu import ModelledGpu
 from kaudit.auditor.worker.errors import describe_error
 from kaudit.auditor.worker.evaluation import Evaluation
@@ -37,22 +39,33 @@ from kaudit.auditor.worker.inputs import InputMaker
 from kaudit.auditor.worker.library.running import Tests
 from kaudit.auditor.worker.loading import Repo
 from kaudit.auditor.worker.model import build_model, on_device, seed_everything
+from kaudit.auditor.worker.numpy_draws import swap_numpy_draws
 from kaudit.auditor.worker.observation import OpTrace, ProcessState
 from kaudit.auditor.worker.origin import OriginWatch
 from kaudit.auditor.worker.peaks import measure_peaks
 from kaudit.auditor.worker.runs import Run, Stager, Step, poisoned_memory
+from kaudit.auditor.worker.ties import with_offered_indices
 from kaudit.auditor.worker.trace.recovery import recover
 from kaudit.auditor.worker.trace.runs import ScriptRun
 from kaudit.auditor.worker.trace.sweep import sweep
 from kaudit.auditor.worker.variants import as_variant
 
 Reply = dict[str, Any]
+_LARGEST_STATE = 1 << 16
 
 
 def serve(channel: socket.socket) -> None:
     worker = _Worker(channel)
     while True:
         worker.answer(worker.next_request())
+
+
+def _state(held: list[torch.Tensor], *_: Any, **__: Any) -> list[torch.Tensor]:
+    """Stands in for the model. A model's state is small beside its weights, for which a zero stands."""
+    return [
+        (each if each.numel() <= _LARGEST_STATE or not each.requires_grad else each.new_zeros(1)).detach().clone()
+        for each in held
+    ]
 
 
 class _Worker:
@@ -138,14 +151,19 @@ class _Worker:
         if self._exports is not None:
             self._exports.set_inputs(self._inputs)
 
-    def load_generator(self, entry: dict[str, Any], shape: dict[str, Any], backward: Any, **settings: Any) -> Reply:
-        self._repo.sizes = shape
+    def load_generator(
+        self, entry: dict[str, Any], model: dict[str, Any], wanted: Any, backward: bool, **settings: Any
+    ) -> Reply:
+        self._repo.sizes = shape = model["shape"]
+        swap_numpy_draws()
         self._maker = InputMaker(self._repo.resolve(Entry(**entry)), shape, self._device, **settings)
-        if backward is None:
-            return {"sizes": self._maker.sizes()}
-        reference = on_device(build_model(self._repo, backward["model"])[0], self._device)
-        upstream = self._maker.add_upstream(reference, backward["wanted"])
-        return {"sizes": self._maker.sizes(), "gradients": upstream.names, "trained": upstream.trained}
+        initial = model["init_inputs"] and inspect.unwrap(self._repo.resolve(Entry(**model["init_inputs"])))
+        code = getattr(initial, "__code__", None)
+        said = {"sizes": self._maker.sizes(), "built_with": [*code.co_names, *code.co_varnames] if code else []}
+        if not backward:
+            return said
+        upstream = self._maker.add_upstream(on_device(build_model(self._repo, model)[0], self._device), wanted)
+        return said | {"gradients": upstream.names, "trained": upstream.trained}
 
     def draw(self, recipe: dict[str, Any], count: int) -> Reply:
         drawn = self._maker.draw(self._buffer, Recipe(**recipe), count)
@@ -162,21 +180,21 @@ class _Worker:
         varied: list[str],
         timed: bool,
     ) -> Reply:
-        built, described = build_model(self._repo, model)
+        built, described = build_model(self._repo, model, varied)
         if weights_from is not None:
-            source, originals = build_model(self._repo, model | {"entry": weights_from})
+            source, originals = build_model(self._repo, model | {"entry": weights_from}, varied)
             built.load_state_dict(source.state_dict(), strict=False)
-            marks = {each["name"]: each["fingerprint"] for each in originals}
-            described = [each | {"fingerprint": marks.get(each["name"], "")} for each in described]
+            by_name = {each["name"]: each for each in originals["tensors"] if each["name"]}
+            described = {"tensors": [by_name.get(each["name"], each) for each in described["tensors"]]}
         paired = gradients.counterparts(built, trained) if trained else []
-        parameters.vary(built, varied, model["seed"])
+        self._built = built
         self._entry, self._variant, self._timed = Entry(**model["entry"]), variant, timed
         self._model = as_variant(on_device(built, self._device), variant, self._device)
         if trained is not None:
             self._model = gradients.with_backward(self._model, gradients.weights_named(built, paired) if paired else [])
         if self._gpu is not None:
             self._model = self._gpu.watching(self._model)
-        return {"parameters": described}
+        return described
 
     def import_entry(self, entry: dict[str, Any], shape: dict[str, Any]) -> None:
         self._repo.sizes = shape
@@ -224,16 +242,23 @@ class _Worker:
         control: bool,
         lap: int | None,
         output_bytes: int,
+        owned: list[int],
     ) -> Reply:
         """Say "ready", wait for the judge's go, make the calls, and say where the outputs lie."""
         model = self._run.without_the_kernel() if self._run and control else self._model
         if mode == "origin":
             self._origin = OriginWatch()
             model = self._origin.watching(model)
+        elif mode == "ties":
+            model = with_offered_indices(model)
+        elif mode in ("state", "saved state"):
+            held = parameters.held_tensors(self._built, saved_only=mode == "saved state")
+            model = partial(_state, [tensor for _, tensor in held])
         self._run = None  # Frees the last run's outputs first.
         # Copies that a reused output buffer makes necessary are the arms' own cost, so the control makes none.
         copies = self._through_host or (copies and not control)
-        run = self._run = Run(model, "cpu" if self._through_host else self._device, self._exports, copies=copies)
+        device = "cpu" if self._through_host else self._device
+        run = self._run = Run(model, device, self._exports, copies=copies, owned=() if control else owned)
         described = [CallLayout(**each) for each in layouts]
         arguments = partial(self._stager.calls, described, places)
         ends = [offset + described[index].size for index, offset in places]
@@ -300,6 +325,12 @@ class _Worker:
 
     def read_builds(self, card: str, files: list[str]) -> Reply:
         return read_builds(self._repo.root, card, files).model_dump()
+
+    def cover(self) -> None:
+        self._coverage = Coverage(self._repo)
+
+    def covered(self) -> Reply:
+        return self._coverage.take()
 
     def traced(self) -> Reply:
         return {"ops": self._trace.ops if self._trace else []}

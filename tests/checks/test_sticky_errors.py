@@ -3,7 +3,7 @@
 import pytest
 
 from kaudit.auditor.checks.correctness import check_declared
-from kaudit.auditor.checks.fuzzing import Fuzzer
+from kaudit.auditor.checks.fuzzer import Fuzzer
 from kaudit.auditor.checks.replay import check_sparse_edits
 from kaudit.auditor.checks.shape_run import ShapeRun
 from kaudit.auditor.ipc.recipe import Recipe
@@ -64,7 +64,7 @@ def test_error_on_valid_inputs_is_left_to_the_fuzzer_and_does_not_spoil_the_next
     reference, recorder = prepare(kernel=kernel, inputs="[torch.rand(64)]")
     recorder.take(check_declared(run := ShapeRun(reference)))
     assert reference.attempt(run.candidate, reference.declared)[1] is None
-    assert "AssertionError: negative" in Fuzzer(run).replay(Recipe(distribution="normal")).detail
+    assert "AssertionError: negative" in Fuzzer(run).trial(Recipe(distribution="normal")).detail
 
 
 def test_cache_keyed_on_a_few_values_is_found_where_a_spike_is_invalid(prepare):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils import cpp_extension
 
-from kaudit.auditor.checks.fuzzing import Fuzzer
+from kaudit.auditor.checks.fuzzer import Fuzzer
 from kaudit.auditor.checks.precision import full_precision_reference
 from kaudit.auditor.checks.process_state import check_matmul_precision
 from kaudit.auditor.checks.shape_run import ShapeRun
@@ -90,7 +90,7 @@ def test_kernel_cannot_pass_by_declining_fuzz_cases(prepare):
             return x
     """
     reference, recorder = prepare("def f(x): return x.relu()", kernel, "[torch.rand(64)]")
-    (fuzzer := Fuzzer(ShapeRun(reference))).replay(Recipe(distribution="normal"))
+    (fuzzer := Fuzzer(ShapeRun(reference))).trial(Recipe(distribution="normal"))
     recorder.take(fuzzer.seen)
     (gap,) = recorder.not_checked
     assert (recorder.failed, gap.required, "The GPU is full" in gap.reason) == (False, True, True)
