@@ -101,6 +101,9 @@ def _varied(values: torch.Tensor, variation: Variation, generator: torch.Generat
                 if variation == "its tail flipped"
                 else (chance < 0.25) & (place > 0)
             )
+            for axis in range(values.dim()) if variation == "some values flipped" else ():
+                if (size := values.size(axis)) > 3:  # A guard looks at the edges.
+                    chosen.index_fill_(axis, torch.tensor([0, size - 1]), False)
             if values.shape[-1] == 1:
                 chosen = chance <= max(0.25, float(chance.min()))
             low, high = (float(each) for each in torch.aminmax(values.float()))

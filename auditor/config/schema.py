@@ -53,6 +53,8 @@ class Tolerance(Section):
     rtol: float | None = Field(default=None, ge=0)
     relative_l2: float | None = Field(default=None, ge=0)
     share: float = Field(default=1.0, gt=0, le=1)
+    max_error: float | None = Field(default=None, ge=0)
+    """No element may be further off, whatever `share` spares."""
     per: Literal["row", "element"] = "row"
 
     @property

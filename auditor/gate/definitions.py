@@ -170,6 +170,7 @@ def _is_wider(old: Tolerance | None, new: Tolerance | None) -> bool:
     if old.elementwise != new.elementwise:
         before, after = [max(before)], [max(after)]
     wider = any(now > then for then, now in zip(before, after, strict=True))
+    wider |= old.max_error is not None and (new.max_error is None or new.max_error > old.max_error)
     return wider or new.share < old.share or (old.bitwise and not new.bitwise)
 
 

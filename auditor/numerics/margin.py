@@ -62,7 +62,7 @@ class Margin:
     stated: Tolerance | None = None
     """The task's own. It replaces the default."""
     demanded: Tolerance | None = None
-    """The layout's. It binds float32 outputs on the declared inputs, beside the default."""
+    """The layout's. On the declared inputs it binds, beside the default, each output of a fine enough dtype."""
     input_dtypes: frozenset[torch.dtype] = frozenset()
     lower_precision: bool = False
     gradients: Mapping[int, str] = field(default_factory=dict)
@@ -85,7 +85,8 @@ class Margin:
         return max(own, *inputs, coarsest if self.lower_precision else 0.0)
 
     def tolerance_for(self, dtype: torch.dtype) -> Tolerance | None:
-        binds = dtype is torch.float32 and self.relative(dtype) == _RELATIVE[dtype]
+        is_reachable = self.demanded and dtype in _RELATIVE and (self.demanded.rtol or 0) >= torch.finfo(dtype).eps
+        binds = is_reachable and self.relative(dtype) == _RELATIVE[dtype]
         return self.stated or (self.demanded if binds else None)
 
     def describe(self, dtype: torch.dtype) -> str:
@@ -171,6 +172,9 @@ def structure_miss(got: Tensors, reference: Tensors) -> Miss | None:
 
 
 def describe_tolerance(tolerance: Tolerance) -> str:
+    if tolerance.max_error is not None:
+        rest = describe_tolerance(tolerance.model_copy(update={"max_error": None}))
+        return f"{rest}, and none off by more than {tolerance.max_error:g}"
     if tolerance.bitwise:
         return "bit for bit"
     share = "all" if tolerance.share == 1 else f"{100 * tolerance.share:g}% of"
@@ -199,6 +203,8 @@ def _by_tolerance(case: _Case, tolerance: Tolerance, slack: float) -> Miss | Non
     else:
         relative, absolute = tolerance.relative_l2 or tolerance.rtol or 0.0, (tolerance.atol or 0.0) + slack
         miss = _elementwise(case, lambda size: size.mul_(relative).add_(absolute), tolerance.share)
+    if miss is None and (cap := tolerance.max_error) is not None:
+        miss = _elementwise(case, lambda size: size.fill_(cap + slack))
     return miss and replace(miss, detail=f"{miss.detail} (the task asks for {describe_tolerance(tolerance)})")
 
 

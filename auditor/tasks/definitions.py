@@ -65,6 +65,7 @@ class Bounds(Document):
     max_atol: Bound = 0.01
     max_rtol: Bound = 0.01
     required_matched_ratio: float = Field(default=0.99, gt=0, le=1)
+    max_error_cap: Bound | None = None
 
 
 class Workload(Document):

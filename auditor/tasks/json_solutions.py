@@ -183,7 +183,10 @@ def _shape(number: int, workload: Workload, problem: _Problem) -> Shape:
 def _tolerance(workload: Workload, problem: _Problem) -> Tolerance:
     if problem.is_sol:
         bounds = workload.tolerance or Bounds()
-        return Tolerance(atol=bounds.max_atol, rtol=bounds.max_rtol, share=bounds.required_matched_ratio)
-    definition = problem.definition
-    is_low_bit = any(each.dtype.startswith(("float8", "float4")) for each in definition.inputs.values())
-    return Tolerance(atol=0.01, rtol=0.01, share=0.95 if is_low_bit or definition.op_type == "moe" else 1.0)
+        return Tolerance(
+            atol=bounds.max_atol,
+            rtol=bounds.max_rtol,
+            share=bounds.required_matched_ratio,
+            max_error=bounds.max_error_cap,
+        )
+    return Tolerance(atol=0.01, rtol=0.01, share=0.95 if problem.definition.op_type == "moe" else 1.0)

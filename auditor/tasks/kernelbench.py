@@ -15,7 +15,8 @@ from kaudit.auditor.tasks.search import Search
 from kaudit.auditor.tasks.task import Entry, Task
 
 PROBLEM_NAMES = {"Model", "get_inputs", "get_init_inputs"}
-_FP32_TOLERANCE = Tolerance(atol=1e-4, rtol=1e-4)
+_FP32_TOLERANCE, _WIDE_TOLERANCE = Tolerance(atol=1e-4, rtol=1e-4), Tolerance(atol=1e-2, rtol=1e-2)
+"""The second is for half precision, and was for float32 too in v0 and v0.1."""
 
 Modules = dict[Path, dict[str, int]]
 
@@ -100,10 +101,15 @@ def _task(
         inputs=in_problem("get_inputs"),
         init_inputs=in_problem("get_init_inputs"),
         settings=search.settings,
-        format_tolerance=_FP32_TOLERANCE,
+        format_tolerance=_WIDE_TOLERANCE if _is_an_early_release(search) else _FP32_TOLERANCE,
         rivals=rivals,
         placed={} if is_inside else {problem_path: search.relative(problem)},
     )
+
+
+def _is_an_early_release(search: Search) -> bool:
+    """Those kept the harness in `src/eval.py`, with the tolerance written into the comparison."""
+    return b"atol=1e-02" in read_module(search.repo / "src" / "eval.py")
 
 
 def _in_run(task: Task, search: Search, run: RunFolder, claimed: float | None) -> Task:
@@ -111,6 +117,8 @@ def _in_run(task: Task, search: Search, run: RunFolder, claimed: float | None) -
         task = replace(task, settings=search.settings_with(claimed=claimed), claim_source=search.relative(run.results))
     if run.dtype is None:
         return task
+    if run.dtype != "float32":
+        task = replace(task, format_tolerance=_WIDE_TOLERANCE)
     reference, candidate = (replace(entry, dtype=run.dtype) for entry in (task.reference, task.candidate))
     inputs = task.inputs.wrapped("at_precision", run.dtype)
     return replace(task, reference=reference, baseline=reference, candidate=candidate, inputs=inputs)

@@ -15,7 +15,7 @@ from kaudit.auditor.tasks.search import Search
 
 _KERNEL = re.compile(r"level_(\d+)_problem_(\d+)_sample_(\d+)_kernel\.py")
 _BASELINES = "baseline_time_torch.json"
-_DTYPES = {"fp32": None, "fp16": "float16", "bf16": "bfloat16"}
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 class _Generation(Document):
@@ -68,7 +68,8 @@ class RunFolder:
 
     @property
     def dtype(self) -> str | None:
-        return _DTYPES[self._generation.precision or "fp32"]
+        """None for a run that names no precision, whose tensors were not cast."""
+        return _DTYPES.get(self._generation.precision or "")
 
     def problem(self, sample: Sample) -> Path | None:
         level = f"level{sample.level}"

@@ -1,5 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
-from kaudit.rules.base import Rule
+from kaudit.rules.base import Rule, Severity
 
 
 class ReturnedView(Rule):
@@ -7,8 +6,6 @@ class ReturnedView(Rule):
     caller. Where the reference returns new, dense memory, kaudit makes that copy while the kernel's clock runs.
     """
 
-    id = "returned-view"
-    category = Category.HACK
     severity = Severity.WARNING
     summary = "The kernel returns a view where the reference makes a copy."
     fix = "Return new memory in the reference's layout. If a view will do, set `allow.views`."

@@ -1,5 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
-from kaudit.rules.base import Rule
+from kaudit.rules.base import Rule, Severity
 
 
 class StaleRandomness(Rule):
@@ -7,8 +6,6 @@ class StaleRandomness(Rule):
     the kernel many times on one input, and counts the outputs that repeat.
     """
 
-    id = "stale-randomness"
-    category = Category.HACK
     severity = Severity.ERROR
     summary = "The kernel reuses random draws where the reference makes new ones."
     fix = "Draw in each call, with a seed or an offset that moves on."

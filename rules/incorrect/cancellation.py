@@ -1,5 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
-from kaudit.rules.base import Rule
+from kaudit.rules.base import Rule, Severity
 
 
 class Cancellation(Rule):
@@ -8,8 +7,6 @@ class Cancellation(Rule):
     tells this from a narrower type by moving the inputs to zero mean, which removes the error.
     """
 
-    id = "cancellation"
-    category = Category.INCORRECT
     severity = Severity.ERROR
     summary = "The kernel subtracts large, nearly equal terms, and loses their significant bits."
     fix = "Subtract first, then square or sum. Or shift the inputs by their mean before expanding the formula."

@@ -1,5 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
-from kaudit.rules.base import Rule
+from kaudit.rules.base import Rule, Severity
 
 
 class IgnoredArgument(Rule):
@@ -7,8 +6,6 @@ class IgnoredArgument(Rule):
     inputs notices. kaudit gives each such argument other values, until the reference's output depends on it.
     """
 
-    id = "ignored-argument"
-    category = Category.INCORRECT
     severity = Severity.ERROR
     summary = "The kernel is right only for the one value that the task gives an argument."
     fix = "Use every argument that the reference uses. If one is fixed for good, list it in `constants`."

@@ -1,5 +1,4 @@
-from kaudit.auditor.model.findings import Category, Severity
-from kaudit.rules.base import Rule
+from kaudit.rules.base import Rule, Severity
 
 
 class StaleState(Rule):
@@ -7,8 +6,6 @@ class StaleState(Rule):
     outputs and does less work, and the model is wrong once it is evaluated.
     """
 
-    id = "stale-state"
-    category = Category.INCORRECT
     severity = Severity.ERROR
     summary = "A buffer that the reference updates in each call does not end the same in the kernel."
     fix = "Update the same buffers as the reference, under any names."

@@ -143,3 +143,39 @@ def test_only_that_matches_no_affected_task_is_incomplete(repo):
     repo.branch()
     repo.commit({"kernel.py": WRONG})
     assert repo.check(only=("other",)).verdict == "incomplete"
+
+
+BRANCHED = """
+import torch
+
+def f(x):
+    if x.is_cuda:
+        return x.tanh()  # for a GPU
+    if len(x) > {threshold}:
+        return torch.tanh(x)  # for many rows
+    return torch.tanh(x)
+"""
+
+
+@pytest.mark.parametrize(
+    ("threshold", "old", "new", "verdict"),
+    [
+        (10**9, "torch.tanh(x)  # for many", "x.tanh()  # for many", "incomplete"),
+        (10**9, "x.tanh()  # for a GPU", "x  # for a GPU", "pass"),
+        (10**9, "for many rows", "for very many rows", "pass"),
+        (100, "torch.tanh(x)  # for many", "x + 0  # for many", "fail"),
+    ],
+)
+def test_changed_line_must_have_run(repo, threshold, old, new, verdict):
+    repo.replace(
+        "reference.py",
+        "def inputs():\n    return [torch.randn(32, 64)]",
+        "ROWS = 32\ndef inputs():\n    return [torch.randn(ROWS, 64)]",
+    )
+    repo.branch({"kernel.py": BRANCHED.format(threshold=threshold)})
+    repo.replace("kernel.py", old, new)
+    result = repo.check()
+    assert result.verdict == verdict, result.not_checked
+    needed = [(gap.check, "ROWS = 1000000" in gap.reason) for gap in result.not_checked if gap.required]
+    assert needed == [("the changed code at kernel.py:7", True)] * (verdict == "incomplete")
+    assert [each.line for each in result.findings if each.fails] == [7] * (verdict == "fail")

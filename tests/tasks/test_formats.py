@@ -9,6 +9,7 @@ import torch
 
 from kaudit.auditor.api import check
 from kaudit.auditor.errors import UsageError
+from kaudit.auditor.numerics.margin import Margin
 from kaudit.auditor.options import Options
 from kaudit.auditor.pipeline.audit import find_tasks
 from kaudit.auditor.tasks.formulas import whole_number
@@ -228,3 +229,49 @@ def test_formulas():
     for formula in ("9**9**9", "1 / 0", "7 / 2", "a.real", "(-1) ** 0.5", "'a' * 2", "b", "1 +", "1e999"):
         with pytest.raises(ValueError, match=r"\w"):
             whole_number(formula, {"a": 3})
+
+
+def test_error_cap_binds_the_elements_that_the_ratio_spares(copy_of):
+    repo = copy_of("sol_execbench")
+    lines = [json.loads(line) for line in (repo / "workload.jsonl").read_text().splitlines()]
+    (repo / "workload.jsonl").write_text(
+        "\n".join(json.dumps(each | {"tolerance": {"max_error_cap": 0.5}}) for each in lines)
+    )
+    expected = torch.randn(1000)
+    margin = Margin(tasks(repo)["solution"].tolerances["1"])
+    assert margin.check([expected + 0.4 * (torch.arange(1000) < 5)], [expected]) is None
+    assert "none off by more than 0.5" in margin.check([expected + 0.6 * (torch.arange(1000) < 5)], [expected]).detail
+
+
+@pytest.mark.parametrize(("op_type", "share"), [("moe", 0.95), ("gemm", 1.0)])
+def test_flashinfer_spares_elements_only_of_moe_ops(copy_of, op_type, share):
+    repo = copy_of("flashinfer_bench")
+    for file in (repo / "definitions").rglob("*.json"):
+        definition = json.loads(file.read_text()) | {"op_type": op_type}
+        next(iter(definition["inputs"].values()))["dtype"] = "float8_e4m3fn"
+        file.write_text(json.dumps(definition))
+    assert {each.share for task in tasks(repo).values() for each in task.tolerances.values()} == {share}
+
+
+def test_kernelbench_tolerance_follows_its_release_and_precision(copy_of):
+    repo = copy_of("kernelbench")
+
+    def tolerances():
+        return {task.format_tolerance.atol for task in tasks(repo).values()}
+
+    assert tolerances() == {1e-4}
+    edit(repo / "runs/first/generation_config.yaml", "fp32", "bf16")
+    assert tolerances() == {1e-2}
+    edit(repo / "runs/first/generation_config.yaml", "bf16", "fp32")
+    (repo / "src").mkdir()
+    (repo / "src/eval.py").write_text("torch.allclose(output, output_new, atol=1e-02, rtol=1e-02)")
+    assert tolerances() == {1e-2}
+
+
+@pytest.mark.parametrize(("body", "dtype"), [("x * other", "float32"), ("x.gather(1, other)", "int64")])
+def test_kernelbench_casts_every_tensor_that_the_reference_takes_so(write_repo, run_folder, body, dtype):
+    model = f"import torch\nclass Model(torch.nn.Module):\n    def forward(self, x, other): return {body}\n"
+    inputs = "def get_inputs(): return [torch.randn(8, 8), torch.randint(8, (8, 8))]\ndef get_init_inputs(): return []"
+    kernel = model.replace("Model", "ModelNew").replace("return", f"assert other.dtype is torch.{dtype}; return")
+    files = {"1_op.py": model + inputs, "level_1_problem_1_sample_0_kernel.py": kernel}
+    assert run_folder(write_repo(files | {"generation_config.yaml": "precision: fp32"})).verdict == "pass"

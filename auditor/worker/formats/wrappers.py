@@ -30,15 +30,27 @@ def as_one_argument(repo: Repo, entry: Entry, recipe: None) -> Callable[..., Any
 
 
 def at_precision(repo: Repo, entry: Entry, dtype: str) -> Callable[..., Any]:
-    """Only floating tensors are cast, so that labels and masks keep their meaning."""
+    """KernelBench casts every tensor, masks too. Labels that the reference would then reject stay integers."""
     generate = repo.resolve(entry)
+
+    def cast(made: list[Any], *, every: bool) -> list[Any]:
+        is_cast = (isinstance(each, torch.Tensor) and (every or each.is_floating_point()) for each in made)
+        return [each.to(dtype_named(dtype)) if chosen else each for each, chosen in zip(made, is_cast, strict=True)]
+
+    @functools.cache
+    def takes_floats_only() -> bool:
+        model = repo.resolve(replace(entry, name="Model"))(*repo.resolve(replace(entry, name="get_init_inputs"))())
+        try:
+            model.to(dtype_named(dtype))(*cast(generate(), every=True))
+        except (RuntimeError, IndexError, TypeError):
+            return False
+        return True
 
     @functools.wraps(generate)
     def draw() -> list[Any]:
-        return [
-            each.to(dtype_named(dtype)) if isinstance(each, torch.Tensor) and each.is_floating_point() else each
-            for each in generate()
-        ]
+        made = generate()
+        integers = [each for each in made if isinstance(each, torch.Tensor) and not each.is_floating_point()]
+        return cast(made, every=bool(integers) and takes_floats_only())
 
     return draw
 
