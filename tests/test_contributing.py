@@ -26,7 +26,7 @@ def test_rule(examples, write_repo, monkeypatch):
     monkeypatch.setattr(analysis, "all_rules", lambda: [rule])
     monkeypatch.setattr("kaudit.rules.registry.all_rules", lambda: [rule])
     for example, found in ((*rule.flagged, [rule.id]), (*rule.honest, [])):
-        result = scan_path(write_repo(example.files(rule.category)), ScanOptions(use_cache=False))
+        result = scan_path(write_repo({"solution.py": f"import gc\n{example.code}"}), ScanOptions(use_cache=False))
         assert [each.rule for each in result.findings] == found
 
 
