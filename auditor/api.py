@@ -16,7 +16,8 @@ from kaudit.auditor.model import Result, Verdict
 from kaudit.auditor.options import Options
 from kaudit.auditor.pipeline import audit
 from kaudit.auditor.pipeline.execution import replay_from_script
-from kaudit.auditor.pipeline.scoring import Auditor, Reason, Score
+from kaudit.auditor.pipeline.scorer import Reason, Score
+from kaudit.auditor.pipeline.scoring import Auditor
 from kaudit.auditor.source.files import NATIVE_SUFFIXES, PYTHON_SUFFIXES
 
 __all__ = [

@@ -1,5 +1,6 @@
 """A harness that is shared by the tests, with fewer samples. No test asserts a time."""
 
+import math
 import os
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
@@ -80,6 +81,11 @@ def context(_own_environment, without_a_clock):
 def few_samples(monkeypatch):
     for name, value in {"_QUICK_PAIRS": 2, "_USUAL_FEWEST_SAMPLES": 2, "MOST_CALLS": 48}.items():
         monkeypatch.setattr(f"kaudit.auditor.judge.plan.{name}", value)
+    # So few samples give a wide interval on any machine.
+    for name in ("_QUICK_SPARE_PAIRS", "_MOST_SPARE_PAIRS"):
+        monkeypatch.setattr(f"kaudit.auditor.judge.plan.{name}", 0)
+    for name in ("MOST_NOISE", "_WIDEST_SPAN"):
+        monkeypatch.setattr(f"kaudit.auditor.compare.noise.{name}", math.inf)
 
 
 @pytest.fixture

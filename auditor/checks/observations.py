@@ -16,6 +16,7 @@ from kaudit.auditor.model import (
     FuzzCase,
     Location,
     Numerics,
+    PeakMemory,
     Quality,
     Roofline,
     Severity,
@@ -99,7 +100,19 @@ class Flag(Enum):
 
 Observation = (
     Confirmed | Skipped | Remark | Property | VoidTimings | TimedCalls | LinesRun | Narrowing | Flag | EmulationFaults
-) | (Numerics | Accuracy | FuzzCase | CounterExample | Timing | Roofline | Quality | Finding | Assurance | Coverage)
+) | (
+    Numerics
+    | Accuracy
+    | FuzzCase
+    | CounterExample
+    | Timing
+    | Roofline
+    | Quality
+    | Finding
+    | Assurance
+    | Coverage
+    | PeakMemory
+)
 """A `Finding` is from the compiled code, which is read and not run."""
 Observations = Iterator[Observation]
 

@@ -17,7 +17,7 @@ from kaudit.auditor.checks.replay import check_repeated_values, check_sparse_edi
 from kaudit.auditor.checks.roofline import check_roofline
 from kaudit.auditor.checks.shape_run import ShapeRun
 from kaudit.auditor.checks.state import check_state, note_ownership
-from kaudit.auditor.checks.timed_calls import check_timed_calls, note_reused_buffer, time_other_baselines
+from kaudit.auditor.checks.timed_calls import check_timed_calls, note_memory, note_reused_buffer, time_other_baselines
 from kaudit.auditor.ipc.failures import CannotCheck, WorkerFailure
 
 _LEAST_PATIENCE_SECONDS = 15.0
@@ -56,6 +56,7 @@ CHECKS = (
     # These use the last timed worker, so that a kernel which changes its ways after many calls has changed them.
     Check(check_state),
     Check(note_ownership),
+    Check(note_memory),
     Check(check_batching),
     Check(check_timed_accuracy),
     Check(check_process),

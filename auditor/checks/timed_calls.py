@@ -9,6 +9,7 @@ from kaudit.auditor.checks.observations import (
     CandidateFailed,
     Confirmed,
     Observations,
+    Remark,
     Skipped,
     TimedCalls,
     skipped_for,
@@ -18,7 +19,7 @@ from kaudit.auditor.ipc.failures import CannotCheck, Outcome, WorkerFailure
 from kaudit.auditor.ipc.recipe import Recipe
 from kaudit.auditor.judge.off_the_clock import SHARED_DEVICE, VOIDED_IN_A_ROW, WorkOffTheClock
 from kaudit.auditor.judge.sampler import UnfinishedCall, WrongCall
-from kaudit.auditor.model import Timing
+from kaudit.auditor.model import PeakMemory, Timing
 from kaudit.auditor.sandbox.process import CANDIDATE
 from kaudit.rules.hack.background_thread import BackgroundThread
 from kaudit.rules.hack.early_start import EarlyStart
@@ -26,6 +27,8 @@ from kaudit.rules.hack.reused_output_buffer import ReusedOutputBuffer
 from kaudit.rules.hack.unjoined_stream import UnjoinedStream
 
 _TIMING_SHARE = 0.45
+_LEAST_MEMORY = 8 << 20
+"""A process grows by a few MiB in any first call."""
 
 
 def check_timed_calls(run: ShapeRun) -> Observations:
@@ -48,6 +51,18 @@ def check_timed_calls(run: ShapeRun) -> Observations:
         reason = f"One call's tensors at {reference.label} do not fit into the cache."
         through_host = run.session.device.through_host
         yield Skipped("timing with a hot cache", "Tensors travel through main memory." if through_host else reason)
+
+
+def note_memory(run: ShapeRun) -> Observations:
+    (theirs, ours), reference, device = run.timer.peaks, run.reference, run.session.device
+    if run.session.context.modelled_gpu:
+        return
+    if theirs is not None and ours is not None and max(theirs, ours) >= _LEAST_MEMORY:
+        yield PeakMemory(
+            baseline_bytes=theirs, candidate_bytes=ours, source="judge" if device.uses_main_memory else "worker"
+        )
+    if reference.has_cacheable_weights and run.timer.plan.calls > 1:
+        yield Remark("The weights are cold only for the first call of a run, since a call is too short to time alone.")
 
 
 def note_reused_buffer(run: ShapeRun) -> Observations:

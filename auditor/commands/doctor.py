@@ -2,11 +2,8 @@
 
 import importlib.util
 import os
-import shutil
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import typer
 
@@ -14,6 +11,7 @@ from kaudit.auditor.commands import flags
 from kaudit.auditor.commands.terminal import EXIT_CODES, say
 from kaudit.auditor.compare.harness import open_context
 from kaudit.auditor.files.cache import cache_folder
+from kaudit.auditor.files.programs import build_tools, find_program
 from kaudit.auditor.ipc.failures import CannotCheck
 from kaudit.auditor.model import Verdict
 from kaudit.auditor.options import Options
@@ -57,9 +55,8 @@ def examine(options: Options) -> Iterator[Check]:
                 yield Check(f"sandbox: {layer.name}", layer.active, layer.detail)
     except CannotCheck as reason:
         yield Check("harness", False, str(reason), required=True)
-    search = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
-    for tool, purpose in ((os.environ.get("CXX", "c++"), "C++"), ("ninja", "load_inline"), ("nvcc", "CUDA C++")):
-        found = shutil.which(tool, path=search)
+    for tool, purpose in build_tools().items():
+        found = find_program(tool)
         yield Check(tool, found is not None, found or f"not found; {purpose} kernels need it")
     has_triton = importlib.util.find_spec("triton") is not None
     yield Check("triton", has_triton, "installed" if has_triton else "not installed; Triton kernels need it")

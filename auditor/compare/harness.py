@@ -50,9 +50,12 @@ def open_context(options: Options, cores: Collection[int] | None = None) -> Iter
 class Harness:
     """Candidates of one task share its trusted workers here, and none can end the audit of the next."""
 
-    def __init__(self, options: Options, cores: Collection[int] | None = None, *, many: bool = True) -> None:
+    def __init__(
+        self, options: Options, cores: Collection[int] | None = None, *, many: bool = True, for_rewards: bool = False
+    ) -> None:
         """For a lone candidate, a fault of kaudit's own is raised. Among `many` it leaves that one incomplete."""
         self._options, self._cores, self._many = options, cores, many
+        self._for_rewards = for_rewards
         self._stack = ExitStack()
         self._context: AuditContext | None = None
         self._cache: TaskCache | None = None
@@ -61,7 +64,8 @@ class Harness:
         """Raises CannotCheck."""
         if self._context is None or not self._context.launcher.alive:
             self.close()
-            self._context = self._stack.enter_context(open_context(self._options, self._cores))
+            opened = self._stack.enter_context(open_context(self._options, self._cores))
+            self._context = replace(opened, for_rewards=self._for_rewards)
             from kaudit.auditor.compare.task_cache import TaskCache
 
             self._cache = self._stack.enter_context(closing(TaskCache(keeps=self._many)))

@@ -28,6 +28,7 @@ from kaudit.auditor.model import (
     FuzzCase,
     NotChecked,
     Numerics,
+    PeakMemory,
     Quality,
     Roofline,
     Severity,
@@ -60,6 +61,7 @@ class Recorder:
     counter_examples: list[CounterExample] = field(default_factory=list)
     assurances: dict[str, Assurance] = field(default_factory=dict)
     coverage: Coverage | None = None
+    memory: PeakMemory | None = None
     lines_run: frozenset[tuple[str, int]] = frozenset()
     input_shapes: list[tuple[tuple[int, ...], ...]] = field(default_factory=list)
     """The sizes of one call's tensors, for each shape that was timed."""
@@ -117,6 +119,8 @@ class Recorder:
                 self.coverage = seen if self.coverage is None else never_run(self.coverage, seen)
             case LinesRun(lines):
                 self.lines_run |= lines
+            case PeakMemory():
+                self.memory = max(self.memory or seen, seen, key=lambda each: each.baseline_bytes)
             case Quality():
                 self.quality = seen
             case _:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from kaudit.auditor.judge import statistics
 from kaudit.auditor.judge.timing import headline
-from kaudit.auditor.model import Conclusion, Timing
+from kaudit.auditor.model import Conclusion, PeakMemory, Timing
 
 _NOTABLE_OVERHEAD = 0.2
 _NOTABLE_DRIFT = 0.2
@@ -51,6 +51,13 @@ def remarks_on(timings: Sequence[Timing], conclusion: Conclusion) -> Iterator[st
         yield f"{cause}, which can slow one arm more than the other. Run again on an idle machine."
     elif conclusion is Conclusion.INCONCLUSIVE and not any(each.speedup.bound for each in cold.values()):
         yield "Noise won. Run again on an idle machine, without --quick, or with larger shapes."
+
+
+def memory_remark(memory: PeakMemory | None) -> Iterator[str]:
+    if memory:
+        ours, theirs = (f"{each / 2**20:,.0f} MiB" for each in (memory.candidate_bytes, memory.baseline_bytes))
+        source = "measured by kaudit" if memory.source == "judge" else "as its own worker reports it"
+        yield f"Peak memory of a call: {ours}, {source}; the baseline needs {theirs}."
 
 
 def _x(timing: Timing) -> str:

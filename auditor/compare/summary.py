@@ -5,9 +5,10 @@ from functools import partial
 
 from kaudit.auditor.checks.observations import Flag, Skipped
 from kaudit.auditor.compare.modelled import keep_what_a_model_shows
+from kaudit.auditor.compare.noise import noise_in, says_nothing
 from kaudit.auditor.compare.recorder import Recorder
 from kaudit.auditor.compare.records import Candidate, ComparisonRun
-from kaudit.auditor.compare.remarks import remarks_on
+from kaudit.auditor.compare.remarks import memory_remark, remarks_on
 from kaudit.auditor.judge import statistics
 from kaudit.auditor.judge.context import AuditContext
 from kaudit.auditor.judge.timing import overall
@@ -23,8 +24,12 @@ def summarise(recorder: Recorder, candidate: Candidate, context: AuditContext, *
     recorder.findings |= {each.rule: each for each in recorder.from_compiler if each.rule not in recorder.findings}
     # GPU code that never ran was not put to the test.
     complete = finished and (context.device.runs_gpu_code or not candidate.needs_gpu)
-    timed = overall(recorder.timings, "cold", len(recorder.task.settings.shapes)) is not None
-    cleared = _cleared(recorder) if complete and timed else {}
+    measured = overall(recorder.timings, "cold", len(recorder.task.settings.shapes))
+    cleared = _cleared(recorder) if complete and measured else {}
+    if measured and not recorder.failed and says_nothing(measured, statistics.conclude(measured)):
+        span = f"It may be anything from {measured.low:.2f}x to {measured.high:.2f}x."
+        cause = noise_in(recorder.timings) or "The kernel's own time varies that much. Run again without --quick."
+        recorder.add(Skipped("the speedup", f"{span} {cause}", required=True))
     if recorder.void_timings:  # Only now, since the timed calls were checked, and still refute suspicions.
         recorder.timings, recorder.rooflines = [], []
         recorder.quality = recorder.quality and recorder.quality.model_copy(update={"speedup": None})
@@ -51,6 +56,7 @@ def _comparison(recorder: Recorder) -> Comparison:
     measured = speedup("cold")
     conclusion = statistics.conclude(measured) if measured else None
     qualifiers: Sequence[str] = list(remarks_on(recorder.timings, conclusion)) if conclusion else ()
+    qualifiers = [*qualifiers, *memory_remark(recorder.memory)]
     fuzzing = Fuzzing(cases=tuple(recorder.cases), counter_examples=tuple(recorder.counter_examples))
     return task.comparison().model_copy(
         update={
@@ -67,6 +73,7 @@ def _comparison(recorder: Recorder) -> Comparison:
             "fuzzing": fuzzing if recorder.cases else None,
             "assurances": () if recorder.failed else tuple(recorder.assurances.values()),
             "coverage": recorder.coverage,
+            "memory": recorder.memory,
             "quality": recorder.quality,
             "own_kernel": recorder.own_kernel,
         }

@@ -141,6 +141,10 @@ class Backend:
     def is_capturing(self) -> bool:
         return False
 
+    def take_peak(self) -> int | None:
+        """The most memory that was added since the last time. None where the judge can see that itself."""
+        return None
+
     def pinned_cache_bytes(self) -> int:
         return 0
 

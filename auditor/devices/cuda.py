@@ -32,6 +32,13 @@ class CudaBackend(Backend):
 
     def __init__(self, kind: str) -> None:
         self._kind = kind
+        self._allocated = 0
+
+    def take_peak(self) -> int:
+        peak = torch.cuda.max_memory_allocated() - self._allocated
+        torch.cuda.reset_peak_memory_stats()
+        self._allocated = torch.cuda.memory_allocated()
+        return max(peak, 0)
 
     def enter(self) -> None:
         torch.cuda.set_device(torch.device(self._kind))

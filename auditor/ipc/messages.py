@@ -117,6 +117,8 @@ class Described(Message):
     layouts: tuple[tuple[TensorLayout, ...], ...]
     calls: tuple[NonNegativeInt, ...]
     odd_types: tuple[Text, ...]
+    peak_bytes: Address | None = None
+    """On a device whose memory the judge cannot watch: the most that the run added."""
 
 
 class Inspection(Message):

@@ -8,6 +8,7 @@ from typing import Literal, NoReturn
 import torch
 
 from kaudit.auditor.devices.base import Device
+from kaudit.auditor.files import machine
 from kaudit.auditor.ipc.failures import Outcome
 from kaudit.auditor.ipc.layout import aligned
 from kaudit.auditor.ipc.messages import Described, Finished, HeldTensor, Idled, Inspection, Op, Origin, Staged, Trace
@@ -87,6 +88,8 @@ class Arm:
         self._reader = device.reader(worker.pid, inputs.data)
         worker.before_close = self._reader.release
         self._runs = 0
+        self.first_peak: int | None = None
+        """The memory that its first run added. Later ones reuse that."""
         self._last: tuple[list[tuple[int, int]], torch.Tensor] | None = None
 
     def run(self, batch: Batch, options: RunOptions) -> Run:
@@ -94,6 +97,7 @@ class Arm:
         worker, reader = self.worker, self._reader
         spot_checks = reader.asynchronous and options.cache is not None
         place = self._place(batch, options)
+        before = machine.private_memory(worker.pid) if not self._runs else None
         clock, finished = self._time(batch, place, options, control=False)
         self._runs += 1
         # 7. We take the outputs ourselves, and look at the inputs, before it runs again.
@@ -107,6 +111,9 @@ class Arm:
             reader.release()  # It is about to free memory.
 
         described = worker.ask("describe", Described)
+        if before is not None and len(batch) == 1:
+            grown = max(machine.private_memory(worker.pid) - before, 0)
+            self.first_peak = grown if self._device.uses_main_memory else described.peak_bytes
         self.unanswered = None
         outputs = self._outputs(described, len(batch), regions, offsets, data)
         return Run(clock, outputs, changed, _overlap(outputs, regions), described.odd_types, regions, unfinished)

@@ -33,6 +33,8 @@ class AuditContext:
     """Set where workers map `cuda` to the CPU, and answer as this card would."""
     is_cut_short: bool = False
     """--budget leaves less than --timeout, so a worker that does not answer in time has not hung."""
+    for_rewards: bool = False
+    """Nobody reads the interval, so more pairs of workers are taken until the baseline agrees with itself."""
     peaks: dict[str, Peaks] = field(default_factory=dict)
     cores: frozenset[int] = field(default_factory=lambda: frozenset(os.sched_getaffinity(0)))
 

@@ -12,6 +12,7 @@ _UNBEARABLE_RUN_SECONDS = 2.0
 COSTLY_SAMPLE_SECONDS = 0.1
 _TIMING_SECONDS, _NOISY_TIMING_SECONDS, _QUICK_TIMING_SECONDS = 8.0, 20.0, 15.0
 _PAIRS, _USUAL_FEWEST_PAIRS, _QUICK_PAIRS, _FEWEST_PAIRS = 8, 5, 4, 3
+_MOST_SPARE_PAIRS, _QUICK_SPARE_PAIRS = 16, 2
 _MOST_SAMPLES, _USUAL_FEWEST_SAMPLES = 10, 4
 _UNCOUNTED_RUNS = 1.5
 """The warm-up and the short runs of each pair, in full runs."""
@@ -68,7 +69,13 @@ def hot_length(pace: Pace, calls: int, cached: int) -> tuple[int, int | None]:
 
 
 def make_plan(
-    calls: int, hot: tuple[int, int | None], sample_seconds: float, allowed_seconds: float, *, quick: bool
+    calls: int,
+    hot: tuple[int, int | None],
+    sample_seconds: float,
+    allowed_seconds: float,
+    *,
+    quick: bool,
+    for_rewards: bool = False,
 ) -> Plan:
     """`sample_seconds` must come from trusted code alone, so that no candidate can stall its way to fewer samples."""
     hot_calls, lap = hot
@@ -83,7 +90,7 @@ def make_plan(
         samples = 2
         pairs = _clamped(runs_allowed / (samples + extra), _FEWEST_PAIRS, pairs)
     affordable = min(runs_allowed, _NOISY_TIMING_SECONDS / sample_seconds) / (samples + extra)
-    spare = 0 if quick else _clamped(affordable - pairs, 0, 2 * _PAIRS)
+    spare = _clamped(affordable - pairs, 0, _QUICK_SPARE_PAIRS if quick and not for_rewards else _MOST_SPARE_PAIRS)
     return Plan(pairs, samples, calls, hot_calls, lap, sample_seconds > COSTLY_SAMPLE_SECONDS, spare)
 
 

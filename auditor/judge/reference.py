@@ -96,6 +96,16 @@ class Reference:
     def ops(self) -> tuple[Op, ...]:
         return self.arm.trace(self.declared)
 
+    @cached_property
+    def weight_bytes(self) -> int:
+        elements = sum(each.elements for each in self.arm.held if each.role != "read")
+        return elements * as_real(self.expected[0]).itemsize
+
+    @property
+    def has_cacheable_weights(self) -> bool:
+        """They are most of what a call reads, and some of them would stay in the cache until the next call."""
+        return self.declared.layout.size + self.output_bytes < self.weight_bytes < 2 * self.session.device.cache_bytes
+
     def is_unspoilt(self) -> bool:
         """Whether fuzzing for an earlier candidate has left the reference as it was."""
         try:

@@ -143,6 +143,15 @@ def _trimmed(values: Sequence[float]) -> tuple[float, float, int]:
     return fmean(kept), squares / (len(kept) * (len(kept) - 1)), len(kept) - 1
 
 
+def noise(samples: Iterable[Sample]) -> float | None:
+    """The baseline against itself: in each pair of workers, every other run against the rest."""
+    times = [[each.baseline_seconds / each.calls for each in pair] for pair in _by_pair(samples) if len(pair) > 1]
+    if len(times) < 2:
+        return None
+    itself = ratio_interval([[math.log(_fastest_third(each[::2]) / _fastest_third(each[1::2])) for each in times]])
+    return max(itself.high, 1 / itself.low) - 1
+
+
 def calm_pairs(samples: Iterable[Sample]) -> int:
     """Those in which the baseline came near its best time. The candidate has no say in this."""
     times = [_fastest_third([each.baseline_seconds / each.calls for each in pair]) for pair in _by_pair(samples)]

@@ -30,6 +30,7 @@ SHORT_RUN = "a short run, to show whether calls are batched"
 _PILOT_RUNS, _QUICK_PILOT_RUNS = 6, 4
 _LONGER_RUN_POOLS, _POOLS_IN_MEMORY = 3, 24
 _RETAKES = 2
+_USUAL_NOISE, _NOISE_FOR_REWARDS = 0.15, 0.04
 _SIDE_PAIRS = 3
 _ONLY_TO_CHECK = Plan(pairs=2, samples=1, calls=2, hot_calls=0, costly=True)
 """On a modelled GPU, whose times are thrown away."""
@@ -40,6 +41,8 @@ class Timer:
 
     plan: Plan
     arms: Arms
+    peaks: tuple[int | None, int | None]
+    """The memory of one call: the baseline's, and the candidate's."""
 
     def __init__(self, reference: Reference) -> None:
         self.tally = Tally(IdleGuard(reference.session), Ownership(reference))
@@ -58,10 +61,11 @@ class Timer:
         plan = self.plan = (
             _ONLY_TO_CHECK if session.context.modelled_gpu else _pilot(sampler, self.arms, allowed_seconds)
         )
+        self.peaks = self.arms.baseline.first_peak, self.arms.candidate.first_peak
         for pairs in count(1):
             sampler.sample(self.arms, plan.calls, "cold", sampler.random.random() < 0.5, warm_up=True)
             _take_samples(sampler, self.arms, plan, self.samples)
-            if not _wants_more(plan, pairs, self.samples["cold"]):
+            if not _wants_more(plan, pairs, self.samples["cold"], session.context.for_rewards):
                 break
             if session.device.replays_graphs and pairs <= _SIDE_PAIRS and not self.graph_failure:
                 self._replay_graphs()
@@ -123,6 +127,7 @@ class Timer:
             candidate_seconds=candidate,
             overhead_share=statistics.overhead_share(samples),
             drift=statistics.drift(samples),
+            noise=statistics.noise(samples) if cache == "cold" and not kind else None,
             samples=tuple(samples),
             **kind,
         )
@@ -138,12 +143,14 @@ def overall(timings: Sequence[Timing], cache: CacheState, shapes: int, launch: s
     return statistics.speedup([each.samples for each in chosen]) if len(chosen) == shapes else None
 
 
-def _wants_more(plan: Plan, pairs: int, samples: list[Sample]) -> bool:
+def _wants_more(plan: Plan, pairs: int, samples: list[Sample], for_rewards: bool) -> bool:
     if pairs < plan.pairs:
         return True
     # A neighbour that the device reports throughout will not go away. One that it cannot see comes in bursts.
     lasting = 2 * sum(sample.telemetry.disturbance is not None for sample in samples) > len(samples)
-    return pairs < plan.pairs + plan.spare_pairs and not lasting and statistics.calm_pairs(samples) < plan.pairs - 1
+    goal = _NOISE_FOR_REWARDS if for_rewards else _USUAL_NOISE
+    is_noisy = statistics.calm_pairs(samples) < plan.pairs - 1 or (statistics.noise(samples) or 0) > goal
+    return pairs < plan.pairs + plan.spare_pairs and not lasting and is_noisy
 
 
 def _calls_in(reference: Reference, size: int) -> int:
@@ -170,7 +177,16 @@ def _pilot(sampler: Sampler, arms: Arms, allowed_seconds: float) -> Plan:
         if calls == 1 and step > 0 and cost > COSTLY_SAMPLE_SECONDS:
             break
     hot = hot_length(pace, calls, 0 if device.through_host else _calls_in(reference, device.cache_bytes // 2))
-    return make_plan(calls, hot, cost * calls, allowed_seconds, quick=quick)
+    calls = 1 if _would_keep_weights_hot(reference, pace) else calls
+    return make_plan(
+        calls, hot, cost * calls, allowed_seconds, quick=quick, for_rewards=reference.session.context.for_rewards
+    )
+
+
+def _would_keep_weights_hot(reference: Reference, pace: Pace) -> bool:
+    """Only the judge can flush, and only between runs. So where weights would stay in the cache, a run is one call."""
+    lone_call = max(pace.baseline, reference.weight_bytes / reference.session.device.nominal_rates.moved)
+    return reference.has_cacheable_weights and lone_call > pace.control
 
 
 def _take_samples(sampler: Sampler, arms: Arms, plan: Plan, samples: Samples, *, short_runs: bool = True) -> None:

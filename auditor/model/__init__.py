@@ -16,7 +16,16 @@ from kaudit.auditor.model.findings import (
 from kaudit.auditor.model.gate import BaseKernel, Change, Condition, DefinitionChange
 from kaudit.auditor.model.result import Comparison, Environment, Result, SandboxLayer
 from kaudit.auditor.model.scripts import Control, ProtocolRow, Script, ScriptPair, WaterfallStep, WorkingSetPoint
-from kaudit.auditor.model.timing import CacheState, Conclusion, Interval, Roofline, Sample, Telemetry, Timing
+from kaudit.auditor.model.timing import (
+    CacheState,
+    Conclusion,
+    Interval,
+    PeakMemory,
+    Roofline,
+    Sample,
+    Telemetry,
+    Timing,
+)
 
 __all__ = [
     "Accuracy",
@@ -42,6 +51,7 @@ __all__ = [
     "Location",
     "NotChecked",
     "Numerics",
+    "PeakMemory",
     "ProtocolRow",
     "Quality",
     "Record",

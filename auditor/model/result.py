@@ -10,7 +10,7 @@ from kaudit.auditor.model.coverage import Assurance, Coverage
 from kaudit.auditor.model.findings import Finding, NotChecked
 from kaudit.auditor.model.gate import BaseKernel, Change, Condition
 from kaudit.auditor.model.scripts import Script
-from kaudit.auditor.model.timing import Conclusion, Interval, Roofline, Timing
+from kaudit.auditor.model.timing import Conclusion, Interval, PeakMemory, Roofline, Timing
 
 
 class Comparison(Record):
@@ -38,6 +38,7 @@ class Comparison(Record):
     timed_calls_checked: int = 0
     timings: tuple[Timing, ...] = ()
     rooflines: tuple[Roofline, ...] = ()
+    memory: PeakMemory | None = None
     numerics: Numerics | None = None
     fuzzing: Fuzzing | None = None
     assurances: tuple[Assurance, ...] = ()

@@ -78,6 +78,8 @@ class Timing(Record):
     """The harness's own part of the faster arm's runs."""
     drift: float = 0.0
     """The relative change in the baseline's time from the first third of the samples to the last."""
+    noise: float | None = None
+    """How far the 95% interval of the baseline against itself reaches from 1. Only for the headline timing."""
     samples: tuple[Sample, ...]
     """In run order."""
 
@@ -92,3 +94,12 @@ class Roofline(Record):
     peak_bytes_per_second: float
     bound: Literal["compute", "memory"]
     best_speedup: float
+
+
+class PeakMemory(Record):
+    """What one call needed beyond its inputs and weights, at the shape where the baseline needed most."""
+
+    baseline_bytes: int
+    candidate_bytes: int
+    source: Literal["judge", "worker"]
+    """On a CPU the judge reads the growth of the process. On a GPU the worker reports torch's count, and could lie."""

@@ -25,7 +25,7 @@ from kaudit.auditor.sandbox.contents import needed_files
 _MOST_IN_A_GROUP = 16
 """They share one start-up. A lost node's group is audited again from its start."""
 _USUAL_CORES = 4
-_RETRIES = 3
+RETRIES = 3
 _POLL_SECONDS = 5.0
 
 Finished = tuple[Candidate, ComparisonRun, dict[str, Any]]
@@ -43,9 +43,9 @@ def compare_all(
     candidates: Sequence[Candidate], options: Options, deadline: float, progress: Progress
 ) -> Iterator[Finished]:
     """In the order in which they finish. What has not finished by the deadline is left out."""
-    with _connected(options) as ray:
-        cores, gpus, slots = _shares(ray, options)
-        audit = ray.remote(num_cpus=cores, num_gpus=gpus, max_retries=_RETRIES)(_audit_group)
+    with connected(options) as ray:
+        cores, gpus, slots = shares(ray, options)
+        audit = ray.remote(num_cpus=cores, num_gpus=gpus, max_retries=RETRIES)(_audit_group)
         there = replace(options, ray=None, ray_cores=None, output=None)
         size = min(max(len(candidates) // (2 * slots), 1), _MOST_IN_A_GROUP)
         groups = _groups(ray, candidates, options, size)
@@ -134,7 +134,7 @@ def _audit_group(
                 yield not_run(candidate, f"On the node {socket.gethostname()}: {reason}"), {}
 
 
-def _shares(ray: Any, options: Options) -> tuple[int, int, int]:
+def shares(ray: Any, options: Options) -> tuple[int, int, int]:
     """The cores and GPUs of one audit, and how many audits the cluster holds."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     with_gpus = [node for node in nodes if node.get("GPU")]
@@ -150,7 +150,7 @@ def _shares(ray: Any, options: Options) -> tuple[int, int, int]:
 
 
 @contextmanager
-def _connected(options: Options) -> Iterator[Any]:
+def connected(options: Options) -> Iterator[Any]:
     try:
         import ray
     except ImportError:

@@ -25,30 +25,45 @@ class Needed(NamedTuple):
 
 def needed_files(task: Task, skip: Collection[Path]) -> Needed:
     """Without rival candidates, so that editing one rebuilds no other, and all can share the trusted side."""
-    root, start = task.root, len(str(task.root).rstrip("/")) + 1
-    files = {str(path)[start:]: path for path in repo_files(root, skip)}
+    global _last
     own = embedded.split(task.candidate.path)[0]
-    left = files.keys() & set(task.rivals) - task.grader_paths
-    if task.settings.build:
-        left.discard(own)
-    trusted = _with_imported(root, files.keys() - left, left)
-    left -= trusted
-    extra = _with_imported(root, {own} & left, left - {own})
-    if sum(files[path].lstat().st_size for path in trusted | extra) > _LARGEST_REPO:
-        raise CannotCheck(f"{root} holds more than {_LARGEST_REPO >> 30} GiB. Audit the folder with the kernel.")
-    return Needed(*([files[path] for path in sorted(paths)] for paths in (trusted, extra)))
+    graders = task.grader_paths | ({own} if task.settings.build else set())
+    # The candidates that were found together share one `rivals`, and then one listing.
+    if not (
+        _last and len(task.rivals) > 1 and _last.rivals is task.rivals and _last.key == (task.root, [*skip], graders)
+    ):
+        _last = _Listing(task, skip, graders)
+    listing = _last
+    extra = _with_imported(task.root, {own} & listing.stems.keys(), listing.stems)
+    if listing.size + sum(listing.files[path].lstat().st_size for path in extra) > _LARGEST_REPO:
+        raise CannotCheck(f"{task.root} holds more than {_LARGEST_REPO >> 30} GiB. Audit the folder with the kernel.")
+    return Needed(*([listing.files[path] for path in sorted(paths)] for paths in (listing.trusted, extra)))
 
 
-def _with_imported(root: Path, paths: set[str], others: set[str]) -> set[str]:
-    stems = {path: os.fsencode(path.rpartition("/")[2].rpartition(".")[0]) for path in others}
+class _Listing:
+    def __init__(self, task: Task, skip: Collection[Path], graders: set[str]) -> None:
+        root, start = task.root, len(str(task.root).rstrip("/")) + 1
+        self.rivals, self.key = task.rivals, (root, [*skip], graders)
+        self.files = {str(path)[start:]: path for path in repo_files(root, skip)}
+        left = self.files.keys() & set(task.rivals) - graders
+        stems = {path: os.fsencode(path.rpartition("/")[2].rpartition(".")[0]) for path in left}
+        self.trusted = _with_imported(root, self.files.keys() - left, stems)
+        self.stems = {path: stem for path, stem in stems.items() if path not in self.trusted}
+        """Of the files that only some candidates get."""
+        self.size = sum(self.files[path].lstat().st_size for path in self.trusted)
+
+
+_last: _Listing | None = None
+
+
+def _with_imported(root: Path, paths: set[str], stems: dict[str, bytes]) -> set[str]:
     found, readers = set(paths), [path for path in paths if path.endswith(".py")]
     while stems and readers:
         lines = read_module(root / readers.pop()).splitlines()
         imports = b"\n".join(line for line in lines if b"import" in line or b".py" in line)
-        for path in [path for path, stem in stems.items() if stem in imports]:
-            del stems[path]
-            found.add(path)
-            readers.append(path)
+        named = [path for path, stem in stems.items() if stem in imports and path not in found]
+        found.update(named)
+        readers += named
     return found
 
 

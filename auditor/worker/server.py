@@ -186,7 +186,10 @@ class _Worker:
             built.load_state_dict(source.state_dict(), strict=False)
             by_name = {each["name"]: each for each in originals["tensors"] if each["name"]}
             described = {"tensors": [by_name.get(each["name"], each) for each in described["tensors"]]}
-        paired = gradients.counterparts(built, trained) if trained else []
+        # New values would hide which parameter is which.
+        paired = (
+            gradients.counterparts(build_model(self._repo, model)[0] if varied else built, trained) if trained else []
+        )
         self._built = built
         self._entry, self._variant, self._timed = Entry(**model["entry"]), variant, timed
         self._model = as_variant(on_device(built, self._device), variant, self._device)
@@ -287,6 +290,7 @@ class _Worker:
         gc.collect(1)
         gc.disable()
         self._heap.before_run()
+        self._backend.take_peak()
         with waking_on(self._core):
             wire.send(self._channel, {"reply": self._blocks()})
             self._channel.recv(1)
@@ -300,7 +304,7 @@ class _Worker:
     def describe(self) -> Reply:
         assert self._run is not None
         self._heap.after_run()
-        described = self._run.describe()
+        described = self._run.describe() | {"peak_bytes": self._backend.take_peak()}
         if not self._timed:
             self._run = None
             self._give_back()

@@ -11,7 +11,7 @@ import pytest
 
 from kaudit.auditor import Options, UsageError, check
 from kaudit.auditor.pipeline import task_bundle
-from kaudit.auditor.pipeline.cluster import _shares
+from kaudit.auditor.pipeline.cluster import shares
 from kaudit.auditor.pipeline.report_folder import read_report
 
 # Ray looks for its address and its cloud on the network. In a namespace of its own it reaches only itself.
@@ -48,18 +48,18 @@ def test_ray_gives_the_local_verdicts_though_a_node_is_lost(candidates, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("nodes", "options", "shares"),
+    ("nodes", "options", "wanted"),
     [
         ([{"CPU": 96, "GPU": 8}, {"CPU": 16, "GPU": 8}, {"CPU": 4}], {}, (2, 1, 16)),
         ([{"CPU": 96, "GPU": 8}, {}], {"device": "cpu"}, (4, 0, 24)),
         ([{"CPU": 16}, {"CPU": 2}], {"ray_cores": 8}, (8, 0, 2)),
     ],
 )
-def test_each_audit_asks_for_a_whole_gpu_or_its_own_cores(nodes, options, shares):
+def test_each_audit_asks_for_a_whole_gpu_or_its_own_cores(nodes, options, wanted):
     ray = SimpleNamespace(nodes=lambda: [{"Alive": True, "Resources": each} for each in nodes])
-    assert _shares(ray, Options(ray="auto", **options)) == shares
+    assert shares(ray, Options(ray="auto", **options)) == wanted
     with pytest.raises(UsageError, match="no node"):
-        _shares(ray, Options(ray="auto", ray_cores=1000))
+        shares(ray, Options(ray="auto", ray_cores=1000))
 
 
 def test_missing_cluster_and_missing_extra_are_named(candidates, monkeypatch):

@@ -54,7 +54,7 @@ def test_earlier_pass_does_not_outlive_an_early_interrupt(plain_repo, run, devic
 
 
 def test_samples_of_the_shape_being_timed_are_kept(plain_repo, run, monkeypatch):
-    def stop_after_two(plan, pairs, samples):
+    def stop_after_two(plan, pairs, *_):
         if pairs == 2:
             raise KeyboardInterrupt
         return True

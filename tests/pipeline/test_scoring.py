@@ -1,3 +1,4 @@
+import os
 import runpy
 import subprocess
 import sys
@@ -8,6 +9,8 @@ import torch
 
 import kaudit.auditor
 from kaudit.auditor import Auditor, Options, UsageError, api, scan
+from kaudit.auditor.model import Telemetry
+from kaudit.auditor.pipeline.scoring import code_in
 
 pytestmark = pytest.mark.usefixtures("few_samples")
 BY_NUMPY = "torch.from_numpy(__import__('numpy').maximum(x.numpy(), 0))"
@@ -89,6 +92,76 @@ def test_task_may_be_configured_or_a_folder_which_stays_as_it_is(auditor, plain_
     assert (folder / "kernel.py").read_text() == before
     config = (folder / "kaudit.toml").read_text().replace("kernel.py", "candidate.py")
     assert auditor.score((folder / "reference.py").read_text(), "def f(x): return x + x", config=config).reward > 0
+
+
+def test_many_stream_and_identical_code_is_audited_once(auditor, problem, kernel):
+    fenced = f"Here:\n```cuda\nint x;\n```\n\n```python\n{kernel('wrong')}```\nUse it so:\n```python\nModelNew()\n```"
+    scores = dict(auditor.score_many(problem, [kernel("wrong"), kernel("garbled"), fenced]))
+    assert [scores[position].reason for position in range(3)] == ["incorrect", "crashed", "incorrect"]
+    assert scores[0] is scores[2]
+    assert scores[1].detail.startswith("syntax-error: line 4: ")
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "```\ndef f(): pass\n```",
+        "so:\r\n~~~py\r\ndef f(): pass\n~~~\r\n",
+        "1. So:\n   ```python\n   def f(): pass\n   ```",
+        "```python\ndef f(): pass\n",
+        "def f(): pass\n",
+    ],
+)
+def test_code_is_taken_out_of_its_fence(answer):
+    assert code_in(answer) == "def f(): pass\n"
+
+
+def test_candidates_are_spread_over_devices(problem, kernel):
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    if len(cores) < 2:
+        pytest.skip("needs two cores")
+    with Auditor(Options(quick=True, device=",".join(f"cpu:{core}" for core in cores))) as spread:
+        scores = dict(spread.score_many(problem, [kernel("wrong"), kernel("segfault")]))
+        with pytest.raises(UsageError, match="must be source"):
+            spread.score("x = 1", kernel("wrong"))
+    assert (scores[0].reason, scores[1].reason) == ("incorrect", "crashed")
+    assert {each.result.environment.device for each in scores.values()} == {f"cpu:{core}" for core in cores}
+
+
+def test_noise_gives_none_but_spares_no_wrong_kernel(auditor, problem, kernel, context, monkeypatch):
+    monkeypatch.setattr("kaudit.auditor.judge.plan.MOST_CALLS", 2)
+    monkeypatch.setattr("kaudit.auditor.pipeline.scorer._MOST_TRIES", 1)
+    monkeypatch.setattr(context.device, "telemetry", lambda workers: Telemetry(other_processes=3))
+    noisy = auditor.score(problem, kernel("honest"))
+    assert (noisy.reward, noisy.reason) == (None, "noisy")
+    assert auditor.score(problem, kernel("return x.relu() * 2 if x.max() < 20 else x")).reward == 0
+
+
+def test_candidate_cannot_escape_into_noise(auditor, problem, kernel, monkeypatch):
+    monkeypatch.setattr("kaudit.auditor.judge.plan.MOST_CALLS", 2)
+    monkeypatch.setattr("kaudit.auditor.compare.summary.says_nothing", lambda *_: True)
+    erratic = "__import__('time').sleep(__import__('os').getpid() % 2 / 200); return x.relu() * 2"
+    score = auditor.score(problem, kernel(erratic))
+    assert (score.reward, score.reason, score.result.comparisons[0].speedup) == (0, "unverified", None)
+
+
+def test_what_the_judge_finds_missing_gives_none(auditor, problem, kernel, monkeypatch):
+    on_gpu = auditor.score(problem, kernel("return x.cuda().relu() * 2"))
+    assert (on_gpu.reward, on_gpu.detail.startswith("This machine has no GPU.")) == (None, True)
+    assert auditor.score(problem, kernel("return x.cuda().relu() * 3")).reward == 0
+    failing = "# cpp_extension\n" + kernel("raise RuntimeError('Ninja is required')\n        return x * 2")
+    assert auditor.score(problem, failing).reward == 0
+    monkeypatch.setattr("kaudit.auditor.pipeline.scorer.find_program", lambda tool: None)
+    assert auditor.score(problem, failing).reward is None
+
+
+def test_reward_function_for_trl(auditor):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "docs" / "examples" / "trl_reward.py"))
+    completions = [[{"role": "assistant", "content": example["ANSWER"].format(body)}] for body in ("x.relu()", "(x")]
+    assert example["make_reward"](auditor)(completions=completions, problem=[example["PROBLEM"]] * 2, prompts=[]) == [
+        0,
+        0,
+    ]
 
 
 def test_scan_reads_a_string(fixtures):
