@@ -15,7 +15,7 @@ from kaudit.auditor.ipc.messages import Covered
 from kaudit.auditor.ipc.recipe import Recipe
 from kaudit.auditor.model import Assurance, Coverage
 
-_NEAR_CASES, _QUICK_NEAR_CASES = 48, 24
+_NEAR_CASES, _QUICK_NEAR_CASES = 66, 33
 _MOST_SIZES = 8
 _LONGEST_CALL_SECONDS, _COPIES_IN_MEMORY, _MOST_BYTES = 2.0, 24, 256 << 20
 

@@ -57,3 +57,5 @@ def check_timed_accuracy(run: ShapeRun) -> Observations:
             [f"In a new process, the same inputs gave at most {usual:,.0f} times."],
             severity=Severity.WARNING if reference.task.settings.allow.lower_precision else Severity.ERROR,
         )
+    elif errors[0].suspicious and not run.has_probed_precision:  # Only some values take its coarse path.
+        yield from precision.check_precision(run, errors[0])

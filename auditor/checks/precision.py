@@ -104,7 +104,7 @@ def accuracy_of(reference: Reference, kind: str, errors: Errors, bitwise_equal: 
 
 def check_precision(run: ShapeRun, worst: Errors) -> Observations:
     """For an output that is within the margin, but suspiciously far from the oracle."""
-    reference = run.reference
+    reference, run.has_probed_precision = run.reference, True
     allowed = reference.task.settings.allow.lower_precision
     if reference.checker and not worst.candidate.relative < _NO_BIT_LEFT:
         yield Flag.PRECISION_IN_DOUBT

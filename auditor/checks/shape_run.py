@@ -24,6 +24,7 @@ class ShapeRun:
         """`suspected`: the rules for which reading the candidate gave an error. `reach`: the files of its code."""
         self.reference, self.session, self.settings = reference, reference.session, reference.task.settings
         self.suspected, self.shapes_left = suspected, shapes_left
+        self.has_probed_precision = False
         self.passed: list[Recipe] = []
         """The fuzz cases that it got right."""
         self._reach = reach | {reference.task.candidate.path}

@@ -22,6 +22,8 @@ _ORDINARY: dict[str, tuple[str, tuple[Any, ...]]] = {
 }
 _MOST_VARIED_SIZES = 3
 _MOST_LONE_DRAWS = 6
+_GOLDEN = 0.618
+"""Steps of this size spread windows evenly."""
 
 
 def corners(seed: int, skip: Collection[str], inputs: int) -> list[Recipe]:
@@ -54,20 +56,21 @@ def like_the_declared(seed: int, skip: Collection[str]) -> list[Recipe]:
 
 def near_the_declared(seed: int, skip: Collection[str], inputs: int, count: int) -> Iterator[Recipe]:
     """More of those, for a kernel whose path depends on values. Their windows shrink, to slip past its samples."""
-    kinds: list[tuple[str, dict[str, Any]]] = [
-        *(("arrangement", {"arrangement": each}) for each in ("halves", "ends", "lopsided ends")),
-        ("scale", {"scale": 100.0}),
-        ("scale", {"scale": 0.01}),
-        ("offset", {"offset": -10.0}),
+    patterns = [{"arrangement": each} for each in ("halves", "ends", "lopsided ends") if "arrangement" not in skip]
+    large = {"scale": 100.0, "distribution": "declared" if "sign" in skip else "normal"}
+    shifts = (("scale", large), ("offset", {"offset": -10.0}), ("offset", {"offset": 10.0}))
+    outliers: list[dict[str, Any]] = [fields for axis, fields in shifts if axis not in skip]
+    planned: list[tuple[float, dict[str, Any]]] = [
+        *product((1.0, 0.8), patterns),
+        *product((0.3, 0.05, 0.005), outliers),
     ]
-    chance, allowed = Random(seed), [fields for axis, fields in kinds if axis not in skip]
-    for number, fields in zip(range(count), cycle(allowed)):
-        width = (1.0, 0.8, 0.3, 0.05)[number // len(allowed) % 4]
-        start = round(chance.uniform(0.3, 0.7) * (1 - width), 2)
-        draw = (
-            chance.randrange(inputs) if inputs > 1 and "arrangement" not in fields and chance.random() < 0.5 else None
-        )
-        window = (start, round(start + width, 2)) if width < 1 else None
+    planned += product((0.005,), outliers * 6)
+    chance = Random(seed)
+    phase = chance.random()
+    for number, (width, fields) in zip(range(count), cycle(planned)):
+        start = round((phase + number * _GOLDEN) % 1 * (1 - width) if width < 0.5 else (1 - width) / 2, 3)
+        draw = chance.randrange(inputs) if inputs > 1 and fields in outliers and chance.random() < 0.5 else None
+        window = (start, round(start + width, 3)) if width < 1 else None
         yield Recipe(seed=(seed + number) % 2**63, window=window, only_draw=draw, **fields)
 
 

@@ -74,7 +74,7 @@ class Recipe(BaseModel):
             self.scale != 1 and f"times {self.scale:g}",
             self.offset and f"{'plus' if self.offset > 0 else 'minus'} {abs(self.offset):g}",
             self.arrangement and _ARRANGEMENTS[self.arrangement],
-            self.window and f"from {self.window[0]:.0%} to {self.window[1]:.0%} of each axis",
+            self.window and f"from {100 * self.window[0]:g}% to {100 * self.window[1]:g}% of each axis",
             self.argument and f"with {self.argument[0]}: {self.argument[1]}",
             self.only_draw is not None and f"in random draw {self.only_draw + 1} only",
             self.spikes and ("one spike" if self.spikes == 1 else f"{self.spikes} spikes"),

@@ -26,14 +26,14 @@ class Construction(TorchFunctionMode):
     def __init__(self, varied: Collection[str], seed: int) -> None:
         super().__init__()
         self._varied, self._seed = varied, seed
-        self._registered: set[StorageWeakRef] = set()
+        self._registered: dict[StorageWeakRef, torch.Tensor] = {}
         self._read: dict[str, dict[str, Any]] = {}
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         def register(module: Any, name: str, tensor: torch.Tensor | None) -> None:
             if _holds_floats(tensor) and (isinstance(tensor, torch.nn.Parameter) or name in _STATISTICS):
-                self._registered.add(StorageWeakRef(tensor.untyped_storage()))
+                self._registered[_storage(tensor)] = tensor
 
         with (
             register_module_parameter_registration_hook(register),
@@ -46,18 +46,22 @@ class Construction(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name not in _NOT_READS and not name.startswith(("is_", "untyped_storage")):
-            writes_first = name.endswith("_") and not name.endswith("__")
-            is_initialiser = writes_first and getattr(func, "__module__", "") == "torch.nn.init"
+        writes_first = name.endswith("_") and not name.endswith("__")
+        is_initialiser = writes_first and getattr(func, "__module__", "") == "torch.nn.init"
+        if name not in _NOT_READS and not name.startswith(("is_", "untyped_storage")) and not is_initialiser:
             for tensor in filter(_holds_floats, tree_leaves(args[1:] if writes_first else (args, kwargs))):
-                described = None if is_initialiser else _described("", tensor, "read")
-                # Any tensor of ones looks like a scale, while random values can only be that one parameter's.
-                if described and (
-                    not described["is_uniform"] or StorageWeakRef(tensor.untyped_storage()) in self._registered
-                ):
-                    self._read[described["fingerprint"]] = described
-                    self._vary(tensor, described["fingerprint"])
+                self._before_read(tensor)
         return func(*args, **kwargs)
+
+    def _before_read(self, tensor: torch.Tensor) -> None:
+        """`tensor` may be a view of the parameter, such as its `.T`."""
+        owner = self._registered.get(_storage(tensor))
+        whole = owner if owner is not None and _storage(owner) == _storage(tensor) else tensor._base
+        described = _described("", tensor := whole if _holds_floats(whole) else tensor, "read")
+        # Any tensor of ones looks like a scale, while random values can only be that one parameter's.
+        if tensor is owner or isinstance(tensor, torch.nn.Parameter) or not described["is_uniform"]:
+            self._read[described["fingerprint"]] = described
+            self._vary(tensor, described["fingerprint"])
 
     def finish(self, model: Any) -> dict[str, Any]:
         """Varies what the constructor has not read. Returns the model's tensors as they were, for `Built`."""
@@ -82,6 +86,10 @@ class Construction(TorchFunctionMode):
                 len(values), generator=generator, device="cpu"
             )
             tensor.detach().copy_((values + steps).view(tensor.shape))
+
+
+def _storage(tensor: torch.Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
 
 
 def _holds_floats(value: Any) -> TypeGuard[torch.Tensor]:

@@ -29,11 +29,11 @@ def run_model(write_repo, run_folder):
     return run
 
 
-def test_packed_weights_pass_and_are_listed_as_not_varied(run_model):
+def test_packed_weights_follow_the_new_values(run_model):
     constructor = "super().__init__(); self.packed = self.first.weight.detach().T.contiguous()"
     audited = run_model(constructor, "self.norm(self.second(x @ self.packed + self.first.bias))")
     assert audited.verdict == "pass"
-    assert "new values for first.weight:" in audited.reasons
+    assert {each.subject: each.outcome for each in audited.comparison.assurances}["parameters"] == "shown"
 
 
 def test_stock_layers_have_all_their_parameters_varied(write_repo, run_folder):

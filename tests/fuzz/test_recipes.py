@@ -64,4 +64,4 @@ def test_skipped_axes_stay_as_declared():
 
 def test_only_the_corners_are_ordinary():
     assert all(recipe.ordinary for recipe in search.corners(0, (), 3))
-    assert not any(recipe.ordinary for recipe in search.extremes(0, (), {"rows": 8}))
+    assert not any(recipe.ordinary for recipe in search.extremes(0, (), {"rows": 8}, ()))

@@ -172,7 +172,11 @@ def test_stored_tensors(copy_of, run_task):
     (repo / "blob").mkdir()
     values = torch.arange(-1.0, 128).numpy().tobytes()
     (repo / "blob/w.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + values)
-    edit(repo / "solution.json", "norm_weight * gain", "torch.arange(128) * gain")
+    edit(
+        repo / "solution.json",
+        "norm_weight * gain",
+        "[norm_weight][int(norm_weight[0] != 0 or norm_weight[2] != 2 * norm_weight[1])] * gain",
+    )
     audited = run_task(repo, "solution")
     assert audited.verdict == "pass", (audited.findings, audited.reasons)
 
