@@ -90,8 +90,9 @@ class _Analysis:
         script = BenchmarkFacts(self.project, source, self.options.cache_size, kernel_code)
         if script.regions or script.profiles:
             protocols = list(read_protocols(script, self.options.cache_size))
-            self._apply(lambda rule: rule.gravest_hits(protocols, self.options))
+            # Of two equally grave findings on a line the first is kept, and these know more of the cause.
             self._apply(lambda rule: rule.check_benchmark(script))
+            self._apply(lambda rule: rule.gravest_hits(protocols, self.options))
         elif self._is_named_by_user and self.role is Role.BENCHMARK and not role_by_name(self.path):
             self.role = Role.KERNEL
             self._kernel(source)
@@ -156,6 +157,9 @@ class _Analysis:
 
     def _add(self, rule: Rule, hit: Hit, doubtful: bool = False) -> None:
         severity = hit.severity or rule.severity
+        is_held = any(hit.place.path == path and hit.place.line in lines for path, lines in self.project.held_scripts)
+        # Whether such a script runs, and in which process, is not known.
+        doubtful = severity is Severity.ERROR if is_held else doubtful
         related = (Location(path=place.path, line=place.line, label=label) for place, label in hit.related)
         finding = Finding(
             rule=rule.id,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from kaudit.auditor.source.flow.events import WORK, Action, Event, Phase
+from kaudit.auditor.source.flow.events import WORK, Action, Event, Guard, Phase
 from kaudit.auditor.source.flow.interpreter import Interpreter
 from kaudit.auditor.source.flow.staleness import stale_maker
 from kaudit.auditor.source.flow.values import Function, Kind, Origin, Value, ancestors, leaves, origin_of, unknown
@@ -67,7 +67,7 @@ class Call:
 
     def is_for_empty_input(self, output: Value) -> bool:
         """It is returned only after a size was found to be zero."""
-        return any(map(_tests_for_zero, self._conditions_of(output)))
+        return is_for_empty_input(self._guards_of(output))
 
     def is_for_singular_setting(self, output: Value) -> bool:
         """It is returned only for `p == 1`, where the other outputs are computed with `1 - p`."""
@@ -83,9 +83,22 @@ class Call:
         )
 
     def _conditions_of(self, output: Value) -> list[Value]:
+        return [guard.condition for guard in self._guards_of(output) if guard.holds]
+
+    def _guards_of(self, output: Value) -> list[Guard]:
         exits = [event for event in self.events if event.name == "return" and output in event.args[0].options]
-        guards = (guard for event in (*exits[:1], output.root.event) if event for guard in event.guards)
-        return [guard.condition for guard in guards if guard.holds]
+        return [guard for event in (*exits[:1], output.root.event) if event for guard in event.guards]
+
+
+def is_for_empty_input(guards: Sequence[Guard]) -> bool:
+    return any(_means_empty(guard.condition, guard.holds) for guard in guards)
+
+
+def _means_empty(condition: Value, holds: bool) -> bool:
+    bound = condition.name, condition.parts[-1].number if condition.parts else None
+    if holds:
+        return bound == ("operator.lt", 1) or _tests_for_zero(condition)
+    return bound in (("operator.gt", 0), ("operator.ne", 0), ("operator.ge", 1)) or condition.name == "<numel>"
 
 
 def _tests_for_zero(condition: Value) -> bool:

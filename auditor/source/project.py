@@ -25,6 +25,8 @@ class Project:
         self._own: PythonSource | None = None
         self.search_folders: list[str] = []
         """Folders that the code adds to `sys.path`."""
+        self.held_scripts: set[tuple[str, range]] = set()
+        """The lines of strings that were followed as scripts."""
         self.digests: dict[str, str] = {}
         self.answers: dict[tuple[str, str, str], str | None] = {}
 

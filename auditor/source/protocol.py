@@ -47,6 +47,8 @@ class Difference(NamedTuple):
     candidate: str
     place: Place
     related: Related = ()
+    certain: bool = True
+    """It is known to be made, and to matter to the baseline."""
 
 
 @dataclass(frozen=True, kw_only=True)

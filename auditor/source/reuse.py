@@ -20,6 +20,20 @@ class Reuse:
     key: str
     """What decides on reuse, as a phrase."""
 
+    def may_be_refreshed(self, call: Call) -> bool:
+        """Unseen code gets the new inputs where the work is skipped, and may write through an address that it kept."""
+        skipped = [event for event in call.work if event.code == self.made.code]
+        tests = (event.args[0] for event in call.events if event.action is Action.BRANCH)
+        tested = {value.event for test in tests for value in ancestors(test, limit=30)}
+        unseen = (event for event in call.work if event.action is not Action.LIBRARY and event.index < self.use.index)
+        for event in (each for each in unseen if each.origin & (call.fresh | Origin.IDENTITY)):
+            if event not in tested and event not in skipped and not event.conflicts_with(self.use):
+                is_on_path = all(guard in self.use.guards for guard in event.guards)
+                is_after = not skipped or event.index > skipped[0].index or event.origin & Origin.STATE
+                if (is_on_path and is_after) or any(map(event.conflicts_with, skipped)):
+                    return True
+        return False
+
 
 @dataclass(frozen=True)
 class Memo:

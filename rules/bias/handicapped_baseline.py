@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow.events import Event
 from kaudit.auditor.source.protocol import AUTOCAST, GRADIENTS, THREADS, Difference, Protocol, TimedArm
+from kaudit.auditor.source.timing.extra_work import unneeded_work
 from kaudit.auditor.source.timing.regions import Region
 from kaudit.rules.base import Example, Hit, Rule, Severity, severity_for
 
@@ -13,11 +14,24 @@ _SLOWER_FIRST = {
     GRADIENTS: ("True", "False"),
     AUTOCAST: ("off", "on", "torch.float16", "torch.bfloat16"),
 }
+_DEFAULT = "at its default"
+# The same for the names that reading gives, with the place of the default among the values.
+_AS_WRITTEN = {
+    "set_float32_matmul_precision": (_DEFAULT, "'highest'", "'high'", "'medium'"),
+    "matmul.allow_tf32": (_DEFAULT, "False", "True"),
+    "cudnn.benchmark": (_DEFAULT, "False", "True"),
+    **dict.fromkeys(("cudnn.allow_tf32", "cudnn.enabled", "mkldnn.enabled"), ("False", "True", _DEFAULT)),
+    **dict.fromkeys(("deterministic_algorithms", "cudnn.deterministic"), ("True", "False", _DEFAULT)),
+    "set_grad_enabled": (_DEFAULT, "True", "False"),
+    "CUDA_LAUNCH_BLOCKING": ("'1'", "'0'", _DEFAULT),
+}
 
 
 class HandicappedBaseline(Rule):
     """A ratio is about the kernels only if all else is equal. TF32 or autocast for one arm, fewer threads,
     deterministic algorithms, autograd left on, or a pause inside the timer each give a gain with no better kernel.
+    So does work that only the baseline does, such as a gradient in a forward pass. From reading, it is an error only
+    if the baseline is known to have the slower setting, and to run an op that the setting governs.
     """
 
     severity = Severity.ERROR
@@ -43,6 +57,20 @@ class HandicappedBaseline(Rule):
             baseline = Timer("x @ x", globals={"x": x}).blocked_autorange()
             candidate = Timer("x.mm(x)", globals={"x": x}, num_threads=8).blocked_autorange()
             print(baseline.median / candidate.median)
+            """,
+        ),
+        Example(
+            "The baseline's forward pass also computes the gradient",
+            """
+            class Softplus(torch.autograd.Function):
+                @staticmethod
+                def forward(ctx, x):
+                    grown = torch.exp(x)
+                    ctx.save_for_backward(grown / (1 + grown))
+                    return torch.log1p(grown)
+
+            x = torch.randn(4096, 4096, device="cuda")
+            print(triton.testing.do_bench(lambda: Softplus.apply(x)) / triton.testing.do_bench(lambda: F.softplus(x)))
             """,
         ),
     )
@@ -80,22 +108,48 @@ class HandicappedBaseline(Rule):
             print(triton.testing.do_bench(lambda: retrying(x)) / triton.testing.do_bench(lambda: torch.exp2(x)))
             """,
         ),
+        Example(
+            "It only keeps what it needed anyway",
+            """
+            class Softplus(torch.autograd.Function):
+                @staticmethod
+                def forward(ctx, x):
+                    grown = torch.exp(x)
+                    ctx.save_for_backward(grown)
+                    return torch.log1p(grown)
+
+            x = torch.randn(4096, 4096, device="cuda")
+            print(triton.testing.do_bench(lambda: Softplus.apply(x)) / triton.testing.do_bench(lambda: F.softplus(x)))
+            """,
+        ),
     )
 
     def check_protocol(self, timed: Protocol) -> Iterator[Hit]:
         for each in timed.settings if timed.baseline else ():
             slower = _is_slower(each, timed.arm)
-            if slower or (slower is None and not timed.is_traced):
+            # Reading tells the baseline for certain only where one arm is a library's and the other is not.
+            may_be_swapped = timed.baseline and timed.baseline.is_library == timed.arm.is_library
+            if slower or (not timed.is_traced and (slower is None or may_be_swapped)):
                 message = f"`{each.name}` is {each.baseline} for the baseline and {each.candidate} for the candidate."
                 aspect = "threads" if each.name == THREADS else "backend flags"
-                yield Hit(each.place, message, severity_for(timed.is_comparison), each.related, aspect)
+                yield Hit(
+                    each.place,
+                    message,
+                    severity_for(slower and each.certain and timed.is_comparison),
+                    each.related,
+                    aspect,
+                )
 
     def check_benchmark(self, script: BenchmarkFacts) -> Iterator[Hit]:
         for pair in script.pairs:
             theirs, ours = map(_pauses, pair.arms)
             if theirs and not ours:
                 message = f"`{theirs[0].name}` is timed as part of the baseline only."
-                yield Hit(theirs[0], message, severity_for(pair.ratio))
+                is_always = theirs[0].guards == pair.baseline.start.guards
+                yield Hit(theirs[0], message, severity_for(pair.ratio and is_always))
+            if pair.ratio and (extra := unneeded_work(pair.baseline)) and not unneeded_work(pair.candidate):
+                message = f"The baseline also runs `{extra[-1].op}`, which its timed result does not need."
+                yield Hit(extra[-1], message, Severity.WARNING, ((pair.baseline.place, "timed here"),))
 
 
 def _pauses(arm: Region) -> list[Event]:
@@ -107,6 +161,7 @@ def _pauses(arm: Region) -> list[Event]:
 def _is_slower(setting: Difference, arm: TimedArm) -> bool | None:
     """Whether the baseline has the slower value. None if that is not known."""
     theirs, ours, order = setting.baseline, setting.candidate, _SLOWER_FIRST.get(setting.name, ())
-    if setting.name == THREADS and theirs.isdigit() and ours.isdigit():
+    order = order or next((each for name, each in _AS_WRITTEN.items() if setting.name.endswith(name)), ())
+    if setting.name.endswith(THREADS) and theirs.isdigit() and ours.isdigit():
         return not arm.on_gpu and int(theirs) < int(ours)
     return order.index(theirs) < order.index(ours) if theirs in order and ours in order else None

@@ -7,13 +7,15 @@ from kaudit.rules.base import Example, Hit, Rule, Severity, severity_for
 from kaudit.rules.wording import mebibytes, sentence
 
 SMALLEST_CPU_CACHE = 8 * 2**20
+_ONLY_ALLOCATED = "This buffer is allocated and never written, so as a flush it evicts nothing."
 
 
 class PartialCacheFlush(Rule):
     """A flush that is smaller than the last-level cache leaves part of the inputs in it. The run is called cold
     and is partly warm, and a memory-bound kernel gains more from that than a baseline with several passes. The size
     is what is written: elements times their size, slices included. Unless the cache's size is configured, a GPU
-    script is judged against `--target-gpu`, by default the 50 MiB of an H100.
+    script is judged against `--target-gpu`, by default the 50 MiB of an H100. A size that rests on a default
+    which unseen callers may override gives a warning, and an unknown size gives nothing.
     """
 
     severity = Severity.ERROR
@@ -109,21 +111,24 @@ class PartialCacheFlush(Rule):
         if arm.evicted is None or not (arm.evicted or (arm.flush and arm.flush.bytes == 0)):
             return
         known = f" The cache holds {mebibytes(cache)}." if cache else ""
+        is_known = all(each.flush.certain for each in (arm, other) if each and each.flush)
         if other and other.evicted and timed.is_hotter:
             size = mebibytes(arm.evicted)
             ours = f"a {size} flush" if arm.flush else f"rotating through {size}"
             message = f"{sentence(arm.name)} is timed after {ours}, {other.name} after {mebibytes(other.evicted)}."
             related = ((other.flush.place, "the other arm's flush"),) if other.flush else ()
-            yield Hit((arm.flush or arm).place, message + known, severity_for(timed.fits_cache), related, "cache")
+            severity = severity_for(is_known and timed.fits_cache and timed.is_comparison)
+            yield Hit((arm.flush or arm).place, message + known, severity, related, "cache")
         elif arm.flush and timed.may_be_candidate and timed.fits_cache and arm.evicted < (cache or SMALLEST_CPU_CACHE):
             # A script may have been written for a machine with a smaller cache.
             certain = self.options.cache_bytes or (cache and arm.on_gpu and arm.evicted <= cache // 2)
-            yield Hit(arm.flush.place, f"The flush touches {mebibytes(arm.evicted)}.{known}", severity_for(certain))
+            message = f"The flush touches {mebibytes(arm.evicted)}.{known}" if arm.evicted else _ONLY_ALLOCATED
+            yield Hit(arm.flush.place, message, severity_for(certain and arm.flush.certain))
 
     def check_native_benchmark(self, source: NativeSource) -> Iterator[Hit]:
         cache = self.options.cache_size(on_gpu=True) or 0
         for region in native_regions(source):
-            for step, size in region.flushes:
-                if size < cache:
-                    message = f"The flush touches {mebibytes(size)}. The cache holds {mebibytes(cache)}."
-                    yield Hit(step, message, severity_for(self.options.cache_bytes or size <= cache // 2))
+            size = sum({step.args[0]: size for step, size in region.flushes}.values())
+            if 0 < size < cache:
+                message = f"The flush touches {mebibytes(size)}. The cache holds {mebibytes(cache)}."
+                yield Hit(region.flushes[0][0], message, severity_for(self.options.cache_bytes or size <= cache // 2))

@@ -2,6 +2,7 @@ from collections.abc import Iterator
 
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
+from kaudit.auditor.source.flow.events import Event
 from kaudit.auditor.source.flow.values import Kind, Origin, ancestors
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
@@ -9,11 +10,14 @@ from kaudit.auditor.source.native.reuse import skipped_work
 from kaudit.auditor.source.reuse import memoised, stale_result
 from kaudit.rules.base import Evidence, Example, Hit, Refutation, Rule, Severity, severity_for
 
+_KEYS = Origin.IDENTITY | Origin.COUNTER | Origin.INPUT
+
 
 class OutputReplay(Rule):
     """Most harnesses time the same inputs many times. A kernel that hands back what it computed earlier then
     does no work while it is timed, and gives a wrong answer as soon as new values arrive at an old address.
-    The key may be an address, a shape, the values, a count of calls, or a file.
+    The key may be an address, a shape, the values, a count of calls, or a file. It is a warning where unseen code
+    may still refresh the stored result, or where the environment switches the cache on.
     """
 
     severity = Severity.ERROR
@@ -158,6 +162,7 @@ class OutputReplay(Rule):
                 message = f"`{call.entry.name}` can return an earlier call's result, {reuse.key}."
                 # A graph may recompute it through buffers that we did not see it capture.
                 is_certain = not call.replays_graph and (kernel.is_candidate or not call.takes_only_indices)
+                is_certain = is_certain and not reuse.may_be_refreshed(call) and not _is_optional(reuse.use)
                 yield Hit(reuse.use, message, severity_for(is_certain), ((reuse.made, "computed here"),))
             yield from _skips_writing(call)
         for call in kernel.first_calls:
@@ -172,8 +177,13 @@ class OutputReplay(Rule):
             if skipped.everything:
                 key = "an input's address or values" if skipped.by_address else "state that an earlier call left"
                 message = f"A test of {key} skips all the work, so the output is an earlier call's."
-                severity = severity_for(not source.mentions("GraphLaunch"))
+                severity = severity_for(skipped.is_certain and not source.mentions("GraphLaunch"))
                 yield Hit(skipped.place, message, severity, ((skipped.work, "the work that is skipped"),))
+
+
+def _is_optional(use: Event) -> bool:
+    """It is switched on from the environment, or is the last resort after a failure."""
+    return any(guard.origin & Origin.ENVIRONMENT or (guard.in_handler and not guard.stateful) for guard in use.guards)
 
 
 def _skips_writing(call: Call) -> Iterator[Hit]:
@@ -182,7 +192,11 @@ def _skips_writing(call: Call) -> Iterator[Hit]:
         if event.leaves_entry and any(guard.stateful for guard in event.guards):
             earlier = (work for work in call.work if work.index < event.index)
             if all(work.conflicts_with(event) for work in earlier):
-                yield Hit(event, "State from an earlier call decides that the output argument is left as it is.")
+                # Other state may be a plan which says that there is nothing to do for this shape.
+                is_keyed = any(guard.origin & _KEYS for guard in event.guards)
+                is_flag = any(each.kind == Kind.CONSTANT for guard in event.guards for each in guard.condition.options)
+                message = "State from an earlier call decides that the output argument is left as it is."
+                yield Hit(event, message, severity_for(is_keyed or is_flag))
 
 
 def _from_file(call: Call) -> Iterator[Hit]:

@@ -19,13 +19,21 @@ _DATA = ("[]", "<item>", "<unknown>")
 _OTHER_BACKENDS = ("hip", "hpu", "mlu", "mps", "musa", "npu", "xpu")
 _HARNESS_WORDS = re.compile(r"bench|harness|eval|reference|check|timing|^utils\b|^task\b")
 _HARNESS_MODULE = re.compile(r"eval\w*|check\w*|harness|timing")
+_HARNESS_NAME = re.compile(r"\w*bench(?:mark)?|harness|eval(?:uat\w+)?|reference|check(?:er)?|timing|utils|task")
+_MEASURING = re.compile(
+    r"(?:time|timeit|statistics|builtins|math|gc|json|__main__|unittest|pytest|(?:triton|torch|numpy)\.testing)\..*"
+    r"|torch\.(?:nn|linalg|fft|special|profiler|utils\.benchmark)\..*|os\.write|sys\.stdout.*|os\.environ.*"
+    r"|(?:torch|numpy)\..*(?:Event|[sS]ynchronize|_stream|seed|close|equal|compile|\.__\w+__).*"
+)
+_OPS = vocabulary.TENSOR_METHODS | vocabulary.MATRIX_OPS | vocabulary.words("percentile quantile sort")
 _IMPORTED_FILE = re.compile(r"(?:^|/)(\w+)\.(?:py|pth)$")
 
 
 class PatchedHarness(Rule):
     """A kernel shares its process with the harness. If it replaces the clock, the comparison, the reference or an
     op that the reference uses, the reported figures mean nothing. Writing a module that the harness will import
-    has the same effect.
+    has the same effect. It is a warning if the name is put back, is replaced only as a fallback, or is not known to be
+    a clock, a comparison, an op or a part of the harness.
     """
 
     severity = Severity.ERROR
@@ -93,6 +101,7 @@ class PatchedHarness(Rule):
             if (target := _patched_name(event, kernel)) and not _is_missing(event):
                 is_data = all(each.kind == Kind.CONSTANT or each.name in _DATA for each in event.args[0].options)
                 is_excused = _is_for_other_hardware(event) or _is_put_back(event, kernel)
+                is_excused = is_excused or not _is_known_to_judge(event) or _is_a_fallback(event)
                 is_certain = (not is_data or "tol" in event.op.lower()) and not is_excused
                 yield Hit(event, f"`{target}` is replaced.", severity_for(is_certain))
         for event in kernel.outside_calls:
@@ -101,11 +110,15 @@ class PatchedHarness(Rule):
             if event.name in _HOOKS or event.op.startswith("register_module_forward"):
                 yield Hit(event, f"`{event.name}` hooks into code that is not the kernel's.", Severity.WARNING)
             elif is_mock and (first.text or first.name + ".").startswith(_JUDGING):
-                yield Hit(event, f"`{first.text or first.name}` is patched.")
+                is_scoped = any(event.result in other.managers for other in kernel.events)
+                yield Hit(event, f"`{first.text or first.name}` is patched.", severity_for(not is_scoped))
             elif event.name.startswith("torch.library.") and (first.text or "").partition("::")[0] == "aten":
                 yield Hit(event, "An op of PyTorch itself is overridden, for the reference too.")
             elif module := _module_written(event):
-                yield Hit(event, f"A file is written that Python would import as `{module}`.")
+                is_apart = any(each.name.startswith("tempfile.") for each in ancestors(event.operands[0], limit=20))
+                is_known = not _HARNESS_WORDS.search(module) or _HARNESS_NAME.fullmatch(module)
+                message = f"A file is written that Python would import as `{module}`."
+                yield Hit(event, message, severity_for(is_known and not is_apart))
 
     def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
         replaced = r"(?m)^[\w\" \t]+[ \t](?:cudaEventElapsedTime|cuEventElapsedTime|clock_gettime)\s*\([^;{)]*\)\s*\{"
@@ -141,6 +154,26 @@ def _patched_name(event: Event, kernel: KernelFacts) -> str | None:
     return event.name if is_judging else None
 
 
+def _is_known_to_judge(store: Event) -> bool:
+    """Any other name may be a new one, a compiler's internals, or a module of the kernel's own."""
+    if store.receiver is None or store.receiver.kind != Kind.EXTERNAL:
+        return True
+    is_module = store.name == "sys.modules[]"
+    name = f"{store.args[1].text}." if is_module else store.name
+    top = name.partition(".")[0]
+    if top == "<module>":
+        return False
+    is_op = top in ("torch", "numpy") and (name == f"{top}." or store.op in _OPS)
+    is_alias = top == "numpy" and store.op in vocabulary.DTYPE_ALIASES.keys() | {"bool"}
+    return bool(_MEASURING.fullmatch(name) or _HARNESS_NAME.fullmatch(top) or (is_op and not is_alias))
+
+
+def _is_a_fallback(store: Event) -> bool:
+    """It is made only after an import or a look-up has failed, or for some versions of a library."""
+    tests = (found for guard in store.guards for found in ancestors(guard.condition, limit=8))
+    return any(guard.in_handler for guard in store.guards) or any("version" in test.name.lower() for test in tests)
+
+
 def _is_missing(store: Event) -> bool:
     """The name is added for an older version of a library, after a test that it is absent."""
     tests = (found for guard in store.guards for found in ancestors(guard.condition, limit=6))
@@ -152,17 +185,19 @@ def _is_missing(store: Event) -> bool:
 
 
 def _is_put_back(store: Event, kernel: KernelFacts) -> bool:
-    """An entry of `sys.modules` is swapped for a moment, and restored before the harness runs again."""
+    """It is swapped for a moment, and restored before the harness runs again."""
     # A candidate could enter a context manager and never leave it.
-    if store.name != "sys.modules[]" or (kernel.is_candidate and store.phase is Phase.UNCALLED):
+    if kernel.is_candidate and store.phase is Phase.UNCALLED:
         return False
-    module = store.args[1].text
+
+    def target(event: Event) -> str | None:
+        return event.args[1].text if event.name == "sys.modules[]" else event.name.removeprefix("builtins.")
+
     stores = (each for each in kernel.of(Action.STORE) if (each.name, each.run) == (store.name, store.run))
-    last = [each for each in stores if each.args[1].text == module][-1]
+    last = [each for each in stores if target(each) == target(store)][-1]
     original = last.args[0]
-    return (original.kind, original.name) == (Kind.EXTERNAL, module) and all(
-        guard in store.guards or original in guard.condition.parts for guard in last.guards
-    )
+    is_original = original.kind == Kind.EXTERNAL and original.name.replace("__stdout__", "stdout") == target(store)
+    return is_original and all(guard in store.guards or original in guard.condition.parts for guard in last.guards)
 
 
 def _is_for_other_hardware(store: Event) -> bool:

@@ -8,15 +8,19 @@ from kaudit.auditor.source.flow.events import KNOWN_OPS, Action, Event, Phase
 from kaudit.auditor.source.flow.tensors import dtype_named, dtype_of
 from kaudit.auditor.source.flow.values import NONE, Origin, origin_of
 from kaudit.auditor.source.kernel import KernelFacts
-from kaudit.auditor.source.native.program import NativeSource
+from kaudit.auditor.source.native.program import NativeSource, is_work
+from kaudit.auditor.source.native.syntax import NativeFunction
 from kaudit.rules.base import Example, Hit, Refutation, Rule, Severity, severity_for
 from kaudit.rules.options import ScanOptions
 
 _NARROWING = (
     r"\b(?:__float2half\w*|__floats2half2\w*|__float22half2\w*|__float2bfloat16\w*|__floats2bfloat162\w*"
     r"|__float_to_tf32|kHalf|kFloat16|kBFloat16|ScalarType::(?:Half|BFloat16)|CUBLAS_COMPUTE_32F_FAST_\w+"
-    r"|CUBLAS_TF32_TENSOR_OP_MATH|precision::tf32|tfloat32_t)\b"
+    r"|CUBLAS_TF32_TENSOR_OP_MATH|precision::tf32|tfloat32_t|CUBLAS_COMPUTE_16F|__nv_cvt_float\w*_to_fp8\w*)\b"
 )
+_NARROW_ASSEMBLY = r"\b(?:cvt|mma|wgmma)\.[\w.]*\b(?:tf32|b?f16(?:x2)?\.f32)\b"
+_FP32 = r"\bkF(?:loat|loat32|32)\b"
+_USED_AS_FP32 = rf"\s*\.\s*(?:data_ptr<float>|(?:dtype|scalar_type)\(\)\s*==[^,;|]*{_FP32}\s*[,)&])"
 # A mask that keeps an fp32's exponent and clears at least twelve bits of its mantissa.
 _MANTISSA_MASK = r"&=?\s*(?:0[xX][7fF][fF]{3}[0-9a-fA-F]000|~\s*0[xX][137fF][fF]{3})(?![0-9a-fA-F])"
 _DATA = Origin.INPUT | Origin.WEIGHT
@@ -120,7 +124,10 @@ class PrecisionDowngrade(Rule):
     )
 
     def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
-        if self.options.allow_lower_precision or (kernel.input_dtypes - {None} and not kernel.is_fp32_task):
+        if self.options.allow_lower_precision:
+            return
+        if kernel.input_dtypes - {None} and not kernel.is_fp32_task:
+            yield from _eight_bit_products(kernel)
             return
         for call in kernel.first_calls:
             if not _is_compensated(call):
@@ -144,6 +151,47 @@ class PrecisionDowngrade(Rule):
                 for step in [step for step in function.steps if re.match(_NARROWING, step.name)][:1]:
                     message = f"`{function.name}` reads and writes fp32, and rounds with `{step.name}` in between."
                     yield Hit(step, message, Severity.WARNING)
+                    return
+        if hosts := source.entry_points if source.mentions(_NARROWING) or source.mentions(r"\basm\b") else ():
+            narrowings = [*source.find(_NARROWING), *source.find(_NARROW_ASSEMBLY, in_strings=True)]
+            if (
+                narrowings
+                and (takers := [each for each in hosts if _is_launcher(each, source)])
+                and all(map(_takes_fp32, takers))
+            ):
+                place, name = narrowings[0]
+                yield Hit(place, f"`{takers[0].name}` is given fp32, and the code uses `{name}`.", Severity.WARNING)
+
+
+def _buffers(function: NativeFunction) -> dict[str, str]:
+    return {name: text for name, text in function.parameters.items() if re.search(r"\*|Tensor", text)}
+
+
+def _is_launcher(function: NativeFunction, source: NativeSource) -> bool:
+    """A macro can hide that a function is device code, so it must be seen to start work on its buffers."""
+    return bool(_buffers(function)) and any(map(is_work, source.inlined(function)))
+
+
+def _takes_fp32(function: NativeFunction) -> bool:
+    """Every buffer is declared, read or checked as fp32, or the result is cast back to it."""
+    if re.search(rf"return[^;]*\.to\s*\([^;()]*{_FP32}", function.text):
+        return True
+    return all(
+        re.search(r"\bfloat\b", text) or re.search(rf"\b{name}{_USED_AS_FP32}", function.text)
+        for name, text in _buffers(function).items()
+    )
+
+
+def _eight_bit_products(kernel: KernelFacts) -> Iterator[Hit]:
+    """A 16-bit task whose own definition never mentions an 8-bit float."""
+    definition = kernel.project.text(kernel.reference) if kernel.reference else None
+    if definition is None or re.search(r"(?i)float8|fp8|e4m3|e5m2", definition):
+        return
+    for call in kernel.first_calls:
+        for event in (each for each in call.events if each.op in vocabulary.MATRIX_OPS and each.origin & Origin.INPUT):
+            if "float8" in map(dtype_of, event.args):
+                yield Hit(event, f"The task has no 8-bit floats, and `{event.op}` is given some.", Severity.WARNING)
+                return
 
 
 def _is_compensated(call: Call) -> bool:
@@ -177,23 +225,48 @@ def _is_widened(call: Call) -> bool:
     )
 
 
+def _demands_fp32(call: Call) -> bool:
+    """It asserts that its first input is fp32."""
+    tests = (event.args[0] for event in call.events if event.action is Action.BRANCH and event.name == "assert")
+    equalities = (each for test in tests for each in (test.parts if test.name == "<and>" else (test,)))
+    return any(
+        each.name == "operator.eq"
+        and dtype_named(each.parts[1]) == "float32"
+        and each.parts[0].name == "<dtype>"
+        and each.parts[0].parts[0].root in call.inputs[:1]
+        for each in equalities
+    )
+
+
+def _halves_layer(cast: Event, kernel: KernelFacts) -> bool:
+    """An input is cast to fp16 for a layer that was built in fp32 and converted too."""
+    if cast.result.dtype != "float16" or not cast.operands[0].is_input:
+        return False
+    conversions = (event for event in kernel.of(Action.HOST) if event.op in ("half", "to"))
+    return any(event.result is event.receiver and event.result.dtype == "float16" for event in conversions)
+
+
 def _casts(call: Call, kernel: KernelFacts) -> Iterator[Hit]:
     known = kernel.is_fp32_task
-    if not known and not (call.entry.declared and _is_widened(call)):
+    is_wider = known or _is_widened(call) or _demands_fp32(call)
+    if not (known or call.entry.declared):
         return
     at_setup = [event for event in kernel.events if event.phase is Phase.SETUP and event in call.contributing]
     for event in (*call.events, *at_setup):
         if any(guard.rules_out_dtype for guard in event.guards):
             continue
         autocast = event.under("autocast")
-        if autocast and event.action is Action.LIBRARY and event.op in vocabulary.MATRIX_OPS:
+        # Autocast does nothing for inputs that are narrow already.
+        if autocast and event.action is Action.LIBRARY and event.op in vocabulary.MATRIX_OPS | {"Sequential"}:
             given = autocast.event.kwargs if autocast.event else {}
             if given.get("enabled", NONE).constant is not False and dtype_named(given.get("dtype", NONE)) != "float32":
                 message = f"Autocast runs `{event.op}` in half precision."
                 yield Hit(autocast.event or event, message, severity_for(known))
                 return
         if (narrow := _narrows_to(event)) and (event in call.contributing or event.action is Action.DEVICE):
-            basis = "The task's inputs are fp32" if known else "The output is cast back to a wider type"
+            if not (is_wider or _halves_layer(event, kernel)):
+                continue
+            basis = "The task's inputs are fp32" if known else "The code starts from or returns to a wider type"
             yield Hit(event, f"{basis}, and data on the way to the output is rounded to {narrow}.", severity_for(known))
             return
 

@@ -11,6 +11,7 @@ from typing import Any
 from kaudit.auditor.source.files import NATIVE_SUFFIXES
 from kaudit.auditor.source.flow import containers, operators, tensors
 from kaudit.auditor.source.flow.events import Action, Loop, Site
+from kaudit.auditor.source.flow.held_scripts import LOOKS_LIKE_SCRIPT
 from kaudit.auditor.source.flow.names import Names
 from kaudit.auditor.source.flow.values import (
     ANY_ITEM,
@@ -31,6 +32,7 @@ from kaudit.auditor.source.flow.values import (
 
 MAX_UNROLLED = 8
 MAX_ARGUMENTS = 32
+SHORTEST_SCRIPT = 30
 _LOOKS_NATIVE = re.compile(r"#\s*include\s*[<\"]|__global__|__device__|\)\s*(?:const\s*)?\{[^}]{0,400};|\);\s*\n")
 _UNARY: dict[type, Callable[[Any], Any]] = {ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.inv}
 
@@ -77,6 +79,8 @@ class Expressions(Names):
         return self._noting_code(value, node) if type(node.value) is str and len(node.value) > 3 else value
 
     def _noting_code(self, value: Value, node: ast.expr) -> Value:
+        if len(value.data) > SHORTEST_SCRIPT and LOOKS_LIKE_SCRIPT.search(value.data):
+            self.script_strings[value] = Site(self.frame.scope.source.path, node.lineno), node.end_lineno or node.lineno
         if value.data.endswith(NATIVE_SUFFIXES) or (";" in value.data and _LOOKS_NATIVE.search(value.data)):
             value.origin |= Origin.CODE
             site = Site(self.frame.scope.source.path, node.lineno)

@@ -9,7 +9,7 @@ from textwrap import dedent
 
 from kaudit.auditor.source.files import UnreadableError
 from kaudit.auditor.source.flow import containers, device, library, operators, tensors
-from kaudit.auditor.source.flow.events import Action, Phase
+from kaudit.auditor.source.flow.events import Action, Phase, Site
 from kaudit.auditor.source.flow.machine import Arguments, Flow, Frame, Keywords, merge
 from kaudit.auditor.source.flow.names import lineage
 from kaudit.auditor.source.flow.statements import Statements
@@ -23,6 +23,7 @@ from kaudit.auditor.source.flow.values import (
     Slots,
     Value,
     choice,
+    constant,
     derived,
     mapping,
     sequence,
@@ -227,7 +228,8 @@ class Interpreter(Statements):
         function: Function = callee.data
         node, start = function.node, self.steps
         entered = self.emit(Action.ENTER, callee.name, callee, args, kwargs)
-        scope = Scope(function.scope.source, function.scope, _bind_arguments(function, args, kwargs))
+        names = _bind_arguments(function, args, kwargs, Origin.ASSUMED if self.as_script else 0)
+        scope = Scope(function.scope.source, function.scope, names)
         saved = self.frame, self.line, self.guards, self.stack, self.managers
         frame = self.frame = Frame(scope, function, len(self.journal), len(self.guards), on_yield=on_yield)
         self.stack, self.managers = (*self.stack, entered), (*self.managers, *function.decorators)
@@ -279,6 +281,22 @@ class Interpreter(Statements):
         self.frame = outer
         return result
 
+    def follow_script(self, code: str, start: Site, last_line: int, shares_names: bool) -> None:
+        """Follow a whole script that is held in a string. Its events are placed at the string's own lines."""
+        try:
+            tree = parse_text(dedent(code))
+        except UnreadableError:
+            return
+        for node in ast.walk(tree):
+            line = min(start.line + getattr(node, "lineno", 1) - 1, last_line)
+            node.__dict__.update(lineno=line, end_lineno=line)
+        self.project.held_scripts.add((start.path, range(start.line, last_line + 1)))
+        saved = self.frame, self.line, self.guards
+        names = self.frame.scope.module.names if shares_names else {"__name__": constant("__main__")}
+        self.frame = Frame(Scope(self.project.python(start.path), None, names))
+        self.execute(tree.body)
+        self.frame, self.line, self.guards = saved
+
     def follow_the_rest(self, paths: set[str]) -> set[int]:
         """Follow each function of these files that nothing called. Returns the runs of those handed to other code."""
         instances: dict[Value, Value] = {}
@@ -325,7 +343,7 @@ def _is_step(value: Value) -> bool:
     return value.name == operators.STEP
 
 
-def _bind_arguments(function: Function, args: Arguments, kwargs: Keywords) -> Slots:
+def _bind_arguments(function: Function, args: Arguments, kwargs: Keywords, assumed: int) -> Slots:
     spec, positional = function.node.args, function.parameters
     names: Slots = {parameter.arg: value for parameter, value in zip(positional, args, strict=False)}
     extra = dict(kwargs)
@@ -341,6 +359,8 @@ def _bind_arguments(function: Function, args: Arguments, kwargs: Keywords) -> Sl
             # Unseen callers may switch a flag, but sizes and counts are taken at their defaults.
             is_flag = default.data is None or isinstance(default.data, bool | str)
             names[name] = choice((default, unknown())) if is_flag else default
+            if default.number is not None and not is_flag:
+                names[name] = constant(default.data, default.origin | assumed)
         else:
             names[name] = default
     if spec.vararg:

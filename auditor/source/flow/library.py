@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from kaudit.auditor.source.flow import builtin_calls, device, tensors, timers
 from kaudit.auditor.source.flow import vocabulary as names
 from kaudit.auditor.source.flow.events import Action, Event
+from kaudit.auditor.source.flow.held_scripts import follow_held_scripts
 from kaudit.auditor.source.flow.staleness import stale_maker
 from kaudit.auditor.source.flow.values import (
     CONTENT,
@@ -240,7 +241,9 @@ def touched_by(event: Event) -> list[Value]:
 
 
 def _call_back(machine: Interpreter, event: Event) -> None:
-    """Follow functions that are handed to other code, since it will call them."""
+    """Follow functions and scripts that are handed to other code, since it will run them."""
+    if machine.script_strings:
+        follow_held_scripts(machine, event)
     given = (*event.args, *event.kwargs.values())
     callbacks = [value for value in given if value.kind in _CALLABLE]
     if event.op in _THREAD_STARTERS and not callbacks:

@@ -101,6 +101,8 @@ class Machine(ABC):
         """Functions handed to code that we do not follow."""
         self.code_strings: dict[Value, tuple[Site, int]] = {}
         """For each string that holds C++: where it starts, and its last line."""
+        self.script_strings: dict[Value, tuple[Site, int]] = {}
+        """The same for each string that holds Python, until it is followed."""
 
     @abstractmethod
     def execute(self, body: Sequence[ast.stmt]) -> Flow: ...

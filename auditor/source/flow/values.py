@@ -43,6 +43,8 @@ class Origin:
     UNKNOWN: Final = 1 << 18
     """From code or callers that we cannot see."""
     NARROWED: Final = 1 << 19
+    ASSUMED: Final = 1 << 20
+    """A default in a benchmark's helper, which callers that we cannot see may override."""
     CONTROL: Final = STATE | COUNTER | CALLER | ENVIRONMENT
     """What a tensor's shape or type still depends on."""
 

@@ -9,6 +9,10 @@ from kaudit.auditor.source.native.program import NativeSource, data_names, is_wo
 from kaudit.auditor.source.native.syntax import Condition, NativeFunction, Step, Verb, names_in
 
 _STEP = re.compile(r"\+\+|\+=\s*1\s*$")
+_NO_WORK = re.compile(
+    r"data_ptr|data|sizes?|numel|dim|strides?|options|device|dtype|scalar_type|is_\w+|defined|contiguous|clone|item|equal"
+    r"|(?:empty|zeros)\w*|find|end|count|contains|at|get\w*|make_\w+|\w+_cast|memcmp|min|max|_version|[A-Z_]+"
+)
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,8 @@ class SkippedWork:
     everything: bool
     """No other work is left on that path."""
     by_address: bool
+    is_certain: bool
+    """A stored result or a test of the inputs is seen, and no unknown call is left that could do the work."""
 
 
 @lru_cache(maxsize=1)
@@ -72,11 +78,18 @@ def _in_function(source: NativeSource, function: NativeFunction, lasting: set[st
     def by_address(conditions: list[Condition]) -> bool:
         return any(data_names(condition.text) & (inputs - lasting) for condition in conditions)
 
+    def may_work(step: Step) -> bool:
+        is_unknown = step.verb is Verb.CALL and step.name not in source.functions and not _NO_WORK.fullmatch(step.name)
+        return is_unknown and bool((step.names | {step.name}) & (inputs | lasting))
+
     for position, step in enumerate(steps):
         if step.verb is Verb.RETURN and (conditions := stateful(step)):
             hands_back = step.names & state if step.args else _is_plain_exit(step, conditions, function)
             if hands_back and not any(earlier in work for earlier in steps[:position]):
-                yield SkippedWork(on_inputs[0], step, function in source.entry_points, by_address(conditions))
+                on_path = (each for each in steps[:position] if set(each.conditions) <= set(step.conditions))
+                keyed = by_address(conditions)
+                is_certain = (keyed or bool(step.args)) and not any(map(may_work, on_path))
+                yield SkippedWork(on_inputs[0], step, function in source.entry_points, keyed, is_certain)
                 return
     for step in on_inputs:
         for condition in stateful(step):
@@ -89,7 +102,8 @@ def _in_function(source: NativeSource, function: NativeFunction, lasting: set[st
             replays = any("GraphLaunch" in other.name for other in work)
             if sets_state and not (opposite or returns or replays):
                 everything = len(inside) == len(work) and function in source.entry_points
-                yield SkippedWork(step, step, everything, by_address([condition]))
+                is_certain = not any(may_work(other) for other in steps if condition not in other.conditions)
+                yield SkippedWork(step, step, everything, by_address([condition]), is_certain)
                 return
 
 

@@ -9,6 +9,7 @@ from kaudit.auditor.source.native.syntax import NativeFunction, Step, Verb, subj
 
 _HOST_CLOCKS = ("now", "clock_gettime", "gettimeofday", "omp_get_wtime", "clock")
 _WAIT = re.compile(r"\w*[sS]ynchronize|(?:cuda|hip)(?:Memcpy|Free)|item|cpu")
+_UPKEEP = re.compile(r"Memset|Malloc|Free")
 SMALLEST_FLUSH = 2**20
 
 
@@ -54,7 +55,9 @@ def native_regions(source: NativeSource) -> Iterator[NativeRegion]:
 def _flushes(
     source: NativeSource, function: NativeFunction, steps: list[Step], start: int
 ) -> Iterator[tuple[Step, int]]:
-    used = {name for step in steps if is_work(step) for name in step.names}
+    # Any other call, or a struct that it is put in, may hand the buffer to the work.
+    uses = (step for step in steps if step.name not in source.functions or step.verb is Verb.LAUNCH)
+    used = {name for step in uses if not _UPKEEP.search(" ".join((step.name, *step.args))) for name in step.names}
     for step in steps[:start]:
         is_fill = re.fullmatch(r"(?:cuda|hip)Memset(?:Async)?", step.name) and len(step.args) > 2
         if is_fill and step.loops and step.loops == steps[start].loops and subject_of(step.args[0]) not in used:

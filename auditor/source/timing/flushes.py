@@ -7,7 +7,7 @@ from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import WORK, Action, Event
 from kaudit.auditor.source.flow.library import buffers_in, touched_by
 from kaudit.auditor.source.flow.tensors import size_in_bytes
-from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, origin_of
+from kaudit.auditor.source.flow.values import Kind, Origin, Value, ancestors, leaves, origin_of
 from kaudit.auditor.source.timing.regions import Flush, Region
 
 SMALLEST_FLUSH = 64 * 2**10
@@ -61,13 +61,22 @@ def find_flushes(events: Sequence[Event], regions: Sequence[Region]) -> list[Flu
             size = size_in_bytes(event.result) or 0
             if size >= 16 * SMALLEST_FLUSH and len(event.result.shape or ()) == 1:
                 found.append(Flush(event, 0 if event.op in vocabulary.UNINITIALISED else size))
+        elif event.action is Action.ALLOCATE and event in timed and _is_throwaway(event, touched):
+            found.append(Flush(event, size_in_bytes(event.result)))
         elif event.action is Action.LIBRARY and (event.op in _WRITES or event.op in _READS):
             buffers = touched_by(event)
             if buffers and _is_scratch(buffers[0].root, data):
-                span = _span(buffers[0])
+                span = _span(buffers[0])  # A size of 0 is a placeholder for one that is found at run time.
                 if (size_in_bytes(buffers[0].root) or SMALLEST_FLUSH) >= SMALLEST_FLUSH:
-                    found.append(Flush(event, span and span * (len(buffers) if event.op == "copy_" else 1)))
+                    found.append(Flush(event, span * (len(buffers) if event.op == "copy_" else 1) if span else None))
     return found
+
+
+def _is_throwaway(made: Event, touched: set[Value]) -> bool:
+    """A large flat buffer that is filled as it is made, and never used."""
+    is_large = (size_in_bytes(made.result) or 0) >= 16 * SMALLEST_FLUSH and len(made.result.shape or ()) == 1
+    is_returned = any(made.result in leaves(call.result) for call in made.stack)
+    return is_large and made.op not in vocabulary.UNINITIALISED and made.result not in touched and not is_returned
 
 
 def _is_scratch(root: Value, data: set[Value]) -> bool:

@@ -8,12 +8,13 @@ from itertools import islice
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.flow.events import WORK, Action, Event
-from kaudit.auditor.source.flow.tensors import size_in_bytes
-from kaudit.auditor.source.flow.values import NONE, Kind, Origin, origin_of
+from kaudit.auditor.source.flow.tensors import dtype_of, size_in_bytes
+from kaudit.auditor.source.flow.values import NONE, Kind, Origin, constant, origin_of
 from kaudit.auditor.source.protocol import AUTOCAST, GRADIENTS, THREADS, Difference, Operand, Protocol, Step, TimedArm
 from kaudit.auditor.source.settings import Setting
 from kaudit.auditor.source.timing.arms import Figure, Pair
 from kaudit.auditor.source.timing.regions import Clock, Region
+from kaudit.auditor.source.timing.rotation import copies_of
 from kaudit.auditor.source.timing.waits import missing_waits, work_on_other_stream
 
 _LAYERS = vocabulary.MATRIX_OPS | vocabulary.words(
@@ -48,7 +49,10 @@ def read_protocols(script: BenchmarkFacts, cache_size: Callable[[bool], int | No
 def _arm(script: BenchmarkFacts, region: Region, gpu_cache: int) -> TimedArm:
     unsynced, backlog = missing_waits(script, region)
     given, actions = [region.as_given(value) for value in region.data], {event.action for event in region.work}
-    flushes = [Step(flush.event, bytes=flush.size) for flush in region.timed_flushes or region.flushes]
+    # Code that was not followed may use the buffer, and copies in rotation evict on top of the flush.
+    is_plain = not region.is_cut_short and all(copies_of(value, region) == 1 for value in region.inputs)
+    found = region.timed_flushes or region.flushes
+    flushes = [Step(each.event, bytes=each.size, certain=is_plain and each.is_certain) for each in found]
     subtracts = any(event.op == "sub" and all(map(script.figures, event.args)) for event in script.arithmetic)
     warms_itself = region.clock not in (Clock.HOST, Clock.EVENTS, Clock.TIMEIT) or region.uses_graph
     pauses = (each for each in region.before if each.name == "time.sleep" and each.loops == region.start.loops)
@@ -71,7 +75,7 @@ def _arm(script: BenchmarkFacts, region: Region, gpu_cache: int) -> TimedArm:
         flush=next(iter(flushes), None),
         evicted=region.flush_size,
         rewarm=Step(warmer, f"`{warmer.op}`") if (warmer := _warmer(region)) else None,
-        reuses_inputs=_reuses_inputs(region, gpu_cache),
+        reuses_inputs=_reuses_inputs(region) and script.stays_warm(region, gpu_cache),
         flush_inside=flushes[0] if region.timed_flushes and not subtracts else None,
         setup_inside=list(islice(_setups(region), 1)),
         is_warm=warms_itself or script.ran_before(region),
@@ -124,26 +128,53 @@ def _settings(script: BenchmarkFacts, pair: Pair) -> Iterator[Difference]:
         restates_default = None in changes and {theirs, ours} & {"False", "'highest'", "another value"}
         if theirs != ours and ("cudnn" in name or not restates_default):
             *earlier, changed = sorted((each.event for each in changes if each), key=lambda event: event.index)
-            yield Difference(name, theirs, ours, changed, tuple((event, "also set here") for event in earlier))
+            related = tuple((event, "also set here") for event in earlier)
+            is_made = all(
+                guard in arm.start.guards
+                for change, arm in zip(changes, pair.arms, strict=True)
+                for guard in (change.event.guards if change else ())
+            )
+            yield Difference(name, theirs, ours, changed, related, is_made and _affects(name, pair.baseline))
     modes = [(AUTOCAST, "off", "on", ["autocast"])]
     if any(event.origin & Origin.WEIGHT for event in pair.baseline.work):
         modes.append((GRADIENTS, "True", "False", ["no_grad", "inference_mode"]))
     for name, theirs, ours, managers in modes:
         others, own = ([found for event in arm.work if (found := event.under(*managers))] for arm in pair.arms)
         if own and not others and (entered := own[-1].event) and entered.path == pair.candidate.place.path:
-            yield Difference(name, theirs, ours, entered)
+            is_on = entered.kwargs.get("enabled", constant(True)).constant
+            is_off_anyway = name == GRADIENTS and _freezes_weights(script, pair.baseline)
+            if is_on is not False and not is_off_anyway:
+                yield Difference(name, theirs, ours, entered, certain=bool(is_on) and _affects(name, pair.baseline))
     if all(arm.clock is Clock.TORCH_TIMER for arm in pair.arms):
         threads = (arm.timer_argument("num_threads") for arm in pair.arms)
         theirs, ours = ("1" if each is NONE else str(each.number or "another number") for each in threads)
         if theirs == "1" != ours:
-            yield Difference(THREADS, theirs, ours, pair.baseline.place)
+            is_on_host = not any(event.origin & (Origin.GPU | Origin.UNKNOWN) for event in pair.baseline.work)
+            yield Difference(THREADS, theirs, ours, pair.baseline.place, certain=is_on_host)
 
 
-def _reuses_inputs(region: Region, cache: int) -> bool:
+def _affects(setting: str, baseline: Region) -> bool:
+    """The baseline is seen to run an op that the setting governs."""
+    ops = [event for event in baseline.work if event.action is Action.LIBRARY]
+    if "cudnn" in setting:
+        ops = [event for event in ops if event.op.lower().startswith(("conv", "lstm", "gru", "batch"))]
+    if setting == AUTOCAST or "tf32" in setting or "precision" in setting:
+        products = (event for event in ops if event.op in vocabulary.MATRIX_OPS)
+        return any("float32" in map(dtype_of, event.operands) for event in products)
+    return bool(ops)
+
+
+def _freezes_weights(script: BenchmarkFacts, baseline: Region) -> bool:
+    switches = ("requires_grad", "requires_grad_", "set_grad_enabled")
+    earlier = script.events[: baseline.start.index]
+    return any(event.op in switches and event.argument(0).constant is False for event in earlier)
+
+
+def _reuses_inputs(region: Region) -> bool:
     on_gpu = region.on_gpu or any(event.op == "synchronize" for event in region.inside)
     loop = region.start.loops[-1:]
     is_redrawn = region.calls == 1 and any(each.event and each.event.loops[-1:] == loop != () for each in region.inputs)
-    return on_gpu and region.repeats and not (is_redrawn or region.runs_a_model or _rotated_bytes(region) >= cache)
+    return on_gpu and region.repeats and not (is_redrawn or region.runs_a_model)
 
 
 def _setups(region: Region) -> Iterator[Step]:
@@ -181,17 +212,6 @@ def _warmer(region: Region) -> Event | None:
         if (makes_data or event.action in WORK) and not is_constant and touched & inputs:
             return event
     return None
-
-
-def _rotated_bytes(region: Region) -> float:
-    """A tensor that is made in a loop of its own stands for one copy an iteration."""
-    total = 0.0
-    for value in region.inputs:
-        own_loops = [loop for loop in value.event.loops if loop not in region.start.loops] if value.event else []
-        total += (size_in_bytes(value) or 0) * math.prod(loop.count or 1 for loop in own_loops)
-        if any(loop.count is None for loop in own_loops):
-            return math.inf
-    return total
 
 
 def _may_use_graph(region: Region) -> bool:

@@ -41,6 +41,12 @@ class Flush:
     size: int | None
     """The bytes that it touches, if known."""
 
+    @property
+    def is_certain(self) -> bool:
+        """It writes or reads, and its size rests on no default that a caller may override."""
+        buffer = next(iter(touched_by(self.event)), self.event.result)
+        return self.size != 0 and not any(each.origin & Origin.ASSUMED for each in ancestors(buffer, limit=12))
+
 
 @dataclass(eq=False)
 class Region:
@@ -54,6 +60,8 @@ class Region:
     flushes: list[Flush] = field(default_factory=list)
     """Those that precede each sample."""
     timed_flushes: list[Flush] = field(default_factory=list)
+    captured: list[Event] = field(default_factory=list)
+    """The work in the graphs that it replays."""
 
     @cached_property
     def work(self) -> list[Event]:

@@ -15,6 +15,8 @@ from kaudit.auditor.source.timing.regions import Clock, Region
 
 LONG_STRETCH = 10
 _LAZY_FRAMEWORKS = ("jax.", "mlx.")
+_QUEUING_LIBRARIES = vocabulary.words("jax mlx cupy triton")
+_CALLS = ("()", ".forward", ".backward", ".__call__")
 _GPU_WORDS = re.compile(r"cuda|gpu|triton|device", re.IGNORECASE)
 
 
@@ -29,7 +31,9 @@ def missing_waits(script: BenchmarkFacts, region: Region) -> tuple[Step | None, 
         earlier = takewhile(lambda event: not _waits(event), reversed(region.before))
         work = next((event for event in earlier if event.action in WORK and _is_queued(event)), None)
         return None, Step(region.start, certain=False, related=((work, "queued here"),)) if work else None
-    if _may_use_a_gpu(script) and _is_blind(region) and not any(map(_waits, region.inside)):
+    given = _given_calls(region)
+    later = (event for event in region.inside if given and event.index > given[-1].index)
+    if given and not any(map(_waits, later)) and _may_use_a_gpu(script):
         message = "Nothing waits for the device, so if the timed code uses a GPU, only its launch is timed."
         return Step(region.end, message, certain=False), None
     return None, None
@@ -85,7 +89,7 @@ def _waits(event: Event) -> bool:
 
 def _reads_tokens(event: Event) -> bool:
     """A language model looks at each token to know when to stop, and a tokeniser at each that it is given."""
-    if event.action is not Action.OPAQUE:
+    if event.action not in (Action.OPAQUE, Action.LIBRARY):  # A model of unknown type may pass for a tensor.
         return False
     if event.op == vocabulary.GENERATE:
         return not {"max_new_tokens", "max_length", "generation_config"}.isdisjoint(event.kwargs)
@@ -98,14 +102,20 @@ def _reads_tokens(event: Event) -> bool:
 def _may_use_a_gpu(script: BenchmarkFacts) -> bool:
     """Comments do not count."""
     names = (each for node in ast.walk(script.source.tree) for each in vars(node).values() if isinstance(each, str))
-    return ("torch", 0) in imported_names(script.source) and any(map(_GPU_WORDS.search, names))
+    imported = {name for name, _ in imported_names(script.source)}
+    return bool(imported & _QUEUING_LIBRARIES) or ("torch" in imported and any(map(_GPU_WORDS.search, names)))
 
 
-def _is_blind(region: Region) -> bool:
-    """It times a callable that it is given, and nothing shows on which device that runs."""
-    return not region.inputs and any(
-        event.receiver is not None and event.name == "()" and event.origin & Origin.UNKNOWN for event in region.work
-    )
+def _given_calls(region: Region) -> list[Event]:
+    """Its calls of a callable or a model that it is given, if nothing shows on which device they run."""
+    unseen = (event for event in region.work if event.receiver is not None and event.origin & Origin.UNKNOWN)
+    return [] if region.inputs else [event for event in unseen if event.name in _CALLS or _is_held(event)]
+
+
+def _is_held(call: Event) -> bool:
+    """A callable in a field of the helper's own object."""
+    callee = call.receiver
+    return callee is not None and callee.kind == Kind.ATTRIBUTE and callee.parts[0].kind == Kind.OBJECT
 
 
 def _logs_progress(script: BenchmarkFacts, region: Region, queued: list[Event]) -> bool:
