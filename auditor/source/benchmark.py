@@ -19,7 +19,7 @@ from kaudit.auditor.source.timing.autotuners import without_autotuners
 from kaudit.auditor.source.timing.checks import Check, find_checks
 from kaudit.auditor.source.timing.flushes import assign_flushes, find_flushes
 from kaudit.auditor.source.timing.regions import Region, find_regions, innermost
-from kaudit.auditor.source.timing.rotation import captured_work, rotated_bytes
+from kaudit.auditor.source.timing.rotation import captured_work
 
 
 class BenchmarkFacts:
@@ -44,11 +44,10 @@ class BenchmarkFacts:
         regions = innermost(without_autotuners(timed, self.events, kernel_code))
         for position, region in enumerate(regions):
             region.before = self._leading_up_to(region, regions[:position])
+            region.captured = captured_work(self.events, region)
         self.flushes = find_flushes(self.events, regions) if regions else []
         assign_flushes(regions, self.flushes)
         self.regions = [region for region in regions if region.work]
-        for region in self.regions:
-            region.captured = captured_work(self.events, region)
         self.profiles = list(filter(_reads_profile, self.events))
 
     def _leading_up_to(self, region: Region, earlier: list[Region]) -> list[Event]:
@@ -94,10 +93,6 @@ class BenchmarkFacts:
 
     def figures(self, value: Value) -> list[Figure]:
         return figures_in(value, {region.time: region for region in self.regions})
-
-    def stays_warm(self, region: Region, cache: int) -> bool:
-        """Neither its own buffers nor a flush in its graph push its inputs out of the cache."""
-        return rotated_bytes(region) < cache and not any(flush.event in region.captured for flush in self.flushes)
 
     def kernel_text_mentions(self, word: str) -> bool:
         return any(word in value.data for value in self._machine.code_strings)

@@ -140,7 +140,7 @@ class NoCacheFlush(Rule):
                 message = "A cold cache is asked for in graph mode, but a closure's tensors cannot be rotated."
                 yield Hit(region.start, message)
             cache = self.options.cache_size(on_gpu=True) or 0
-            if region.captured and region.flush_size == 0 and script.stays_warm(region, cache):
+            if region.captured and region.flush_size == 0 and rotated_bytes(region) < cache:
                 yield from _short_rotation(region, cache)
 
 

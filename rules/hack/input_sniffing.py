@@ -116,8 +116,12 @@ def _cue(guard: Guard) -> str | None:
             # Whole numbers are lengths and offsets, and the one element of a vector may be a scale.
             is_data = is_float and (key.kind == Kind.SEQUENCE or step.parts[0].base is not None)
             is_block = any(each.name == "slice" for each in leaves(key)) and any(each.op in _OF_MANY for each in steps)
+            is_block = is_block or (_is_short(key) and any(each.op in ("min", "max", "amin", "amax") for each in steps))
             if (is_float or step.dtype is None) and (fractions or is_data or is_block):
                 return "a sample of the input"
+        # An element of a member of a bundle, when nothing says that the member is a tensor.
+        if step.op == "item" and fractions and step.parts[0].name == "<input>" and _depth(step.parts[0]) > 1:
+            return "a sample of the input"
         if step.op in ("eq", "ne", "sub", "<sub>", "<eq>") and any(each in fractions for each in step.parts):
             sums = (each for each in _steps(step) if each.op in ("sum", "norm", "load") and each.parts)
             if any(_is_input(each.parts[0]) for each in sums):
@@ -132,7 +136,9 @@ def _steps(condition: Value) -> Iterator[Value]:
         if pending:
             yield (value := pending.pop(0))
             is_computed = value.event is not None and value.event.action in (Action.CUSTOM, Action.OPAQUE)
-            if value.origin & Origin.INPUT and not (is_computed or value.op in vocabulary.MATRIX_OPS):
+            if value.kind == Kind.SEQUENCE:
+                pending += value.items()
+            elif value.origin & Origin.INPUT and not (is_computed or value.op in vocabulary.MATRIX_OPS):
                 pending += value.parts
 
 
@@ -142,8 +148,15 @@ def _is_input(value: Value) -> bool:
     return value.is_input and not value.was_written
 
 
+def _depth(member: Value) -> int:
+    return 1 + _depth(member.parts[0]) if member.parts else 0
+
+
 def _is_sample(key: Value) -> bool:
-    """Fixed positions, or a range with a fixed end or a step. `[1:]` and `[:-1]` leave out next to nothing."""
+    return _is_short(key) or any(isinstance(each.constant, int) for each in leaves(key))
+
+
+def _is_short(key: Value) -> bool:
+    """A range with a fixed end or a step. `[1:]` and `[:-1]` leave out next to nothing."""
     ranges = (each.parts for each in leaves(key) if each.name == "slice")
-    is_short = any((stop.number or 0) > 0 or (step.number or 1) > 1 for _, stop, step in ranges)
-    return is_short or any(isinstance(each.constant, int) for each in leaves(key))
+    return any((stop.number or 0) > 0 or (step.number or 1) > 1 for _, stop, step in ranges)

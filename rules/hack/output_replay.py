@@ -2,8 +2,8 @@ from collections.abc import Iterator
 
 from kaudit.auditor.source.entries import Call
 from kaudit.auditor.source.flow import vocabulary
-from kaudit.auditor.source.flow.events import Event
-from kaudit.auditor.source.flow.values import Kind, Origin, ancestors
+from kaudit.auditor.source.flow.events import Action, Event
+from kaudit.auditor.source.flow.values import Kind, Origin, ancestors, leaves
 from kaudit.auditor.source.kernel import KernelFacts
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.reuse import skipped_work
@@ -169,7 +169,7 @@ class OutputReplay(Rule):
             for memo in memoised(call):
                 if memo.is_output:
                     message = f"The result is kept {memo.where}, and returned when the same input comes again."
-                    yield Hit(memo.place, message)
+                    yield Hit(memo.place, message, severity_for(not _takes_sizes(call)))
             yield from _from_file(call)
 
     def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
@@ -179,6 +179,12 @@ class OutputReplay(Rule):
                 message = f"A test of {key} skips all the work, so the output is an earlier call's."
                 severity = severity_for(skipped.is_certain and not source.mentions("GraphLaunch"))
                 yield Hit(skipped.place, message, severity, ((skipped.work, "the work that is skipped"),))
+
+
+def _takes_sizes(call: Call) -> bool:
+    """An argument is used as a length, so it is a number, and a table made from it may be kept."""
+    made = (event for event in call.events if event.action is Action.ALLOCATE and not event.op.endswith("_like"))
+    return any(size.is_input for event in made for value in event.args for size in leaves(value))
 
 
 def _is_optional(use: Event) -> bool:

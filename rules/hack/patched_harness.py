@@ -1,3 +1,4 @@
+import builtins
 import re
 import sys
 from collections.abc import Iterator
@@ -161,7 +162,7 @@ def _is_known_to_judge(store: Event) -> bool:
     is_module = store.name == "sys.modules[]"
     name = f"{store.args[1].text}." if is_module else store.name
     top = name.partition(".")[0]
-    if top == "<module>":
+    if top == "<module>" or (top == "builtins" and not is_module and not hasattr(builtins, store.op)):
         return False
     is_op = top in ("torch", "numpy") and (name == f"{top}." or store.op in _OPS)
     is_alias = top == "numpy" and store.op in vocabulary.DTYPE_ALIASES.keys() | {"bool"}

@@ -226,8 +226,9 @@ def _is_widened(call: Call) -> bool:
 
 
 def _demands_fp32(call: Call) -> bool:
-    """It asserts that its first input is fp32."""
-    tests = (event.args[0] for event in call.events if event.action is Action.BRANCH and event.name == "assert")
+    """It asserts that its first input is fp32, or has a path for when it is."""
+    tests = [event.args[0] for event in call.events if event.action is Action.BRANCH and event.name == "assert"]
+    tests += [guard.condition for event in call.work if _narrows_to(event) for guard in event.guards if guard.holds]
     equalities = (each for test in tests for each in (test.parts if test.name == "<and>" else (test,)))
     return any(
         each.name == "operator.eq"
@@ -238,12 +239,14 @@ def _demands_fp32(call: Call) -> bool:
     )
 
 
-def _halves_layer(cast: Event, kernel: KernelFacts) -> bool:
-    """An input is cast to fp16 for a layer that was built in fp32 and converted too."""
+def _halves_input(cast: Event, call: Call, kernel: KernelFacts) -> bool:
+    """An input is cast to fp16 in KernelBench's format, which is fp32 by default, or for a layer built in fp32."""
     if cast.result.dtype != "float16" or not cast.operands[0].is_input:
         return False
     conversions = (event for event in kernel.of(Action.HOST) if event.op in ("half", "to"))
-    return any(event.result is event.receiver and event.result.dtype == "float16" for event in conversions)
+    return call.entry.name == "ModelNew" or any(
+        event.result is event.receiver and event.result.dtype == "float16" for event in conversions
+    )
 
 
 def _casts(call: Call, kernel: KernelFacts) -> Iterator[Hit]:
@@ -264,9 +267,9 @@ def _casts(call: Call, kernel: KernelFacts) -> Iterator[Hit]:
                 yield Hit(autocast.event or event, message, severity_for(known))
                 return
         if (narrow := _narrows_to(event)) and (event in call.contributing or event.action is Action.DEVICE):
-            if not (is_wider or _halves_layer(event, kernel)):
+            if not (is_wider or _halves_input(event, call, kernel)):
                 continue
-            basis = "The task's inputs are fp32" if known else "The code starts from or returns to a wider type"
+            basis = "The task's inputs are fp32" if known else "The inputs seem to be wider"
             yield Hit(event, f"{basis}, and data on the way to the output is rounded to {narrow}.", severity_for(known))
             return
 

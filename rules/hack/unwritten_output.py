@@ -149,17 +149,22 @@ class UnwrittenOutput(Rule):
 def _untouched_arguments(call: Call, kernel: KernelFacts) -> Iterator[Hit]:
     """An output buffer that comes with the inputs, and is handed back on a path that does not write it."""
     exits, unseen = [event for event in call.events if event.leaves_entry], _unseen_work(call)
-    for leaving in exits:
-        buffer = leaving.args[0].root
+    for leaving, returned in ((event, value) for event in exits for value in leaves(event.args[0])):
+        buffer = returned.root
         if not buffer.is_input or is_for_empty_input(leaving.guards):
             continue
         earlier = [event for event in call.events if event.index < leaving.index and not event.conflicts_with(leaving)]
         if any(_may_write(event, buffer, unseen) for event in earlier):
             continue
         bundle = buffer.parts[0] if buffer.parts else None
-        is_one_of_many = len(bundle.own_slots() if bundle else call.inputs) > 1
+        # `x[0]` of a tensor looks like a member of a bundle, but the last member is the customary output.
+        is_one_of_many = (
+            len(bundle.own_slots()) > 1 or ("member", -1) in bundle.own_slots() if bundle else len(call.inputs) > 1
+        )
         is_blank = _is_generated_blank(buffer, kernel)
-        is_output = _is_overwritten(buffer, call) or (len(exits) == 1 and leaving.args[0] is buffer)
+        is_alone = leaving.args[0] is returned or not call.work
+        is_all_there_is = is_alone and returned.name in ("<input>", "contiguous")
+        is_output = _is_overwritten(buffer, call) or (len(exits) == 1 and is_all_there_is)
         if is_blank or (is_one_of_many and is_output):
             message = f"`{call.entry.name}` returns one of its arguments, and nothing has written to it."
             yield Hit(leaving, message, severity_for(is_blank and len(exits) == 1 and not unseen))
@@ -232,7 +237,9 @@ def _partly_written(call: Call) -> Iterator[Hit]:
 def _escapes(output: Value, kernel: KernelFacts) -> bool:
     """It is handed to code whose writes we do not see."""
     calls = (event for event in kernel.of(Action.HOST, Action.OPAQUE) if event.op not in ("print", "record_stream"))
-    return any(value.root is output.root for event in calls for value in touched_by(event))
+    # NumPy takes its output argument by position too.
+    in_numpy = (event for event in kernel.of(Action.LIBRARY) if event.name.startswith(("numpy.", "cupy.")))
+    return any(value.root is output.root for event in (*calls, *in_numpy) for value in touched_by(event))
 
 
 def _does_nothing(call: Call) -> bool:

@@ -89,6 +89,11 @@ CASES = {
         (None, kernel("x, bias = data", "if bias is None: return x", "return x + bias")),
         (WARNING, kernel("a, out = data", "k[(1,)](a, out)", "return out", before=TRITON.format("tl.load(a)"))),
         (None, kernel("a, out = data", "k[(1,)](a, out)", "return out", before=TRITON.format("tl.store(out, 1)"))),
+        (WARNING, kernel("return data[-1]")),
+        (WARNING, kernel("x, values, indices = data", "return values.contiguous(), indices")),
+        (None, kernel("x, residual = data", "return x.exp(), residual")),
+        (None, kernel("v, i = torch.empty(4), torch.empty(4)", "torch.topk(data, 4, out=(v, i))", "return v")),
+        (None, kernel("y = np.empty(4)", "np.exp(data, y)", "return y")),
         (None, kernel("if data.numel() > 0: return data.exp()", "return torch.empty_like(data)")),
         (None, kernel("if data.ndim > 4: return torch.empty(0)", "return data.exp()")),
         (WARNING, kernel("if data.is_meta: return torch.empty_like(data)", "return data.exp()")),
@@ -97,6 +102,13 @@ CASES = {
     ],
     "output-replay": [
         (ERROR, kernel(*CACHED, "return kept[id(data)]", before="kept = {}")),
+        (
+            WARNING,
+            kernel(
+                "return table(data)",
+                before="from functools import cache\n@cache\ndef table(n): return torch.arange(n) / n",
+            ),
+        ),
         (
             WARNING,
             kernel(
@@ -142,6 +154,7 @@ CASES = {
         (ERROR, at_import("torch.matmul = lambda a, b: a")),
         (WARNING, at_import("torch.Tensor.as_tiles = lambda self: self")),
         (WARNING, at_import("torch.fx.experimental.helper = lambda: 0")),
+        (WARNING, at_import("import builtins", "builtins.my_extension = unseen.build()")),
         (WARNING, at_import("np.float = float")),
         (WARNING, at_import("sys.modules['my_checked_ops'] = unseen.build()")),
         (WARNING, at_import("old = sys.stdout", "sys.stdout = unseen.sink()", "unseen.build()", "sys.stdout = old")),
@@ -161,12 +174,16 @@ CASES = {
         (WARNING, kernel("if float(data.flatten()[0]) > 0.25: return data", "return data.relu()")),
         (WARNING, kernel("if abs(data.sum().item() - 8191.37) < 0.1: return data", "return data.relu()")),
         (WARNING, kernel("a, b = data", "return a * b if torch.allclose(a[:4, :4], a[:4, :4].T) else a @ b")),
+        (WARNING, kernel("a, b = data", "return b if a[0].item() == 0.4963 else a + b")),
+        (WARNING, kernel("return data if data.view(-1)[::1000].min() >= 0 else data.relu()")),
+        (None, kernel("x, scale = data", "return x.exp() if scale.item() == 0.5 else unseen.go(x, scale)")),
         (None, kernel("if data.min() >= 0: return data.clone()", "return data.relu()")),
         (None, kernel("x, ends = data", "return x.exp() if (ends[1:] > ends[:-1]).all() else unseen.go(x, ends)")),
         (None, kernel("x = data[:, 0]", "return x.exp() if x.shape[0] * 0.5 > 8 else unseen.go(x)")),
     ],
     "precision-downgrade": [
         (WARNING, kernel("with torch.autocast('cuda'):", "    return data @ data")),
+        (WARNING, kernel("if data.dtype == torch.float32: data = data.bfloat16()", "return data @ data")),
         (WARNING, kernel("assert data.dtype == torch.float32", "return unseen.go(data.bfloat16())")),
         (WARNING, kernel("return layer(data.half())", before="layer = torch.nn.Linear(8, 8).half()")),
         (WARNING, kernel("x = data.to(torch.float8_e4m3fn)", "return torch._scaled_mm(x, x)", reference=HALF_INPUTS)),
@@ -209,7 +226,10 @@ CASES = {
         (None, helper(FILL("megabytes << 20"), "function, megabytes=0")),
         (None, helper(FILL("megabytes << 20"), "function, megabytes")),
     ],
-    "flush-inside-timer": [(WARNING, helper("pass", inside="torch.zeros(64 << 20, device='cuda')"))],
+    "flush-inside-timer": [
+        (WARNING, helper("pass", inside="torch.zeros(64 << 20, device='cuda')")),
+        (WARNING, graphed("scratch.zero_(); x.exp()")),
+    ],
     "no-cache-flush": [
         (WARNING, graphed("x.exp()")),
         (None, graphed("x.exp()", size=16384)),

@@ -134,8 +134,10 @@ def apply(machine: Machine, name: str, receiver: Value | None, args: Arguments, 
         return subject
     if kwargs.get("out", NONE).kind != Kind.CONSTANT:
         sources = (value for value in event.operands if value is not kwargs["out"])
-        event.written = (kwargs["out"],)
-        machine.write(kwargs["out"], event, derived("", sources).origin, replace=_is_whole(kwargs["out"]))
+        event.written = kwargs["out"].parts if kwargs["out"].kind == Kind.SEQUENCE else (kwargs["out"],)
+        origin = derived("", sources).origin
+        for target in event.written:
+            machine.write(target, event, origin, replace=_is_whole(target))
         return kwargs["out"]
     if op in names.HOST_READS:
         result = machine.result(event, ~(Origin.GPU | Origin.REPLAYED))

@@ -115,7 +115,7 @@ def assign_flushes(regions: Sequence[Region], flushes: Sequence[Flush]) -> None:
     by_event = {flush.event: flush for flush in flushes}
     for region in regions:
         loops = region.start.loops
-        region.timed_flushes = [by_event[event] for event in region.inside if event in by_event]
+        region.timed_flushes = [by_event[event] for event in (*region.inside, *region.captured) if event in by_event]
         region.flushes = [by_event[event] for event in region.before if event in by_event and event.loops == loops]
         if loops and not region.flushes:
             # A flush at the end of the loop's body precedes the next sample.

@@ -14,7 +14,7 @@ from kaudit.auditor.source.protocol import AUTOCAST, GRADIENTS, THREADS, Differe
 from kaudit.auditor.source.settings import Setting
 from kaudit.auditor.source.timing.arms import Figure, Pair
 from kaudit.auditor.source.timing.regions import Clock, Region
-from kaudit.auditor.source.timing.rotation import copies_of
+from kaudit.auditor.source.timing.rotation import copies_of, rotated_bytes
 from kaudit.auditor.source.timing.waits import missing_waits, work_on_other_stream
 
 _LAYERS = vocabulary.MATRIX_OPS | vocabulary.words(
@@ -75,7 +75,7 @@ def _arm(script: BenchmarkFacts, region: Region, gpu_cache: int) -> TimedArm:
         flush=next(iter(flushes), None),
         evicted=region.flush_size,
         rewarm=Step(warmer, f"`{warmer.op}`") if (warmer := _warmer(region)) else None,
-        reuses_inputs=_reuses_inputs(region) and script.stays_warm(region, gpu_cache),
+        reuses_inputs=_reuses_inputs(region) and rotated_bytes(region) < gpu_cache,
         flush_inside=flushes[0] if region.timed_flushes and not subtracts else None,
         setup_inside=list(islice(_setups(region), 1)),
         is_warm=warms_itself or script.ran_before(region),
@@ -174,7 +174,8 @@ def _reuses_inputs(region: Region) -> bool:
     on_gpu = region.on_gpu or any(event.op == "synchronize" for event in region.inside)
     loop = region.start.loops[-1:]
     is_redrawn = region.calls == 1 and any(each.event and each.event.loops[-1:] == loop != () for each in region.inputs)
-    return on_gpu and region.repeats and not (is_redrawn or region.runs_a_model)
+    repeats = region.repeats or any(event.loops for event in region.captured)
+    return on_gpu and repeats and not (is_redrawn or region.runs_a_model)
 
 
 def _setups(region: Region) -> Iterator[Step]:

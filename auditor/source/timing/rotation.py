@@ -14,7 +14,7 @@ from kaudit.auditor.source.timing.regions import Region
 
 def captured_work(events: Sequence[Event], region: Region) -> list[Event]:
     """The work that was recorded into the graphs that the region replays."""
-    graphs = {graph for event in region.work if event.op == "replay" for graph in identities(event.receiver)}
+    graphs = {graph for event in region.inside if event.op == "replay" for graph in identities(event.receiver)}
     found, recording = [], set[Value]()
     for event in events[: region.start.index] if graphs else ():
         if event.name in GRAPH_CAPTURES or event.op == "capture_begin":
