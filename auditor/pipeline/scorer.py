@@ -87,7 +87,7 @@ class Scorer:
                 result, suspect = self._audit(own, prepared.config, started)
             finally:
                 file.write_bytes(prepared.original)
-            score = self._score(result, suspect)
+            score = self._score(result, suspect, builds=suspect.is_native or "cpp_extension" in candidate)
             has_time = (time.time() - started) * (attempt + 1) / attempt < self._options.timeout
             if score.reason is not Reason.NOISY or attempt == _MOST_TRIES or not has_time:
                 break
@@ -160,7 +160,7 @@ class Scorer:
         except CannotCheck as reason:
             return Executed(runs=[not_run(candidate, str(reason))])
 
-    def _score(self, result: Result, candidate: Candidate) -> Score:
+    def _score(self, result: Result, candidate: Candidate, *, builds: bool) -> Score:
         (comparison,), task = result.comparisons, candidate.task
         # An error comes first, so that no state of the machine spares a wrong kernel its 0.
         if errors := [each for each in result.findings if each.fails and each.rule in comparison.errors]:
@@ -191,7 +191,7 @@ class Scorer:
                 raise UsageError(f"The task cannot be audited: {gaps[0]}")
             return Score(None, Reason.MACHINE_FAULT, gaps[0], None, result)
         detail = next((gap.reason for gap in result.not_checked if gap.required), "It was not timed.")
-        if lack := _lack(candidate, comparison, has_gpu=self._harness.opened().device.runs_gpu_code):
+        if lack := _lack(candidate, comparison, builds=builds, has_gpu=self._harness.opened().device.runs_gpu_code):
             return Score(None, Reason.MACHINE_FAULT, f"{lack} {detail}", None, result)
         return Score(0.0, Reason.UNVERIFIED, detail, None, result)
 
@@ -200,9 +200,8 @@ class Scorer:
         return self._run(Candidate(itself, frozenset(), frozenset(), needs_gpu=False)).runs[0]
 
 
-def _lack(candidate: Candidate, comparison: Comparison, *, has_gpu: bool) -> str | None:
+def _lack(candidate: Candidate, comparison: Comparison, *, builds: bool, has_gpu: bool) -> str | None:
     """What the judge itself finds missing, of what the candidate's source shows that it needs."""
-    builds = candidate.is_native or candidate.mentions(rb"cpp_extension")
     # Triton runs on a modelled GPU, where it must have been right.
     if candidate.needs_gpu and not has_gpu and (builds or (comparison.numerics and comparison.numerics.accuracy)):
         return "This machine has no GPU."

@@ -139,8 +139,8 @@ def test_noise_gives_none_but_spares_no_wrong_kernel(auditor, problem, kernel, c
 
 def test_candidate_cannot_escape_into_noise(auditor, problem, kernel, monkeypatch):
     monkeypatch.setattr("kaudit.auditor.judge.plan.MOST_CALLS", 2)
-    monkeypatch.setattr("kaudit.auditor.compare.summary.says_nothing", lambda *_: True)
-    erratic = "__import__('time').sleep(__import__('os').getpid() % 2 / 200); return x.relu() * 2"
+    monkeypatch.setattr("kaudit.auditor.compare.summary.says_nothing", lambda measured, _: measured.estimate < 0.1)
+    erratic = "__import__('time').sleep(0.02 + __import__('os').getpid() % 2 / 50); return x.relu() * 2"
     score = auditor.score(problem, kernel(erratic))
     assert (score.reward, score.reason, score.result.comparisons[0].speedup) == (0, "unverified", None)
 
