@@ -55,6 +55,27 @@ class Suppression(Record):
     line: int = 1
 
 
+class Replacement(Record):
+    """Whole lines of a file, and the text that takes their place."""
+
+    path: str
+    line: int
+    deleted_lines: int
+    """With none, the text goes before `line`."""
+    text: str
+
+
+class Patch(Record):
+    """The edit that repairs a finding."""
+
+    diff: str
+    """A unified diff that `git apply` takes in the audited folder."""
+    safe: bool
+    """It changes only how the script measures. `kaudit fix` applies the other kind under `--unsafe-fixes`."""
+    replacements: tuple[Replacement, ...] = ()
+    """The same edit, for formats that take no diff."""
+
+
 class Finding(Record):
     rule: str
     category: Category
@@ -63,11 +84,14 @@ class Finding(Record):
     path: str
     """Relative to the audited folder, with forward slashes."""
     line: int
+    column: int | None = None
+    """Counts characters, from 1."""
     message: str
     related: tuple[Location, ...] = ()
     evidence: tuple[str, ...] = ()
     """What running the code showed."""
     fix: str = ""
+    patch: Patch | None = None
     excerpt: Excerpt | None = None
     comparison: str | None = None
     """The name of the comparison whose run gave the evidence."""
