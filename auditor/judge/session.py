@@ -43,6 +43,7 @@ def start_worker(
     worker = WorkerProcess(context.launcher, role, budget, limit, space.cache_changed)
     scratch = Path(tempfile.mkdtemp(dir=context.launcher.scratch))
     worker.on_close = lambda: shutil.rmtree(scratch, ignore_errors=True)
+    worker.source_root = space.repo / (task.candidate_folder if task and role == CANDIDATE else "")
     confined = worker.ask(
         "confine",
         Confined,

@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -16,6 +17,7 @@ from kaudit.auditor.files import machine
 from kaudit.auditor.ipc import wire
 from kaudit.auditor.ipc.failures import CannotCheck, Outcome, WorkerFailure
 from kaudit.auditor.ipc.messages import Done, Raised
+from kaudit.auditor.sandbox import last_words
 from kaudit.auditor.sandbox.budget import NO_BUDGET, Budget
 from kaudit.auditor.sandbox.launcher import Launcher
 
@@ -26,7 +28,7 @@ TIMED_ROLES = (CANDIDATE, BASELINE)
 MOST_OUTPUT = 256 << 20
 MOST_PROCESSES = 512
 _WATCH_SECONDS = 0.25
-_LOG_TAIL = 2000
+_LOG_TAIL = 1 << 16
 _FREEZING_SECONDS = 0.5e-3
 _COMPILERS = {"cc1", "cc1plus", "lto1", "ld", "ld.gold", "ld.lld", "nvcc", "cicc", "ptxas", "ninja", "rustc", "cmake"}
 
@@ -43,6 +45,8 @@ class WorkerProcess:
         """How often it used the CPU while it should have been frozen."""
         self.outlives_errors = False
         """An error may be sticky, as a device-side assert is. Only a worker that runs no kernel is kept after one."""
+        self.source_root: Path | None = None
+        """Where its copy of the audited files lies."""
         self.before_close: Callable[[], None] = lambda: None
         self.on_close: Callable[[], None] = lambda: None
         self._launcher = launcher
@@ -211,13 +215,15 @@ class WorkerProcess:
         with suppress(KeyError):
             self._drain_log()
         code = self.close()
-        lines = self._tail.decode(errors="replace").strip().splitlines()
-        said = f"; its last output was: {lines[-1][:300]}" if lines else ""
+        log = self._tail.decode(errors="replace")
+        said = f"; its last output was: {line[:300]}" if (line := last_words.last_line(log)) else ""
         if code >= 0:
             self.fail(Outcome.EXITED, f"exited with code {code} before it returned a result{said}")
         if code == -signal.SIGKILL and machine.out_of_memory_kills() > self._kills_before:
             raise CannotCheck("The machine ran out of memory and ended a worker. Use smaller shapes, or free memory.")
-        self.fail(Outcome.CRASHED, f"was ended by signal {-code} ({signal.strsignal(-code)}){said}")
+        message = f"was ended by signal {-code} ({signal.strsignal(-code)}){said}"
+        place = last_words.crash_site(log, self.source_root) if self.source_root else (None, None)
+        raise WorkerFailure(self.role, Outcome.CRASHED, message, *place)
 
     def fail(self, outcome: Outcome, message: str) -> NoReturn:
         self.close()

@@ -5,6 +5,7 @@ When the judge goes, however it goes, this process ends the workers and removes 
 """
 
 import ctypes
+import faulthandler
 import gc
 import importlib
 import os
@@ -73,6 +74,7 @@ def _fork(judge: socket.socket, channel: int, log: int) -> int:
         os.dup2(log, 1)
         os.dup2(log, 2)
         os.close(log)
+        faulthandler.enable(2)  # The judge reads from the log where a fatal signal struck.
         os.set_inheritable(channel, False)
         serve(socket.socket(fileno=channel))
     finally:
