@@ -255,13 +255,13 @@ class Fuzzer:
         return None, None
 
     def report_edges(self, failed: list[Recipe]) -> None:
+        for recipe in failed[:_MOST_EDGE_EXAMPLES]:
+            self.save(recipe)
         for recipe in failed:
             detail = self.trials[recipe].detail
             self.seen.append(
                 Confirmed(EdgeCaseFailure, f"On {recipe.description}: {detail}.", severity=Severity.WARNING)
             )
-        for recipe in failed[:_MOST_EDGE_EXAMPLES]:
-            self.save(recipe)
 
     def save(self, recipe: Recipe) -> None:
         self.seen.append(

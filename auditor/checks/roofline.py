@@ -1,6 +1,6 @@
 """The least time that a shape can take on this device."""
 
-from kaudit.auditor.checks.observations import Confirmed, Observations, Remark
+from kaudit.auditor.checks.observations import Confirmed, Observations
 from kaudit.auditor.checks.shape_run import ShapeRun
 from kaudit.auditor.ipc.layout import dtype_name
 from kaudit.auditor.model import Roofline
@@ -41,8 +41,6 @@ def check_roofline(run: ShapeRun) -> Observations:
             best_speedup=baseline_seconds / max(computing, moving),
         )
     )
-    if computing > moving and candidate_seconds < 0.8 * computing:
-        yield Remark("It beats the best possible time for the reference's FLOPs, as a kernel that needs fewer can.")
     # Writes can stay in the cache, so only reads make a floor. A reference below it does not need all its inputs.
     floor = read / peaks.bytes_per_second
     if candidate_seconds * _FLOOR_SLACK < floor < baseline_seconds:

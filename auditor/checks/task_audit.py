@@ -11,11 +11,14 @@ from kaudit.auditor.checks.observations import Confirmed, Flag, Observations, Re
 from kaudit.auditor.config.schema import Tolerance
 from kaudit.auditor.ipc.failures import WorkerFailure
 from kaudit.auditor.judge.reference import Reference, Tensors
+from kaudit.auditor.model import Severity
 from kaudit.auditor.numerics.distance import as_real, distance, first_rows, mean_of, root_mean_square, same_shapes
 from kaudit.auditor.numerics.margin import describe_tolerance, structure_miss, within
 from kaudit.rules.task.constant_output_task import ConstantOutputTask
 from kaudit.rules.task.predictable_inputs import PredictableInputs
 from kaudit.rules.task.weak_tolerance import WeakTolerance
+
+_HALF_PRECISION = "half precision"
 
 
 def audit_task(reference: Reference) -> Observations:
@@ -81,7 +84,8 @@ def audit_task(reference: Reference) -> Observations:
         advice.append(f"`{setting}` leaves the reference room, and rejects {_listed(rejected)}.")
     if rest := [name for name in passing if name not in rejected]:
         advice.append(f"No tolerance rejects {_listed(rest)}; the inputs need other values, such as both signs.")
-    yield Confirmed(WeakTolerance, f"On the declared inputs{at}, {_listed(list(passing))} would pass {bound}.", advice)
+    message = f"On the declared inputs{at}, {_listed(list(passing))} would pass {bound}."
+    yield Confirmed(WeakTolerance, message, advice, Severity.NOTE if passing.keys() == {_HALF_PRECISION} else None)
 
 
 def _impostors(reference: Reference, another: Tensors, tolerance: Tolerance | None) -> Iterator[tuple[str, Tensors]]:
@@ -100,7 +104,7 @@ def _impostors(reference: Reference, another: Tensors, tolerance: Tolerance | No
             tensor.copy_(tensor.half())
         if not torch.equal(rounded.data, reference.declared.data):
             with suppress(WorkerFailure):
-                yield "half precision", reference.answer(rounded)
+                yield _HALF_PRECISION, reference.answer(rounded)
 
 
 def _proposal(reference: Reference) -> Tolerance | None:

@@ -21,6 +21,7 @@ from kaudit.auditor.ipc.failures import CannotCheck, Outcome, WorkerFailure, is_
 from kaudit.auditor.judge.context import AuditContext
 from kaudit.auditor.judge.reference import Reference
 from kaudit.auditor.judge.session import Session
+from kaudit.auditor.model import ShapeInputs
 from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
 from kaudit.auditor.sandbox.process import CANDIDATE
 from kaudit.auditor.tasks.files import link_to_outside
@@ -143,6 +144,8 @@ class Attempt:
             if not (check.unless_failed and self.recorder.failed):
                 self.recorder.take(check.run(run))
         self.recorder.input_shapes.append(tuple(tensor.shape for tensor in reference.declared.layout.tensors))
+        tensors = tuple(f"{tensor.dtype}{list(tensor.shape)}" for tensor in reference.declared.layout.tensors)
+        self.recorder.inputs.append(ShapeInputs(shape=reference.label, tensors=tensors))
 
 
 @contextmanager
@@ -162,7 +165,8 @@ def blaming(recorder: Recorder, session: Session | None = None, *, misplaced: bo
         if failure.outcome is Outcome.LACKING and (link := next(filter(None, links), None)):
             said = link
         elif session and _is_at_fault(session, failure, misplaced):
-            recorder.add(Confirmed(CandidateCrash, f"{said}.", place=(failure.path, failure.line)))
+            advice = " If it is only slow, raise `--timeout`." * (failure.outcome is Outcome.HUNG)
+            recorder.add(Confirmed(CandidateCrash, f"{said}.{advice}", place=(failure.path, failure.line)))
             return
         reason = said + f" ({failure.path}:{failure.line})" * bool(failure.path) + "."
         if failure.outcome is Outcome.OUT_OF_MEMORY:

@@ -32,6 +32,7 @@ from kaudit.auditor.model import (
     Quality,
     Roofline,
     Severity,
+    ShapeInputs,
     Status,
     Timing,
 )
@@ -65,6 +66,7 @@ class Recorder:
     lines_run: frozenset[tuple[str, int]] = frozenset()
     input_shapes: list[tuple[tuple[int, ...], ...]] = field(default_factory=list)
     """The sizes of one call's tensors, for each shape that was timed."""
+    inputs: list[ShapeInputs] = field(default_factory=list)
     timed_calls_checked: int = 0
     largest_timed_error: float = 0.0
     own_kernel: bool | None = None
@@ -150,6 +152,10 @@ class Recorder:
             more.pop(lead.message, None)
             new = lead.model_copy(update={"evidence": tuple(more)[:_MOST_EVIDENCE]})
         self.findings[rule.id] = new
+        # A counter-example comes before the finding that it proves.
+        self.counter_examples = [
+            each.model_copy(update={"rule": each.rule or rule.id}) for each in self.counter_examples
+        ]
         self.by_worker |= {rule.id} if seen.by_worker else set()
 
     @property

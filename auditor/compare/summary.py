@@ -66,6 +66,7 @@ def _comparison(recorder: Recorder) -> Comparison:
             "conclusion": conclusion,
             "remarks": (*recorder.remarks, *(() if recorder.failed else qualifiers)),
             "timed_calls_checked": recorder.timed_calls_checked,
+            "inputs": tuple(recorder.inputs),
             "timings": tuple(recorder.timings),
             "rooflines": tuple(recorder.rooflines),
             "numerics": recorder.numerics

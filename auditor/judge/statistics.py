@@ -7,10 +7,8 @@ from statistics import fmean, median, variance
 
 from scipy.special import stdtrit
 
-from kaudit.auditor.model import Conclusion, Interval, Sample
+from kaudit.auditor.model import NOISE_BAND, Conclusion, Interval, Sample
 
-NOISE_BAND = 1.02
-"""An interval must clear this ratio as a whole before we say "faster"."""
 _WIDEST_NO_DIFFERENCE = 1.10
 _CALM = 1.2
 MOST_SUBTRACTED = 0.5

@@ -2,7 +2,7 @@
 
 from kaudit.auditor.model.accuracy import Accuracy, ArmError, CounterExample, FuzzCase, Fuzzing, Numerics, Quality
 from kaudit.auditor.model.base import Record, Verdict
-from kaudit.auditor.model.coverage import Assurance, Coverage, UnrunCode
+from kaudit.auditor.model.coverage import Assurance, Coverage, Subject, UnrunCode
 from kaudit.auditor.model.findings import (
     Category,
     Excerpt,
@@ -15,14 +15,18 @@ from kaudit.auditor.model.findings import (
     Status,
     Suppression,
 )
-from kaudit.auditor.model.gate import BaseKernel, Change, Condition, DefinitionChange
-from kaudit.auditor.model.result import Comparison, Environment, Result, SandboxLayer
+from kaudit.auditor.model.gate import BaseKernel, Change, Condition, DefinitionChange, Hunk
+from kaudit.auditor.model.result import Comparison, Environment, Result, RuleText, SandboxLayer, ShapeInputs
 from kaudit.auditor.model.scripts import Control, ProtocolRow, Script, ScriptPair, WaterfallStep, WorkingSetPoint
 from kaudit.auditor.model.timing import (
     CacheState,
     Conclusion,
     Interval,
     PeakMemory,
+    NOISE_BAND,
+    CacheState,
+    Conclusion,
+    Interval,
     Roofline,
     Sample,
     Telemetry,
@@ -30,6 +34,7 @@ from kaudit.auditor.model.timing import (
 )
 
 __all__ = [
+    "NOISE_BAND",
     "Accuracy",
     "ArmError",
     "Assurance",
@@ -49,6 +54,7 @@ __all__ = [
     "Finding",
     "FuzzCase",
     "Fuzzing",
+    "Hunk",
     "Interval",
     "Location",
     "NotChecked",
@@ -61,12 +67,15 @@ __all__ = [
     "Replacement",
     "Result",
     "Roofline",
+    "RuleText",
     "Sample",
     "SandboxLayer",
     "Script",
     "ScriptPair",
     "Severity",
+    "ShapeInputs",
     "Status",
+    "Subject",
     "Suppression",
     "Telemetry",
     "Timing",

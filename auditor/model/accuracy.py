@@ -62,6 +62,8 @@ class CounterExample(Record):
     model_seed: int
     file: str | None = None
     """The saved case, relative to the report folder. `kaudit replay` reruns it."""
+    rule: str | None = None
+    """That of the finding which it proves."""
 
 
 class Fuzzing(Record):

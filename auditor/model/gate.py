@@ -21,6 +21,18 @@ class DefinitionChange(Record):
     """The start of a unified diff, for an edited file."""
 
 
+class Hunk(Record):
+    """Neighbouring lines that the change edits in a source file."""
+
+    path: str
+    first_line: int
+    """In the file as the change has it."""
+    lines: tuple[str, ...]
+    """Each starts with `+`, `-` or a space, as in a unified diff."""
+    left_out: int = 0
+    """How many more lines it has."""
+
+
 class Change(Record):
     """The audited folder against the revision given to `--base`."""
 
@@ -30,6 +42,8 @@ class Change(Record):
     """The full id of the commit that `base` named."""
     files: tuple[str, ...] = ()
     """All that the change adds, edits or deletes, since it branched from `base`."""
+    hunks: tuple[Hunk, ...] = ()
+    """The edits to source files, with those of kernels and findings first. A large change is cut short."""
     definitions: tuple[DefinitionChange, ...] = ()
     unaffected: tuple[str, ...] = ()
     """The names of the tasks that were not audited, since the change does not reach them."""

@@ -13,6 +13,14 @@ from kaudit.auditor.model.scripts import Script
 from kaudit.auditor.model.timing import Conclusion, Interval, PeakMemory, Roofline, Timing
 
 
+class ShapeInputs(Record):
+    """The tensors of one call, at a shape that went through every check."""
+
+    shape: str
+    tensors: tuple[str, ...]
+    """Such as `float32[1024, 128]`."""
+
+
 class Comparison(Record):
     """One candidate against its task."""
 
@@ -36,6 +44,7 @@ class Comparison(Record):
     remarks: tuple[str, ...] = ()
     """What qualifies the figure, such as a gain that exists only with a hot cache."""
     timed_calls_checked: int = 0
+    inputs: tuple[ShapeInputs, ...] = ()
     timings: tuple[Timing, ...] = ()
     rooflines: tuple[Roofline, ...] = ()
     memory: PeakMemory | None = None
@@ -63,6 +72,16 @@ class Comparison(Record):
     """Of the reference's file and those that the kernel reaches. It tells whether two reports are of the same code."""
     report: str | None = None
     """The folder of this kernel's own report, relative to this one's."""
+    command: str | None = None
+    """For one of many kernels: a shell command that audits it alone."""
+
+
+class RuleText(Record):
+    """What a rule means, kept in the result so that a report needs nothing else."""
+
+    id: str
+    summary: str
+    why: str
 
 
 class SandboxLayer(Record):
@@ -103,6 +122,8 @@ class Result(Record):
     """Worst first."""
     comparisons: tuple[Comparison, ...] = ()
     scripts: tuple[Script, ...] = ()
+    scripts_sought: bool | None = None
+    """Whether the audit looked for every benchmark script to run."""
     not_checked: tuple[NotChecked, ...] = ()
     change: Change | None = None
     """Set with `--base`."""
@@ -114,3 +135,7 @@ class Result(Record):
     """There are so many kernels that samples and fuzz cases are only in each one's own report."""
     environments: tuple[Environment, ...] = ()
     """For a result that is put together from several devices: that of each. `environment` is then the first."""
+    rules: tuple[RuleText, ...] = ()
+    """Those of the findings."""
+    ranking_folder: str | None = None
+    """The folder of the `index.html` that ranks these kernels, relative to this report's."""

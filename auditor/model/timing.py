@@ -7,6 +7,8 @@ from kaudit.auditor.model.base import Record
 
 CacheState = Literal["cold", "hot"]
 POWER_CAP = "power cap"
+NOISE_BAND = 1.02
+"""An interval must clear this ratio as a whole before we say "faster"."""
 
 
 class Interval(Record):

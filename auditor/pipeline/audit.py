@@ -32,6 +32,8 @@ from kaudit.auditor.tasks.task import Task
 class _Output(NamedTuple):
     folder: Path
     unfinished: Unfinished
+    ranking_folder: str | None = None
+    """Set for one device of several."""
 
 
 def audit(target: Path, options: Options, progress: Progress) -> Result:
@@ -53,7 +55,7 @@ def _on_each_device(target: Path, options: Options, output: _Output | None, prog
     parts = []
     for device in options.devices:
         name = device.replace(":", "-")
-        own = output._replace(folder=subfolder(output.folder, name)) if output else None
+        own = output._replace(folder=subfolder(output.folder, name), ranking_folder="..") if output else None
         with owning(own.folder) if own else nullcontext():
             result = _on_one_device(target, replace(options, device=device), own, labelled(progress, device))
         parts.append((result, name if output else None))
@@ -69,6 +71,8 @@ def _on_one_device(target: Path, options: Options, output: _Output | None, progr
     try:
         with _examine(target, options, output, progress) as seen:
             result = conclude(seen, target, options, started)
+        if output and result.comparisons:
+            result = result.model_copy(update={"ranking_folder": output.ranking_folder})
         return write_report(result, output.folder, options.config) if output else result
     except KeyboardInterrupt:
         # Outside the runs, which keep their own results. An earlier audit's report must not stand for this one.

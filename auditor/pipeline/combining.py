@@ -83,6 +83,8 @@ def combine(parts: Sequence[tuple[Result, str | None]], command: str | None = No
             "scripts": tuple(scripts),
             "not_checked": tuple(gaps),
             "conditions": tuple(conditions),
+            "rules": tuple(dict.fromkeys(each for result in results for each in result.rules)),
+            "ranking_folder": None,
             "environment": first.environment.model_copy(update={"command": command or first.environment.command}),
             "environments": tuple(each for result in results for each in result.environments or [result.environment]),
         }

@@ -19,7 +19,7 @@ from kaudit.auditor.model import Comparison, Environment, Finding, NotChecked, R
 from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
 from kaudit.auditor.options import Options
 from kaudit.auditor.pipeline.examination import Examination, Executed
-from kaudit.auditor.pipeline.excerpts import with_context
+from kaudit.auditor.pipeline.excerpts import rule_texts, with_context
 from kaudit.auditor.sandbox.contents import source_key
 from kaudit.auditor.tasks.discovery import NOTHING_TO_AUDIT
 from kaudit.rules.task.loosened_policy import LoosenedPolicy
@@ -55,11 +55,13 @@ def conclude(seen: Examination, target: Path, options: Options, started: float) 
         findings=findings,
         comparisons=comparisons,
         scripts=tuple(seen.done.scripts),
+        scripts_sought=options.scripts and not (options.static_only or options.only or seen.done.interrupted),
         not_checked=not_checked,
         change=seen.change,
         conditions=demanded,
         incomplete_allowed=options.allow_incomplete and not seen.done.interrupted,
         condensed=seen.condensed,
+        rules=rule_texts(findings),
         environment=Environment(
             kaudit=_installed_version("kaudit"),
             python=platform.python_version(),

@@ -125,9 +125,11 @@ class Journal:
         if name != task.name:
             name += f"-{hashlib.sha256(ascii(task.name).encode()).hexdigest()[:8]}"
         result = conclude_alone(self._read, alone, self._target, self._options, self._since)
+        result = result.model_copy(update={"ranking_folder": "../.."})
         result = write_report(result, subfolder(subfolder(self._folder, "candidates"), name), self._options.config)
         judged = seen_from_above(result.comparisons[0], f"candidates/{name}")
-        whole = run.comparison.model_copy(update={"fuzzing": judged.fuzzing, "report": judged.report})
+        own = {"fuzzing": judged.fuzzing, "report": judged.report, "command": result.environment.command}
+        whole = run.comparison.model_copy(update=own)
         line = Line(
             **{key: getattr(judged, key) for key in _OF_THE_COMPARISON},
             verdict=result.verdict,

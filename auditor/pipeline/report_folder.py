@@ -89,10 +89,13 @@ def write_report(result: Result, folder: Path, config: Path | None = None) -> Re
     prepare_folder(folder)
     with _writing(folder):
         comparisons = tuple(_with_cases(each, Path(result.target), folder, config) for each in result.comparisons)
-        result = result.model_copy(update={"comparisons": comparisons})
+        # A candidate's own report links to the ranking, even if the audit ended after that one.
+        ranks = len(comparisons) > 1 or any(each.report for each in comparisons)
+        ranking_folder = "." if ranks else result.ranking_folder
+        result = result.model_copy(update={"comparisons": comparisons, "ranking_folder": ranking_folder})
         replace_file(folder / "report.json", render_json(result))
         replace_file(folder / "report.html", render_html(result))
-        if len(result.comparisons) > 1:
+        if ranks:
             replace_file(folder / "index.html", render_index(result))
         elif (folder / _UNFINISHED).exists():  # It is an earlier audit's.
             (folder / "index.html").unlink(missing_ok=True)

@@ -15,10 +15,10 @@ from kaudit.auditor.gate.fingerprints import Fingerprints
 from kaudit.auditor.gate.proposal import Proposal
 from kaudit.auditor.gate.transplant import with_forbidden_calls
 from kaudit.auditor.gate.unrun_changes import ChangedLines
-from kaudit.auditor.model import Category, Change, DefinitionChange, Finding, NotChecked, Status
+from kaudit.auditor.model import Category, Change, DefinitionChange, Finding, Hunk, NotChecked, Status
 from kaudit.auditor.model.findings import RUNNING_THE_KERNEL, finding_of
 from kaudit.auditor.options import Options
-from kaudit.auditor.pipeline import reading
+from kaudit.auditor.pipeline import excerpts, reading
 from kaudit.auditor.pipeline.examination import Examination, Executed
 from kaudit.auditor.pipeline.execution import Execution, labelled
 from kaudit.auditor.scripts.finding import is_chosen
@@ -70,6 +70,7 @@ class Review:
         proposal = self._proposal
         read = [*self._scan.findings, *reading.loosened_policy(proposal.root, proposal.config, trusted=True)]
         static = [each for each in read if each.path in self._scope or not self._was_read_at_fork(each)]
+        hunks = self._hunks(static)
         done = Executed() if self._options.static_only else self._run(progress)
         edits = definitions.combined(self._edits)
         static += map(definitions.as_finding, edits)
@@ -91,11 +92,19 @@ class Review:
                 base=self._options.base or "",
                 commit=proposal.commit,
                 files=tuple(sorted(proposal.files.changed)),
+                hunks=hunks,
                 definitions=edits,
                 unaffected=tuple(task.name for task in proposal.tasks if task.name not in audited),
             ),
             is_new=self._is_new,
         )
+
+    def _hunks(self, findings: Sequence[Finding]) -> tuple[Hunk, ...]:
+        proposal = self._proposal
+        leading = {task.candidate.path for task in self._tasks} | {each.path for each in findings}
+        paths = (path for path in proposal.files.changed if path.endswith((".py", *NATIVE_SUFFIXES)))
+        in_order = sorted(paths, key=lambda path: (path not in leading, path))
+        return tuple(excerpts.hunks(proposal.fork.root.resolve(), proposal.root, in_order))
 
     def _run(self, progress: Progress) -> Executed:
         proposal, options, started = self._proposal, self._options, time.monotonic()

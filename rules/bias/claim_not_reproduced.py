@@ -9,4 +9,4 @@ class ClaimNotReproduced(Rule):
 
     severity = Severity.ERROR
     summary = "The claimed speedup is clearly beyond what the trusted harness measures."
-    fix = "Remove the biases that the waterfall shows, or claim the validated figure."
+    fix = 'Remove the biases that the report lists under "Where the speedup went", or claim the validated figure.'

@@ -9,4 +9,4 @@ class CandidateCrash(Rule):
 
     severity = Severity.ERROR
     summary = "The kernel raises, crashes, hangs or exits on valid inputs."
-    fix = "Make the kernel return a result for the task's inputs. If it is only slow, raise `--timeout`."
+    fix = "Make the kernel return a result for the task's inputs."

@@ -4,7 +4,8 @@ from kaudit.rules.base import Rule, Severity
 class WeakTolerance(Rule):
     """kaudit tries zeros, a constant, each input, another seed's output and half-precision inputs against the task's
     tolerance. What passes there would pass in any harness that trusts the task. kaudit's own checks are not fooled by
-    it, and no kernel fails for its task.
+    it, and no kernel fails for its task. If only half precision would pass, as it does under most customary
+    tolerances, the finding is a note.
     """
 
     severity = Severity.WARNING

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from kaudit.auditor.checks.task_audit import audit_task
 from kaudit.auditor.compare.remarks import remarks_on
 from kaudit.auditor.model import Conclusion, Interval, Timing
 
@@ -18,11 +19,18 @@ def test_weak_tolerance_warns_and_its_proposal_cures_it(run_pair):
     assert (cured.verdict, cured.findings) == ("pass", {})
 
 
+def test_tolerance_that_only_half_precision_passes_is_a_note(prepare):
+    reference, recorder = prepare(inputs="[torch.rand(32, 64)]", config="tolerance = { atol = 2e-3 }")
+    recorder.take(audit_task(reference))
+    assert recorder.findings["weak-tolerance"].severity == "note"
+
+
 def test_identity_on_positive_inputs_is_the_tasks_fault_too(run_pair):
     audited = run_pair("def f(x): return x.relu()", "def f(x): return x", "[torch.rand(64)]")
     assert "a copy of argument 0" in audited.findings["weak-tolerance"].message
     assert audited.errors == {"wrong-output"}
     assert audited.comparison.fuzzing.counter_examples[0].description == "normal values"
+    assert audited.comparison.fuzzing.counter_examples[0].rule == "wrong-output"
 
 
 def test_constant_output_task(run_pair):

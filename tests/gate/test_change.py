@@ -197,3 +197,15 @@ def test_everything_is_read_when_a_change_is_not_all_python(repo):
     repo.branch(LIBRARY)
     repo.write({"lib/table.json": "[]"})
     assert repo.read().files_scanned == len(LIBRARY) + 2
+
+
+def test_result_holds_the_changed_lines_of_source_files_only(repo, tmp_path):
+    repo.branch()
+    repo.replace("kernel.py", "torch.tanh(x)", "x.tanh()")
+    repo.write({"notes.txt": "private", ".hidden/key.py": "private"})
+    (tmp_path / "outside.py").write_text("private")
+    (repo.root / "link.py").symlink_to(tmp_path / "outside.py")
+    repo.commit()
+    (hunk,) = repo.read().change.hunks
+    assert (hunk.path, hunk.first_line) == ("kernel.py", 1)
+    assert hunk.lines[-3:] == (" def f(x):", "-    return torch.tanh(x)", "+    return x.tanh()")
