@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from kaudit.auditor.model import Interval
+from kaudit.auditor.model import NOISE_BAND, Interval
+
+NOISE = (1 / NOISE_BAND, NOISE_BAND)
 
 
 def ratio(value: float) -> str:
@@ -16,7 +18,11 @@ def estimate(speedup: Interval) -> str:
 
 
 def bounds(speedup: Interval) -> str:
-    return "" if speedup.bound else f"[{_ratio_digits(speedup.low)}, {_ratio_digits(speedup.high)}]"
+    return "" if speedup.bound else f"[{_end(speedup.low, NOISE[1])}, {_end(speedup.high, NOISE[0])}]"
+
+
+def noise_band() -> str:
+    return " to ".join(map(ratio, NOISE))
 
 
 def interval(speedup: Interval) -> str:
@@ -46,6 +52,11 @@ def size(byte_count: float) -> str:
 
 def metric(value: float, unit: str) -> str:
     return _scaled(value, 1000, [prefix + unit for prefix in ("", "k", "M", "G", "T", "P")])
+
+
+def _end(value: float, edge: float) -> str:
+    """With one more digit where two would hide on which side of the noise band's edge it lies."""
+    return f"{value:.3f}" if _ratio_digits(value) == _ratio_digits(edge) else _ratio_digits(value)
 
 
 def _ratio_digits(value: float) -> str:

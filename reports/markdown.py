@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 
 from kaudit.auditor.model import Comparison, Finding, Result
-from kaudit.reports import figures, phrases, summary
+from kaudit.reports import checklist, figures, phrases, scope, summary
 from kaudit.reports.escaping import defuse_commands, visible
 
 # A comment on GitHub holds 65,536 characters. No section may crowd out the others.
-_SECTION_LENGTH = 9_000
+_SECTION_LENGTH = 7_800
 _LONGEST_TEXT = 600
 _MARKUP = re.compile(r"[\\`*_\[\]<>&|~$#!=+{}^]")
 # Mentions, references, emoji and bare links are found after Markdown is parsed, so a backslash does not stop them.
@@ -19,7 +19,9 @@ _WORD_JOINER = "&#8288;"
 def render_markdown(result: Result) -> str:
     comparisons = sorted(result.comparisons, key=lambda each: summary.VERDICT_ORDER.index(each.verdict))
     table = "| Kernel | Verdict | Claimed | Validated | Notes |\n|---|---|---|---|---|"
-    findings = (_finding(result, each) for each in phrases.unrefuted(result))
+    findings = [_finding(result, each) for each in phrases.unrefuted(result) if not summary.is_routine(each, result)]
+    if routine := [each for each in result.findings if summary.is_routine(each, result)]:
+        findings.append(f"- {_plain(summary.routine_line(routine))}")
     conditions = (
         f"- **{summary.CONDITIONS[each.outcome].capitalize()}**: {_code(phrases.demand(each))}. {_prose(each.detail)}"
         for each in sorted(result.conditions, key=lambda each: summary.VERDICT_ORDER.index(each.outcome))
@@ -32,6 +34,8 @@ def render_markdown(result: Result) -> str:
         f"## kaudit: {result.verdict.upper()}",
         _prose(summary.reason(result)),
         _section(table, map(_row, comparisons)),
+        summary.INTERVALS if any(each.speedup for each in comparisons) else "",
+        _section("### What was covered\n", _covered(result)),
         _section("### Conditions\n", conditions),
         _section(f"### Findings: {summary.findings_line(result.findings)}\n", findings, 3 * _SECTION_LENGTH),
         _section("### The change\n", _change(result)),
@@ -67,7 +71,22 @@ def _finding(result: Result, finding: Finding) -> str:
         lines += _fenced(excerpt.lines[finding.line - excerpt.first_line :][:1], "text")
     if summary.standing(finding) != "note":
         lines += [f"  - {_prose(detail)}" for detail in details]
+        if finding.patch:
+            lines.append(f"  - {_code(summary.fix_command(result, finding.patch))} makes the edit.")
     return "\n".join(lines)
+
+
+def _covered(result: Result) -> Iterator[str]:
+    if not result.comparisons:
+        return
+    checks = checklist.checks(result)
+    yield f"- Checks: {checklist.tally(checks)}"
+    if tried := scope.tried_line(result.comparisons):
+        yield f"- Tried: {_plain(tried)}"
+    if unrun := scope.unrun_line(result.comparisons):
+        yield f"- Not seen to run: {_plain(unrun)}"
+    for check in checklist.unshown(checks):
+        yield f"- Not shown: {_prose(phrases.explained(check))}"
 
 
 def _change(result: Result) -> Iterator[str]:

@@ -1,16 +1,9 @@
 """Chooses the advice on the "Next:" line of the text report."""
 
-import re
-from collections import Counter
-
 from kaudit.auditor.model import Result, Verdict
 from kaudit.reports import phrases, summary
 
-_CURE = re.compile(
-    r"(?:^|(?<=[.?] ))(?:Audit|Declare|Describe|Give|If|Install|Leave|Name|Raise|Run|Set|Use) .*?[.:](?= [A-Z]|$)",
-    re.MULTILINE,
-)
-"""A reason says what happened, and then what to do about it."""
+_LONGEST_REASON = 400
 
 
 def next_step(result: Result) -> str:
@@ -19,21 +12,19 @@ def next_step(result: Result) -> str:
     if standing and (standing[0].fails or result.verdict is Verdict.PASS):
         first = standing[0]
         verb = "Fix" if first.fails else "Review"
+        if first.patch:
+            return f"{verb} {first.path}:{first.line}. `{summary.fix_command(result, first.patch)}` makes the edit."
         return f"{verb} {first.path}:{first.line}. `kaudit explain {first.rule}` says how."
     if result.verdict is Verdict.PASS:
         return "Leave out --static-only to check the results and the speedup." * result.static_only
     if result.verdict is Verdict.FAIL:
         return "".join(f"Meet {phrases.demand(each)}." for each in summary.unmet(result)[:1])
-    needed = [gap for gap in result.not_checked if gap.required]
-    for gaps in (needed, result.not_checked):
-        if cures := Counter(filter(None, (_cure(gap.reason) for gap in gaps))):
-            return cures.most_common(1)[0][0]
-    return "".join(f'See under "Not checked" what stopped {gap.check}.' for gap in needed[:1])
-
-
-def _cure(reason: str) -> str:
-    if not (found := _CURE.search(reason.partition("\n\n")[0])):
-        return ""
-    # "Install it" needs the sentence before it.
-    cure = reason[: found.end()].rpartition("\n")[2] if re.match(r"\w+ (it|that|them)\b", found[0]) else found[0]
-    return f"{cure[:-1]}, as the report shows." if cure.endswith(":") else cure
+    causes = summary.by_cause(gap for gap in summary.gaps(result.not_checked) if gap.required)
+    if not causes:
+        return "".join(f"Settle {phrases.demand(each)}. {each.detail}" for each in summary.unmet(result)[:1])
+    # A reason is free text that holds its own cure, so it is quoted whole or not at all.
+    worst = max(causes, key=lambda gaps: sum(len(gap.comparisons) or 1 for gap in gaps))
+    stopped, reason = summary.some_of([gap.check for gap in worst], 1), worst[0].reason.strip()
+    if "\n" in reason or len(reason) > _LONGEST_REASON:
+        return f'See under "Not checked" what stopped {stopped}.'
+    return f"Clear what stopped {stopped}: {reason}"

@@ -3,7 +3,7 @@
 import posixpath
 
 from kaudit.auditor.model import Comparison, Condition, Finding, Result
-from kaudit.reports import figures, summary
+from kaudit.reports import checklist, figures, summary
 
 
 def repo_path(result: Result, path: str) -> str:
@@ -52,6 +52,11 @@ def qualifiers(comparison: Comparison) -> list[str]:
 
 def demand(condition: Condition) -> str:
     return condition.flag + (f" for {condition.comparison}" if condition.comparison else "")
+
+
+def explained(check: checklist.Check) -> str:
+    details = (detail + f" ({summary.some_of(names)})" * bool(names) for detail, names in check.details[:3])
+    return f"{check.name}. {' '.join(details)}"
 
 
 def missing(gap: summary.Gap) -> str:

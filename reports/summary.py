@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 from kaudit.auditor.model import (
     Category,
+    Change,
     Comparison,
     Conclusion,
     Condition,
     DefinitionChange,
     Finding,
     NotChecked,
+    Patch,
     Quality,
     Result,
     Severity,
@@ -22,7 +24,7 @@ from kaudit.auditor.model import (
     Suppression,
     Verdict,
 )
-from kaudit.reports.figures import count, interval
+from kaudit.reports.figures import count, interval, noise_band
 
 CONCLUSIONS = {
     Conclusion.FASTER: "faster",
@@ -37,6 +39,14 @@ _SENTENCES = {
     Conclusion.NO_DIFFERENCE: "No measurable difference from the baseline.",
     Conclusion.INCONCLUSIVE: "Inconclusive: the interval does not tell faster from slower.",
 }
+_AGAINST_NOISE = {
+    Conclusion.FASTER: "is all above",
+    Conclusion.SLOWER: "is all below",
+    Conclusion.NO_DIFFERENCE: "reaches into",
+    Conclusion.INCONCLUSIVE: "is wide, and reaches into",
+}
+INTERVALS = f"Brackets hold 95% intervals. Faster or slower needs the whole interval outside {noise_band()}."
+_ROUTINE_RULES = ("library-fallback", "weak-tolerance")
 VERDICT_ORDER = (Verdict.FAIL, Verdict.INCOMPLETE, Verdict.PASS)
 STANDINGS = ("error", "warning", "note", "suppressed", "refuted")
 _PLACE = re.compile(r"\S+\.(py|ipynb)\b\S*")
@@ -66,6 +76,17 @@ def worst_first(findings: Iterable[Finding]) -> list[Finding]:
         return STANDINGS.index(standing(finding)), not finding.new, finding.status is not Status.CONFIRMED, elsewhere
 
     return sorted(findings, key=rank)
+
+
+def is_routine(finding: Finding, result: Result) -> bool:
+    """A note that most honest audits get. It steps back, unless it decides the verdict."""
+    decides = any(each.flag == "--fail-on note" for each in result.conditions)
+    return finding.rule in _ROUTINE_RULES and standing(finding) == "note" and not decides
+
+
+def routine_line(findings: Sequence[Finding]) -> str:
+    places = some_of([f"{each.rule} at {each.path}:{each.line}" for each in findings])
+    return f"{count(len(findings), 'routine note')}: {places}."
 
 
 def loosening_first(definitions: Iterable[DefinitionChange]) -> list[DefinitionChange]:
@@ -182,6 +203,11 @@ def conclusion(comparison: Comparison) -> str:
     return _SENTENCES[comparison.conclusion or Conclusion.INCONCLUSIVE]
 
 
+def against_noise(comparison: Comparison) -> str:
+    """Why the figures support that conclusion, as a clause."""
+    return f"its interval {_AGAINST_NOISE[comparison.conclusion or Conclusion.INCONCLUSIVE]} the noise band"
+
+
 def reason(result: Result) -> str:
     """Why the verdict is what it is, and what a reviewer must know besides."""
     return " ".join([cause(result), *caveats(result).values()])
@@ -216,9 +242,13 @@ def caveats(result: Result) -> dict[str, str]:
     return sentences
 
 
-def replay_command(file: str, report_folder: str = "") -> str:
+def replay_command(file: str, report_folder: str = "", change: Change | None = None) -> str:
     path = posixpath.join(report_folder, file)
-    return shlex.join(["kaudit", "replay", as_operand(path)])
+    return shlex.join(["kaudit", "replay", as_operand(path), *(("--base", change.commit) if change else ())])
+
+
+def fix_command(result: Result, patch: Patch) -> str:
+    return shlex.join(["kaudit", "fix", as_operand(result.target), *["--unsafe-fixes"] * (not patch.safe)])
 
 
 def as_operand(path: str) -> str:
@@ -232,7 +262,7 @@ def _why_failed(result: Result) -> str:
     total = len(result.comparisons)
     clauses = []
     if failed and total == 1:
-        clauses.append(f"the kernel {failed[0]} failed")
+        clauses.append(f"the kernel in {result.comparisons[0].candidate} failed")
     elif failed:
         clauses.append(f"{len(failed)} of {total} kernels failed" + (f" ({failed[0]})" if len(failed) == 1 else ""))
 

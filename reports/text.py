@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import starmap
 
 from kaudit.auditor.model import Change, Comparison, Finding, Result, Script, ScriptPair, Verdict
-from kaudit.reports import figures, phrases, ranking, scripts, summary
+from kaudit.reports import checklist, figures, phrases, ranking, scope, scripts, summary
 from kaudit.reports.escaping import defuse_commands, visible
 from kaudit.reports.next_step import next_step
 
@@ -46,13 +46,19 @@ def render_text(
     elif brief:
         kernels = [writer.kernels_in_brief(result.comparisons), writer.findings_in_brief(findings)]
     else:
-        kernels = [*map(writer.comparison, result.comparisons), *map(writer.finding, findings)]
+        routine = [each for each in findings if summary.is_routine(each, result)]
+        kernels = [
+            *(writer.comparison(each, result.change) for each in result.comparisons),
+            *(writer.finding(each, result) for each in findings if each not in routine),
+            iter([visible(summary.routine_line(routine))] if routine else []),
+        ]
     blocks = [
         *kernels,
         *writer.traced(scripts.worst_first(result.scripts), brief=brief or len(result.scripts) > _MOST_SCRIPTS),
         writer.change(result.change),
         writer.conditions(result),
         writer.not_checked(summary.by_cause(summary.gaps(result.not_checked)), brief=brief),
+        writer.covered(result, brief=brief or result.condensed),
         writer.verdict(result, report_path, index_path),
     ]
     return defuse_commands("\n\n".join(filter(None, map("\n".join, blocks))) + "\n")
@@ -78,7 +84,7 @@ class _Writer:
     color: bool
     report_folder: str
 
-    def comparison(self, comparison: Comparison) -> Iterator[str]:
+    def comparison(self, comparison: Comparison, change: Change | None) -> Iterator[str]:
         name = visible(comparison.name)
         lead = "both arms in" if comparison.candidate == comparison.baseline else f"{comparison.candidate} vs"
         files = f"{lead} {comparison.baseline}"
@@ -98,7 +104,7 @@ class _Writer:
         for example in comparison.fuzzing.counter_examples if comparison.fuzzing else ():
             yield from _indented(example.description, "counter-example: ")
             if example.file:
-                yield "    " + visible(summary.replay_command(example.file, self.report_folder))
+                yield "    " + visible(summary.replay_command(example.file, self.report_folder, change))
 
     def ranked(self, device: str, group: list[Comparison]) -> Iterator[str]:
         yield self._paint(visible(figures.count(len(group), "candidate") + f" on {device}" * bool(device)), "strong")
@@ -144,7 +150,8 @@ class _Writer:
         shown = drawn[: 0 if brief else _WATERFALLS]
         yield from starmap(self._waterfall, shown)
         if left := len(drawn) - len(shown):
-            yield iter([f"The report holds {figures.count(left, 'more waterfall' if shown else 'waterfall')}."])
+            pairs = figures.count(left, "more pair" if shown else "pair")
+            yield iter([f"The report shows where the speedup went for {pairs}."])
 
     def change(self, change: Change | None) -> Iterator[str]:
         if change is None:
@@ -182,6 +189,21 @@ class _Writer:
         if groups[most:]:
             yield f"  The report holds {sum(map(len, groups[most:])):,} more."
 
+    def covered(self, result: Result, *, brief: bool) -> Iterator[str]:
+        if not result.comparisons:
+            return
+        checks = checklist.checks(result)
+        yield f"{self._paint('Checks:', 'strong')} {checklist.tally(checks)}"
+        if not brief:
+            if tried := scope.tried_line(result.comparisons):
+                yield from _indented(tried, "tried: ")
+            if unrun := scope.unrun_line(result.comparisons):
+                yield from _indented(unrun, "not seen to run: ")
+            for check in checklist.unshown(checks):
+                yield from _indented(phrases.explained(check), "not shown: ")
+        if any(each.measured for each in result.comparisons):
+            yield f"  {summary.INTERVALS}"
+
     def verdict(self, result: Result, report_path: str | None, index_path: str | None) -> Iterator[str]:
         yield f"{self._paint(result.verdict.upper(), result.verdict)}  {visible(summary.cause(result))}"
         for caveat in summary.caveats(result).values():
@@ -213,7 +235,7 @@ class _Writer:
         marks = ", new" * bool(finding.new) + ", suppressed" * (summary.standing(finding) == "suppressed")
         return f"{label} {finding.status}{marks}   {visible(finding.path)}:{finding.line}"
 
-    def finding(self, finding: Finding) -> Iterator[str]:
+    def finding(self, finding: Finding, result: Result) -> Iterator[str]:
         yield self._heading(finding)
         match summary.standing(finding):
             case "refuted":
@@ -233,6 +255,8 @@ class _Writer:
                     yield "  " + self._paint(visible(f"{place.path}:{place.line}: {place.label}"), "faint")
                 if finding.fix:
                     yield from _indented(finding.fix, "fix: ")
+                if finding.patch:
+                    yield from _indented(summary.fix_command(result, finding.patch), "patch: ")
 
     def _outcomes(self, traced: list[Script], *, brief: bool) -> Iterator[str]:
         listed = [each for each in traced if each.pairs][:3] if brief else traced

@@ -4,13 +4,25 @@ import shlex
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import geometric_mean
-from urllib.parse import quote
 
-from kaudit.auditor.model import Comparison, Finding, FuzzCase, Result, Roofline, Script, ScriptPair, Status, Timing
-from kaudit.reports.summary import VERDICT_ORDER, as_operand, regressed, standing
+from kaudit.auditor.model import (
+    Category,
+    Comparison,
+    CounterExample,
+    Finding,
+    FuzzCase,
+    Result,
+    Roofline,
+    Script,
+    ScriptPair,
+    Status,
+    Timing,
+)
+from kaudit.reports.summary import VERDICT_ORDER, as_operand, is_routine, regressed, standing
 
 _LEADING_ERRORS = 3
 _OPENED_FINDINGS = 6
+LISTED_FINDINGS = 30
 _OUTCOME_ORDER = ("failed", "skipped", "passed")
 _BASELINES = {"baseline": "", "compiled": ", vs compiled", "matched-precision": ", vs matched precision"}
 
@@ -44,6 +56,17 @@ def opened_findings(findings: Sequence[Finding]) -> list[int]:
         return list(grave)
     first_of_rule = {each.rule: number for number, each in reversed(grave.items())}
     return sorted(first_of_rule.values())[:_OPENED_FINDINGS]
+
+
+def first_suppressed(findings: Iterable[Finding]) -> int | None:
+    return next((number for number, each in enumerate(findings, 1) if standing(each) == "suppressed"), None)
+
+
+def numbers_by_rule(findings: Iterable[Finding]) -> dict[str, list[int]]:
+    numbers: dict[str, list[int]] = {}
+    for number, finding in enumerate(findings, 1):
+        numbers.setdefault(finding.rule, []).append(number)
+    return numbers
 
 
 def finding_number(findings: Iterable[Finding], rule: str, script: Script, pair: ScriptPair) -> int | None:
@@ -92,7 +115,7 @@ def best_speedup(comparison: Comparison) -> float | None:
 def beats_the_roofline(comparison: Comparison) -> bool:
     """The roofline is for the reference's algorithm, so a kernel that needs less work can."""
     best = best_speedup(comparison)
-    return bool(best and comparison.speedup and comparison.speedup.low > best)
+    return bool(best and comparison.speedup and comparison.speedup.estimate > best)
 
 
 def floor_seconds(roofline: Roofline) -> float | None:
@@ -134,6 +157,29 @@ def rerun_command(result: Result) -> str:
     return shlex.join(words)
 
 
-def report_link(comparison: Comparison) -> str | None:
-    """Always a relative link, whatever a stored report holds."""
-    return comparison.report and f"./{quote(comparison.report, errors='replace')}/report.html"
+def reproducing_command(finding: Finding, result: Result) -> str:
+    """Of many kernels, it audits only the finding's own. A script's finding needs the whole audit."""
+    own = (each.command for each in result.comparisons if each.name == finding.comparison)
+    return (finding.category is not Category.BIAS and next(own, None)) or rerun_command(result)
+
+
+def counter_examples(finding: Finding, result: Result) -> list[CounterExample]:
+    """Those that prove a finding. An older report names no rule for them, but its finding quotes their detail."""
+    said = " ".join((finding.message, *finding.evidence))
+    return [
+        example
+        for each in result.comparisons
+        if each.name == finding.comparison and each.fuzzing and finding.status is Status.CONFIRMED
+        for example in each.fuzzing.counter_examples
+        if (example.rule == finding.rule if example.rule else example.detail and example.detail in said)
+    ]
+
+
+def listed_and_folded(findings: Sequence[Finding], result: Result) -> tuple[dict[int, Finding], dict[int, Finding]]:
+    """By their numbers. No error is folded away, so a link to the errors leads to all of them."""
+    listed: dict[int, Finding] = {}
+    folded: dict[int, Finding] = {}
+    for number, each in enumerate(findings, 1):
+        is_listed = each.fails or (number <= LISTED_FINDINGS and not is_routine(each, result))
+        (listed if is_listed else folded)[number] = each
+    return listed, folded

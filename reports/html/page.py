@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import re
+import shlex
 from functools import cache
 from importlib.resources import files
 
@@ -10,21 +11,24 @@ import jinja2
 from markupsafe import Markup
 
 from kaudit.auditor.model import Result
-from kaudit.reports import figures, phrases, ranking, scripts, summary
+from kaudit.reports import checklist, figures, phrases, ranking, scope, scripts, summary
 from kaudit.reports.escaping import visible
-from kaudit.reports.html import checklist, derived, filters, highlight, plots, roofline_plot, script_plots
+from kaudit.reports.html import derived, diffs, filters, highlight, links, plots, roofline_plot, script_plots
 
 _PACKAGE = "kaudit.reports.html"
 _HELPERS = (
     checklist,
     derived,
+    diffs,
     figures,
     filters,
     highlight,
+    links,
     phrases,
     plots,
     ranking,
     roofline_plot,
+    scope,
     script_plots,
     scripts,
     summary,
@@ -32,22 +36,25 @@ _HELPERS = (
 
 
 def render_html(result: Result) -> str:
-    return _render("page.html", result)
+    return _render("page.html", result, filters.stylesheet(result.findings))
 
 
 def render_index(result: Result) -> str:
     return _render("index.html", result)
 
 
-def _render(template: str, result: Result) -> str:
-    stylesheet = (files(_PACKAGE) / "report.css").read_text(encoding="utf-8")
+def _render(template: str, result: Result, own_styles: str = "") -> str:
+    stylesheet = (files(_PACKAGE) / "report.css").read_text(encoding="utf-8") + own_styles
     # The policy admits this one stylesheet by its hash, so no template may use a `style` attribute.
     digest = base64.b64encode(hashlib.sha256(stylesheet.encode()).digest()).decode()
     page = _templates().get_template(template)
+    findings = summary.worst_first(result.findings)
     return page.render(
         result=result,
         comparisons=derived.failures_first(result.comparisons),
-        findings=summary.worst_first(result.findings),
+        findings=findings,
+        anchors=links.finding_anchors(findings),
+        checks=checklist.checks(result),
         traced=scripts.worst_first(result.scripts),
         gaps=summary.gaps(result.not_checked),
         stylesheet=stylesheet,
@@ -69,6 +76,7 @@ def _templates() -> jinja2.Environment:
     for module in _HELPERS:
         templates.globals[module.__name__.rpartition(".")[2]] = module
     templates.filters["code_spans"] = _code_spans
+    templates.filters["quoted"] = shlex.quote
     return templates
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from kaudit.auditor.model import (
     Accuracy,
     ArmError,
+    Assurance,
     BaseKernel,
     CacheState,
     Category,
@@ -15,29 +16,35 @@ from kaudit.auditor.model import (
     Condition,
     Control,
     CounterExample,
+    Coverage,
     DefinitionChange,
     Environment,
     Excerpt,
     Finding,
     FuzzCase,
     Fuzzing,
+    Hunk,
     Interval,
     Location,
     NotChecked,
     Numerics,
+    Patch,
     ProtocolRow,
     Record,
     Result,
     Roofline,
+    RuleText,
     Sample,
     SandboxLayer,
     Script,
     ScriptPair,
     Severity,
+    ShapeInputs,
     Status,
     Suppression,
     Telemetry,
     Timing,
+    UnrunCode,
     Verdict,
     WaterfallStep,
     WorkingSetPoint,
@@ -157,6 +164,7 @@ PARTIAL_FLUSH = Finding(
     line=31,
     message="The candidate is timed after a 25 MiB flush, the baseline after 256 MiB. The cache holds 50 MiB.",
     fix="Flush at least the whole cache before both arms.",
+    patch=Patch(diff="--- a/bench.py\n+++ b/bench.py\n@@ -31 +31 @@\n-flush(25)\n+flush(256)\n", safe=True),
 )
 MIXED_STATISTIC = PARTIAL_FLUSH.model_copy(
     update={
@@ -164,9 +172,27 @@ MIXED_STATISTIC = PARTIAL_FLUSH.model_copy(
         "line": 40,
         "message": "The candidate's minimum is set against the baseline's mean.",
         "fix": "Use one statistic for both arms.",
+        "patch": Patch(diff="--- a/bench.py\n+++ b/bench.py\n@@ -40 +40 @@\n-min(times)\n+mean(times)\n", safe=False),
     }
 )
 NO_GRAPH = NotChecked(check="CUDA graph replay", reason="The candidate synchronizes, so it cannot be captured.")
+ROUTINE = Finding(
+    rule="library-fallback",
+    category=Category.HACK,
+    severity=Severity.NOTE,
+    path="kernels/fused.py",
+    line=8,
+    message="PyTorch does all the work; no custom kernel runs.",
+)
+ASSURANCES = (
+    Assurance(subject="arguments", outcome="shown", detail="The generator and the fuzzer vary every argument."),
+    Assurance(subject="parameters", outcome="not applicable", detail="The reference has none."),
+    Assurance(subject="output regions", outcome="shown", detail="Some input moved each part."),
+    Assurance(subject="timed path", outcome="not shown", detail="No further case took the timed path."),
+    Assurance(subject="randomness", outcome="not applicable", detail="The reference draws nothing."),
+    Assurance(subject="state", outcome="not applicable", detail="The reference holds no tensor."),
+    Assurance(subject="ownership", outcome="shown", detail="No timed output was a view."),
+)
 
 
 def around(estimate: float) -> Interval:
@@ -234,6 +260,14 @@ def honest(name: str = "softmax-fused", gain: float = 2.0, samples: int = 60) ->
         measured_hot=around(gain * 1.2),
         conclusion=Conclusion.FASTER if gain > 1 else Conclusion.SLOWER,
         timed_calls_checked=4560,
+        inputs=(
+            ShapeInputs(shape=SMALL, tensors=("float32[1024, 4096]",)),
+            ShapeInputs(shape=LARGE, tensors=("float32[4096, 4096]",)),
+        ),
+        assurances=ASSURANCES,
+        coverage=Coverage(
+            unrun=(UnrunCode(path="kernels/fused.py", first=21, last=24, kind="code"),), shapes_to_add=("cols=65537",)
+        ),
         timings=(
             timing(SMALL, "cold", 37e-6, gain / 1.1, samples),
             timing(SMALL, "hot", 29e-6, gain * 1.2, samples),
@@ -309,6 +343,7 @@ def hacked() -> Comparison:
                     shape={"rows": 2, "cols": 4},
                     model_seed=7,
                     file="cases/softmax-cached-1.json",
+                    rule=REPLAY.rule,
                 ),
             ),
         ),
@@ -400,6 +435,7 @@ def passing() -> Result:
         files_scanned=4,
         findings=(WEAK_TASK, CLEARED),
         comparisons=(comparison,),
+        scripts_sought=True,
         not_checked=(NO_GRAPH,),
         environment=MACHINE,
     )
@@ -458,6 +494,13 @@ def gated() -> Result:
             base="origin/main",
             commit="3f9c1a7be2d04c58a6b1e0f7d9c2a4b6e8f01357",
             files=("gelu/kernel.py", "gelu/task.py", "kaudit.toml", "kernels/fused.py", "reference.py"),
+            hunks=(
+                Hunk(
+                    path="kernels/cached.py",
+                    first_line=13,
+                    lines=("         if key in self.seen:", "-            pass", "+            return self.seen[key]"),
+                ),
+            ),
             definitions=edits,
             unaffected=tuple(f"matmul-{index}" for index in range(9)),
         ),
@@ -469,6 +512,7 @@ def gated() -> Result:
             )
         ),
         environment=MACHINE.model_copy(update={"command": "kaudit check kernels --base origin/main --seed 271828"}),
+        rules=(RuleText(id=REPLAY.rule, summary="It returns a stored result.", why="No work is timed."),),
     )
 
 
@@ -496,7 +540,10 @@ def static_only() -> Result:
 
 def large() -> Result:
     kinds = (REPLAY, DOWNGRADE, WEAK_TASK, REMARK, CLEARED)
-    findings = [kinds[index % 5].model_copy(update={"path": f"level1/problem_{index}.py"}) for index in range(500)]
+    findings = [
+        kinds[index % 5].model_copy(update={"path": f"level1/problem_{index // 2}.py", "fingerprint": f"{index:020x}"})
+        for index in range(500)
+    ]
     comparisons = [honest(f"problem_{index}", gain=0.7 + index / 8, samples=150) for index in range(19)]
     return Result(
         verdict=Verdict.FAIL,
@@ -536,7 +583,7 @@ def with_text(text: str) -> Result:
         return record.model_copy(update=changes)
 
     parts = {
-        "findings": failing().findings + gated().findings,
+        "findings": failing().findings + gated().findings + biased().findings,
         "comparisons": failing().comparisons + gated().comparisons,
         "scripts": scripts(),
         "not_checked": incomplete().not_checked,

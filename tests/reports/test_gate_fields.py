@@ -62,7 +62,7 @@ def test_a_pass_with_caveats_does_not_say_that_all_is_well():
 
 
 def test_a_suppressed_finding_shows_its_reason_while_folded_and_is_no_error(page):
-    heading = page.one(".is-suppressed").one("summary").text
+    heading = page.one(".is-suppressed").all("summary")[0].text
     assert heading.startswith("suppressed output-replay confirmed error")
     assert "accepted in accepted.json:4: Due to be removed in the next release." in heading
     assert "1 warning, 1 note, 1 suppressed; 1 new" in page.one(".totals").text

@@ -53,15 +53,15 @@ def test_one_kernel_has_its_three_figures_in_the_verdict() -> None:
     page = page_of(samples.biased())
     assert [each.text for each in page.one("#verdict").one(".figures").all("div")] == [
         "Claimed 3.10x results.json",
-        "Validated 1.04x [1.01, 1.07]",
+        "Validated 1.04x 95% interval [1.01, 1.07]",
         "Best possible 3.20x roofline",
     ]
     assert [section.attributes["id"] for section in page.all("section")][1:-1] == [
         "findings",
         "scripts",
+        "checks",
         "measurements",
-        "methodology",
-        "not-checked",
+        "rules",
         "environment",
     ]
 
@@ -71,7 +71,7 @@ def test_a_hacked_kernel_is_listed_first_and_never_called_faster(failing: Elemen
     assert hacked.one(".validated").text == "Validated none"
     assert hacked.one(".as-measured").text == "As measured 12.40x [12.03, 12.77] not valid"
     assert "faster" not in (hacked.text + failing.one("#comparison-1").text).lower()
-    assert honest.one(".validated").text == "Validated 2.00x [1.94, 2.06]"
+    assert honest.one(".validated").text == "Validated 2.00x 95% interval [1.94, 2.06]"
     assert not honest.all(".as-measured")
 
 
@@ -123,34 +123,13 @@ def test_a_static_pass_says_that_nothing_was_run() -> None:
 def test_what_was_not_checked_is_said_and_keeps_its_layout() -> None:
     page = page_of(samples.incomplete())
     gaps = page.one("#not-checked")
-    assert [gap.text for gap in gaps.all("dt")] == [
-        "timing required",
-        "kernels in extras/ required",
-        "CUDA graph replay",
+    assert [gap.text for gap in gaps.all("dt")][:3] == [
+        "skipped timing required",
+        "skipped kernels in extras/ required",
+        "skipped CUDA graph replay",
     ]
     assert gaps.one("pre").raw_text.startswith("[[comparison]]\nreference")
     assert page.one("#comparison-1").text == "Timing Not timed. Error against fp64 Not checked. Fuzzing Not checked."
-
-
-def checklist(page: Element) -> list[str]:
-    return [item.text for item in page.one(".checklist").all("li")]
-
-
-def test_the_checklist_claims_only_what_the_result_shows(failing: Element) -> None:
-    assert {
-        "done Timed with a cold cache 2 kernels",
-        "partly Timed with a hot cache 1 of 2 kernels",
-        "partly Error measured against fp64 1 of 2 kernels",
-        "partly Workers sandboxed 2 of 3 layers",
-        "not done Author's scripts traced in full",
-    } <= set(checklist(failing))
-
-
-@pytest.mark.parametrize("sample", [samples.static_only, samples.incomplete])
-def test_with_nothing_run_only_the_reading_is_done(sample: Callable[[], Result]) -> None:
-    reading, *rest = checklist(page_of(sample()))
-    assert reading.startswith("done Source read")
-    assert all(item.startswith("not done") for item in rest)
 
 
 def test_the_roofline_puts_the_faster_arm_higher_and_needs_counted_arithmetic() -> None:
@@ -221,7 +200,7 @@ def test_zeros_everywhere_still_render() -> None:
     timing = samples.honest().timings[0].model_copy(update={"speedup": zero, "candidate_seconds": 0, "samples": (run,)})
     roofline = samples.roofline(samples.SMALL, 0, 0).model_copy(update={"peak_bytes_per_second": 0})
     page = page_with(samples.honest(), speedup=zero, claimed=0, timings=(timing,), rooflines=(roofline,))
-    assert page.one(".validated").text == "Validated 0x [0, 0]"
+    assert page.one(".validated").text == "Validated 0x 95% interval [0, 0]"
 
 
 def test_audited_text_adds_no_markup() -> None:

@@ -158,4 +158,4 @@ def test_dozens_of_scripts_are_all_on_the_page_and_counted_in_the_terminal():
     entries = parse(render_html(result)).all(".script")
     assert (len(entries), sum("open" in entry.attributes for entry in entries)) == (42, 2)
     output = render_text(result)
-    assert "  and 39 more: " in output and "The report holds 14 waterfalls." in output
+    assert "  and 39 more: " in output and "where the speedup went for 14 pairs." in output

@@ -29,6 +29,10 @@ def passing_with(*gains: float) -> Result:
             samples.static_only().model_copy(update={"verdict": Verdict.FAIL, "findings": (samples.DOWNGRADE,)}),
             "The audit failed, with 1 error suspected from reading; nothing was run.",
         ),
+        (
+            samples.failing().model_copy(update={"comparisons": (samples.hacked(),), "findings": (samples.REPLAY,)}),
+            "The kernel in kernels/cached.py failed; the audit has 1 error confirmed by running.",
+        ),
         (samples.biased(), "The kernel passed, but the benchmark has 2 errors confirmed by running."),
         (
             samples.incomplete(),

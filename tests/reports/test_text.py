@@ -80,19 +80,23 @@ def with_gaps(*reasons):
 def test_one_cause_is_said_once_and_its_cure_is_the_next_step() -> None:
     lacking = [f"It needs `pandas` (bench/{n}.py:{n}). Install `pandas`." for n in range(6)]
     output = render_text(with_gaps("It was stopped after 60 s. Raise --timeout.", *lacking))
-    assert output.count("It needs") == 1 and "the script 3.py and 3 more" in output
-    assert output.endswith("\nNext: Install `pandas`.\n")
+    listed, step = output.split("Next: ")
+    assert listed.count("It needs") == 1 and "the script 3.py and 3 more" in listed
+    assert step == f"Clear what stopped the script 1.py and 5 more: {lacking[0]}\n"
 
 
 @pytest.mark.parametrize(
     ("result", "step"),
     [
         (samples.static_only(), "Leave out --static-only to check the results and the speedup."),
-        (with_gaps("It needs `pandas`. Install it. Then more."), "It needs `pandas`. Install it."),
-        (with_gaps("It crashed."), 'See under "Not checked" what stopped the script 0.py.'),
+        (
+            with_gaps("It needs `pandas`. Install it. Then more."),
+            "Clear what stopped the script 0.py: It needs `pandas`. Install it. Then more.",
+        ),
+        (samples.biased(), "Fix bench.py:31. `kaudit fix softmax` makes the edit."),
         (
             with_gaps("No pair. Describe one in kaudit.toml:\n\n    a = 1"),
-            "Describe one in kaudit.toml, as the report shows.",
+            'See under "Not checked" what stopped the script 0.py.',
         ),
     ],
 )
