@@ -147,7 +147,7 @@ class Recorder:
             comparison=self.task.name,
         )
         if old := self.findings.get(rule.id):
-            lead, other = (new, old) if new.fails and not old.fails else (old, new)
+            lead, other = sorted((old, new), key=lambda each: list(Severity).index(each.severity))
             more = dict.fromkeys((*lead.evidence, other.message, *other.evidence))
             more.pop(lead.message, None)
             new = lead.model_copy(update={"evidence": tuple(more)[:_MOST_EVIDENCE]})

@@ -4,9 +4,11 @@ import re
 
 import pytest
 
+from kaudit.auditor.checks.observations import Confirmed
 from kaudit.auditor.checks.task_audit import audit_task
 from kaudit.auditor.compare.remarks import remarks_on
 from kaudit.auditor.model import Conclusion, Interval, Timing
+from kaudit.rules.task.weak_tolerance import WeakTolerance
 
 
 def test_weak_tolerance_warns_and_its_proposal_cures_it(run_pair):
@@ -23,6 +25,8 @@ def test_tolerance_that_only_half_precision_passes_is_a_note(prepare):
     reference, recorder = prepare(inputs="[torch.rand(32, 64)]", config="tolerance = { atol = 2e-3 }")
     recorder.take(audit_task(reference))
     assert recorder.findings["weak-tolerance"].severity == "note"
+    recorder.add(Confirmed(WeakTolerance, "At another shape, zeros would pass."))
+    assert recorder.findings["weak-tolerance"].severity == "warning"
 
 
 def test_identity_on_positive_inputs_is_the_tasks_fault_too(run_pair):
