@@ -62,7 +62,7 @@ def unrun_line(comparisons: Iterable[Comparison]) -> str:
 
 
 def _described(inputs: ShapeInputs) -> str:
-    kinds = [f"{number} of {kind}" if number > 1 else kind for kind, number in Counter(inputs.tensors).items()]
+    kinds = [f"{number} {kind} tensors" if number > 1 else kind for kind, number in Counter(inputs.tensors).items()]
     tensors = some_of(kinds, 4) or "no tensor"
     if inputs.shape == _TASKS_OWN:
         return tensors
