@@ -19,14 +19,11 @@ from kaudit.auditor.model.gate import BaseKernel, Change, Condition, DefinitionC
 from kaudit.auditor.model.result import Comparison, Environment, Result, RuleText, SandboxLayer, ShapeInputs
 from kaudit.auditor.model.scripts import Control, ProtocolRow, Script, ScriptPair, WaterfallStep, WorkingSetPoint
 from kaudit.auditor.model.timing import (
-    CacheState,
-    Conclusion,
-    Interval,
-    PeakMemory,
     NOISE_BAND,
     CacheState,
     Conclusion,
     Interval,
+    PeakMemory,
     Roofline,
     Sample,
     Telemetry,
@@ -59,8 +56,8 @@ __all__ = [
     "Location",
     "NotChecked",
     "Numerics",
-    "PeakMemory",
     "Patch",
+    "PeakMemory",
     "ProtocolRow",
     "Quality",
     "Record",
