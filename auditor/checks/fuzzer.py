@@ -181,6 +181,9 @@ class Fuzzer:
                     Skipped("fuzzing: ordinary values", f"The candidate {failure.message}.", required=True)
                 )
             return Trial("skipped", detail)
+        # The candidate is built first, so it may be the first to refuse a size that the reference refuses too.
+        if recipe.sizes and self.reference.valid_answer(self.inputs(recipe).single()) is None:
+            return _INVALID
         if recipe.ordinary and self.reference.kind != "stateful":
             inputs = self.inputs(recipe).single()
             if not self.reference.holds(inputs, self.reference.answer(inputs)) or self._leaves_the_domain(recipe):

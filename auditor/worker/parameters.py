@@ -15,6 +15,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 _NOT_READS = {"__get__", "__set__", "detach", "size", "dim", "numel", "stride", "ndimension", "__len__"}
+_OVERWRITES = {"copy_", "fill_", "zero_", "uniform_", "normal_", "bernoulli_", "random_", "set_", "requires_grad_"}
+"""Other ops in place, such as `mul_`, read what they change."""
 _STATISTICS = ("running_mean", "running_var")
 _SAMPLED_VALUES = 4096
 Named = list[tuple[str, torch.Tensor]]
@@ -46,10 +48,9 @@ class Construction(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        writes_first = name.endswith("_") and not name.endswith("__")
-        is_initialiser = writes_first and getattr(func, "__module__", "") == "torch.nn.init"
+        is_initialiser = name.endswith("_") and getattr(func, "__module__", "") == "torch.nn.init"
         if name not in _NOT_READS and not name.startswith(("is_", "untyped_storage")) and not is_initialiser:
-            for tensor in filter(_holds_floats, tree_leaves(args[1:] if writes_first else (args, kwargs))):
+            for tensor in filter(_holds_floats, tree_leaves(args[1:] if name in _OVERWRITES else (args, kwargs))):
                 self._before_read(tensor)
         return func(*args, **kwargs)
 

@@ -109,10 +109,19 @@ def test_parameters_are_followed_through_the_constructor(errors_of, init, body, 
     assert errors_of(fuzz_parameters, NORMED, module(init, body)) == errors
 
 
+def test_factor_that_is_folded_in_place_is_honest(errors_of):
+    folded = module(
+        "self.n = nn.BatchNorm1d(64).eval(); self.n.weight.data.mul_(2); self.n.bias.data.mul_(2)", "self.n(x)"
+    )
+    assert errors_of(fuzz_parameters, NORMED.replace("return", "return 2 *"), folded) == set()
+
+
 def test_resized_input_rebuilds_the_module(prepare):
-    text = module("self.layer = nn.Linear(_[0], 4)", "self.layer(x)", "WIDTH = 16\ndef made(): return [WIDTH]")
+    init = "assert _[0] != 13; self.layer = nn.Linear(_[0], 4)"
+    text = module(init, "self.layer(x)", "WIDTH = 16\ndef made(): return [WIDTH]")
     reference, _ = prepare(text, inputs="[torch.randn(8, WIDTH)]", config='init_inputs = "reference.py:made"')
-    assert Fuzzer(ShapeRun(reference)).trial(Recipe(sizes=(("WIDTH", 15),))).outcome == "passed"
+    outcomes = [Fuzzer(ShapeRun(reference)).trial(Recipe(sizes=(("WIDTH", width),))).outcome for width in (15, 13)]
+    assert outcomes == ["passed", "skipped"]
 
 
 @pytest.mark.parametrize(
