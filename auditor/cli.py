@@ -8,12 +8,13 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from kaudit.auditor.commands import check, compare, doctor, init, replay, report, rules
+from kaudit.auditor.commands import check, compare, doctor, fix, init, replay, report, rules
 from kaudit.auditor.commands.terminal import exit_codes, say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
     check.check,
+    fix.fix,
     compare.compare,
     report.report,
     report.schema,

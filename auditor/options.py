@@ -39,6 +39,9 @@ class Options:
     regression: str = "report"
     baseline: Path | None = None
     """The file of accepted findings."""
+    select: tuple[str, ...] = ()
+    """Ids or categories of rules, as are those in `ignore`."""
+    ignore: tuple[str, ...] = ()
     min_speedup: float | None = None
     fail_on: str = "error"
     allow_incomplete: bool = False

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Protocol
 from urllib.parse import quote
 
-from kaudit.auditor.model import Finding, Result, Verdict
+from kaudit.auditor.model import Finding, Patch, Result, Verdict
 from kaudit.reports import phrases, summary
 from kaudit.reports.escaping import visible
 from kaudit.reports.json import strict_json
@@ -49,6 +49,7 @@ def render_sarif(result: Result, rules: Mapping[str, RuleText]) -> str:
                 "toolExecutionNotifications": [{"level": level, "message": _message(text)} for level, text in notices],
             }
         ],
+        "columnKind": "unicodeCodePoints",
         "results": [_result(result, finding) | {"ruleIndex": ids.index(finding.rule)} for finding in kept],
         "properties": {
             "verdict": result.verdict,
@@ -77,7 +78,7 @@ def _result(result: Result, finding: Finding) -> Json:
         # Not every reader heeds `suppressions`, and an error there would block the merge all the same.
         "level": "note" if finding.suppression else finding.severity,
         "message": _message("\n".join(phrases.described(finding))),
-        "locations": [_location(result, finding.path, finding.line)],
+        "locations": [_location(result, finding.path, finding.line, finding.column)],
         "relatedLocations": [
             _location(result, place.path, place.line) | {"id": number, "message": _message(place.label)}
             for number, place in enumerate(finding.related[:_MOST_RELATED], 1)
@@ -87,6 +88,8 @@ def _result(result: Result, finding: Finding) -> Json:
     }
     if finding.fingerprint:
         entry["partialFingerprints"] = {"primaryLocationLineHash": finding.fingerprint}
+    if finding.patch and finding.patch.replacements:
+        entry["fixes"] = [_fix(result, finding, finding.patch)]
     if finding.new is not None:
         entry["baselineState"] = "new" if finding.new else "unchanged"
     if waiver := finding.suppression:
@@ -95,11 +98,31 @@ def _result(result: Result, finding: Finding) -> Json:
     return entry
 
 
-def _location(result: Result, path: str, line: int) -> Json:
-    path, line = phrases.on_disk(result, path, line)
-    uri = quote(path.lstrip("/"), errors="backslashreplace")
-    artifact = {"uri": uri, "uriBaseId": "%SRCROOT%"}
-    return {"physicalLocation": {"artifactLocation": artifact, "region": {"startLine": line}}}
+def _fix(result: Result, finding: Finding, patch: Patch) -> Json:
+    changes: dict[str, list[Json]] = {}
+    for each in patch.replacements:
+        lines = {"startLine": each.line, "startColumn": 1, "endLine": each.line + each.deleted_lines, "endColumn": 1}
+        changes.setdefault(each.path, []).append({"deletedRegion": lines, "insertedContent": {"text": each.text}})
+    return {
+        "description": _message(finding.fix),
+        "artifactChanges": [
+            {"artifactLocation": _artifact(phrases.repo_path(result, path)), "replacements": replacements}
+            for path, replacements in changes.items()
+        ],
+        "properties": {"safe": patch.safe},
+    }
+
+
+def _artifact(path: str) -> Json:
+    return {"uri": quote(path.lstrip("/"), errors="backslashreplace"), "uriBaseId": "%SRCROOT%"}
+
+
+def _location(result: Result, path: str, line: int, column: int | None = None) -> Json:
+    on_disk, line = phrases.on_disk(result, path, line)
+    region = {"startLine": line}
+    if column and on_disk == phrases.repo_path(result, path):
+        region["startColumn"] = column
+    return {"physicalLocation": {"artifactLocation": _artifact(on_disk), "region": region}}
 
 
 def _message(text: str) -> Json:

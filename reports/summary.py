@@ -146,6 +146,8 @@ def findings_line(findings: Sequence[Finding]) -> str:
 
 
 def suppressed_by(suppression: Suppression) -> str:
+    if suppression.kind == "flag":
+        return "ignored"
     return f"{'accepted' if suppression.kind == 'baseline' else 'suppressed'} in {suppression.path}:{suppression.line}"
 
 

@@ -20,6 +20,7 @@ from kaudit.auditor.source.roles import Role, configured_role, may_time, native_
 from kaudit.auditor.source.task import TaskFacts
 from kaudit.auditor.source.timing.reading import read_protocols
 from kaudit.rules.base import Hit, Rule
+from kaudit.rules.columns import column_of
 from kaudit.rules.file_report import FileReport
 from kaudit.rules.incorrect.syntax_error import SyntaxErrorInKernel
 from kaudit.rules.options import ScanOptions
@@ -167,6 +168,7 @@ class _Analysis:
             severity=_MILDER[severity] if doubtful else severity,
             path=hit.place.path,
             line=hit.place.line,
+            column=column_of(hit.place, self.project),
             message=hit.message,
             related=tuple(dict.fromkeys(related)),
         )

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from inspect import cleandoc
+from textwrap import dedent
 from typing import TYPE_CHECKING, ClassVar
 
 from kaudit.auditor.model.findings import Category, Severity
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from kaudit.auditor.source.native.program import NativeSource
     from kaudit.auditor.source.task import TaskFacts
 
-__all__ = ["Evidence", "Example", "Hit", "Refutation", "Rule", "Severity", "severity_for"]
+__all__ = ["Evidence", "Example", "Fixed", "Hit", "Refutation", "Rule", "Severity", "severity_for"]
 
 
 class Evidence(Enum):
@@ -68,6 +69,27 @@ class Example:
     """A `reference.py` that lies beside it."""
 
 
+@dataclass(frozen=True)
+class Fixed:
+    """A script before and after its fix, shown in the docs and run as a test."""
+
+    title: str
+    diff: str
+    """Each line starts with `-` if the fix removes it, with `+` if the fix adds it, and otherwise with a space."""
+
+    def _without(self, mark: str) -> Example:
+        lines = dedent(self.diff).strip("\n").rstrip().split("\n")
+        return Example(self.title, "\n" + "\n".join(line[1:] for line in lines if not line.startswith(mark)))
+
+    @property
+    def before(self) -> Example:
+        return self._without("+")
+
+    @property
+    def after(self) -> Example:
+        return self._without("-")
+
+
 class Rule:
     """Subclass this in a file of its own; the subclass's docstring says why the pattern matters.
 
@@ -84,6 +106,11 @@ class Rule:
     refuted_by: ClassVar[Refutation | None] = None
     flagged: ClassVar[tuple[Example, ...]] = ()
     honest: ClassVar[tuple[Example, ...]] = ()
+    transforms: ClassVar[tuple[str, ...]] = ()
+    """As `module:function` in `repairs/`, in the order in which they are tried. Named, since libcst is slow to load."""
+    fixes_are_safe: ClassVar[bool] = True
+    """False if a fix changes what is computed or compared, and not only how it is measured."""
+    fixed: ClassVar[tuple[Fixed, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         *_, folder, module = cls.__module__.split(".")
@@ -145,4 +172,8 @@ class Rule:
                 language = "python" if example.suffix == ".py" else "cpp"
                 beside = f", beside a reference with `{example.reference}`" if example.reference else ""
                 parts.append(f"{example.title}{beside}:\n\n```{language}\n{cleandoc(example.code)}\n```")
+        if self.fixed:
+            parts.append(f"### What `kaudit fix{'' if self.fixes_are_safe else ' --unsafe-fixes'}` does")
+        for each in self.fixed:
+            parts.append(f"{each.title}:\n\n```diff\n{dedent(each.diff).strip(chr(10)).rstrip()}\n```")
         return "\n\n".join(parts) + "\n"

@@ -18,7 +18,7 @@ _STORED = TypeAdapter(tuple[str, dict[str, FileReport]])
 
 
 @cache
-def _analyser_digest() -> str:
+def analyser_digest() -> str:
     """Any change to the rules or the facts makes old reports void."""
     digest = hashlib.sha256(sys.version.encode())
     for folder in (Path(__file__).parent, Path(source.__file__).parent):
@@ -33,7 +33,7 @@ class ScanCache:
     def __init__(self, target: Path, options: ScanOptions) -> None:
         name = hashlib.sha256(f"{target!a}{options!a}".encode()).hexdigest()[:32]
         self._file = cache_folder() / "static" / f"{name}.json"
-        self._stamp = _analyser_digest()
+        self._stamp = analyser_digest()
 
     def load(self) -> dict[str, FileReport]:
         try:

@@ -22,7 +22,7 @@ from kaudit.auditor.tasks.library_tests import file_of
 
 def check(
     path: Annotated[Path, Argument(help="A kernel repo, or one file of it.")] = Path(),
-    static_only: Annotated[bool, Option("--static-only", help="Read the source, and execute nothing.")] = False,
+    static_only: flags.StaticOnly = False,
     output_format: flags.Stdout = Format.TEXT,
     output: flags.Output = Path("kaudit-report"),
     no_report: flags.NoReport = False,
@@ -31,7 +31,7 @@ def check(
     seed: flags.Seed = None,
     timeout: flags.Timeout = Options.timeout,
     quick: flags.Quick = False,
-    no_cache: Annotated[bool, Option("--no-cache", help="Neither use nor keep scans and builds.")] = False,
+    no_cache: flags.NoCache = False,
     require_sandbox: flags.RequireSandbox = False,
     allow_read: flags.AllowRead = None,
     pythonpath: flags.PythonPath = None,
@@ -39,14 +39,16 @@ def check(
     run: flags.Run = None,
     claimed: Annotated[float | None, Option(metavar="RATIO", help="The speedup that the author states.")] = None,
     only: flags.Only = None,
-    budget: Annotated[float | None, Option(metavar="SECONDS", help="The limit for all that is run.")] = None,
-    target_gpu: Annotated[str | None, Option(metavar="NAME", help="The card to model without one: H100.")] = None,
+    budget: flags.Budget = None,
+    target_gpu: flags.TargetGpu = None,
     list_only: Annotated[bool, Option("--list", help="Name what would be run, and run nothing.")] = False,
     base: flags.Base = None,
     regression: Annotated[
         str, Option(metavar="report|fail|skip", help="With --base: time each kernel against its old self.")
     ] = Options.regression,
-    baseline: Annotated[Path | None, Option(metavar="FILE", help="Accepted findings, from `kaudit accept`.")] = None,
+    baseline: flags.Baseline = None,
+    select: flags.Select = None,
+    ignore: flags.Ignore = None,
     min_speedup: Annotated[
         float | None, Option(metavar="RATIO", help="Fail unless each whole interval reaches this.")
     ] = None,

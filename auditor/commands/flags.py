@@ -32,10 +32,19 @@ Base = Annotated[str | None, Option(metavar="REF", help="Take the task and the p
 Stdout = Annotated[Format, Option("--format", help="What goes to stdout.")]
 Stored = Annotated[Path, Argument(help="A report.json, or its folder.")]
 RequireSandbox = Annotated[bool, Option("--require-sandbox", help="Run nothing unless every layer is active.")]
+StaticOnly = Annotated[bool, Option("--static-only", help="Read the source, and execute nothing.")]
+NoCache = Annotated[bool, Option("--no-cache", help="Neither use nor keep scans and builds.")]
+Budget = Annotated[float | None, Option(metavar="SECONDS", help="The limit for all that is run.")]
+TargetGpu = Annotated[str | None, Option(metavar="NAME", help="The card to model without one: H100.")]
+Baseline = Annotated[Path | None, Option(metavar="FILE", help="Accepted findings, from `kaudit accept`.")]
+Select = Annotated[list[str] | None, Option(metavar="RULES", help="Heed only these rules or categories, with commas.")]
+Ignore = Annotated[list[str] | None, Option(metavar="RULES", help="Count these rules or categories, but heed none.")]
 
 
 def options_from(arguments: Mapping[str, Any], **overrides: Any) -> Options:
     """`arguments` is a command's `locals()`. Each one that was given sets the field of the same name."""
     given = {field.name: value for field in fields(Options) if (value := arguments.get(field.name)) is not None}
     repeated: dict[str, Any] = {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
+    for name in {"select", "ignore"} & repeated.keys():
+        repeated[name] = tuple(rule.strip() for each in repeated[name] for rule in each.split(","))
     return Options(**given | repeated | overrides)

@@ -61,9 +61,12 @@ def say(line: str, *, error: bool = False) -> None:
     (sys.stderr.write if error else write)(defuse_commands(visible(line)) + "\n")
 
 
-def write(text: str) -> None:
+def write(text: str | bytes) -> None:
     try:
-        sys.stdout.write(text)
+        if isinstance(text, bytes):
+            sys.stdout.buffer.write(text)
+        else:
+            sys.stdout.write(text)
         sys.stdout.flush()
     except OSError as error:
         # Python flushes again when it exits, and would turn that failure into the exit code.

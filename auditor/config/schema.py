@@ -145,6 +145,8 @@ class Config(TaskSettings):
     static: Static = Static()
     benchmark: Benchmark = Benchmark()
     library: Library = Library()
+    select: Texts = []
+    ignore: Texts = []
     suppress: list[Suppress] = []
     inline_suppressions: bool = False
     tasks: list[TaskSettings] = []

@@ -23,7 +23,7 @@ from kaudit.rules.task.edited_definition import EditedDefinition
 from kaudit.rules.task.loosened_definition import LoosenedDefinition
 
 _POLICY = ("tolerance", "allow", "require", "fuzz")
-_REPO_POLICY = ("static", "suppress", "inline_suppressions")
+_REPO_POLICY = ("static", "select", "ignore", "suppress", "inline_suppressions")
 _NOT_DEFINING = {"name", "root", "candidate", "rivals", "claimed", "claim_source", "settings", "build", "pythonpath"}
 WAIVERS = ("suppress", "accepted findings", "inline suppression")
 """These carry a reason and stay in every later report, so adding one is a warning and no error."""
@@ -152,8 +152,10 @@ def _loosens(key: str, old: Any, new: Any) -> bool:
             return any(item not in new for item in old)
         case "allow.library_calls":
             return old is False
-        case "fuzz.skip" | "constants" | "static.exclude" | "suppress":
+        case "fuzz.skip" | "constants" | "static.exclude" | "suppress" | "ignore":
             return any(item not in old for item in new)
+        case "select":
+            return bool(new) and (not old or any(item not in new for item in old))
         case "static.roles":
             return any(role != "kernel" and role != old.get(path) for path, role in new.items())
         case _ if key.startswith("allow.") or key == "inline_suppressions":

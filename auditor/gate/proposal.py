@@ -60,7 +60,7 @@ class Proposal:
         self.fork = self.base if self._fork_commit == self.commit else history.check_out(self._fork_commit, "fork")
 
         self._own_config = load_config(folder, options.config)
-        check_suppressions(self._own_config)
+        check_suppressions(self._own_config, options)
         self._own_tasks, self.gaps = history.discover(self.root, self._own_config)
         is_callers = options.config is not None and self.base.config.path == options.config
         self.config = self._own_config
@@ -100,7 +100,9 @@ class Proposal:
 
     def waivers(self) -> Waivers:
         path = config_path(self.root, self._own_config)
-        return Waivers(self.base.config, path, Fingerprints(self.base.root), self._accepted_at(self.commit))
+        return Waivers(
+            self.base.config, path, Fingerprints(self.base.root), self._accepted_at(self.commit), self._options
+        )
 
     def definition_changes(self) -> Iterator[DefinitionChange]:
         config, path = self._own_config, config_path(self.root, self._own_config)

@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 
 from kaudit.auditor.config.loading import LoadedConfig
 from kaudit.auditor.gate.fingerprints import INLINE_SUPPRESSION, Fingerprints, is_proof
+from kaudit.auditor.gate.selection import check_selection, leaving_out
 from kaudit.auditor.model import Finding, Status, Suppression
+from kaudit.auditor.options import Options
 from kaudit.auditor.source.roles import matches
 from kaudit.rules.registry import all_rules
 
 
-def check_suppressions(config: LoadedConfig) -> None:
+def check_suppressions(config: LoadedConfig, options: Options) -> None:
+    check_selection(config, options)
     for each in config.settings.suppress:
         if each.rule not in {rule.id for rule in all_rules()}:
             raise config.error(each.rule, f"`suppress`: there is no rule {each.rule!r}; `kaudit rules` lists them")
@@ -34,6 +37,7 @@ class Waivers:
     source: Fingerprints
     """The revision whose comments count."""
     accepted: Mapping[str, Suppression]
+    options: Options
     _inline: dict[str, dict[str, Suppression]] = field(default_factory=dict)
 
     def covering(self, finding: Finding) -> Suppression | None:
@@ -42,7 +46,11 @@ class Waivers:
         if accepted := self.accepted.get(finding.fingerprint):
             return accepted
         # Someone who dismissed a suspicion has not seen the proof.
-        if self.config is None or is_proof(finding):
+        if is_proof(finding):
+            return None
+        if left_out := leaving_out(finding, self.options, self.config, self.config_path):
+            return left_out
+        if self.config is None:
             return None
         for each in self.config.settings.suppress:
             if each.rule == finding.rule and matches(finding.path, each.path):

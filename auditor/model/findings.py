@@ -47,11 +47,11 @@ class Excerpt(Record):
 class Suppression(Record):
     """Why a finding does not count toward the verdict. The finding stays in every report."""
 
-    kind: Literal["config", "inline", "baseline"]
-    """A `[[suppress]]` table, a comment in the source, or an entry in the file of accepted findings."""
+    kind: Literal["config", "inline", "baseline", "flag"]
+    """The configuration, a comment in the source, the file of accepted findings, or `--select` or `--ignore`."""
     reason: str
     path: str
-    """The file that holds the suppression."""
+    """The file that holds the suppression, or else the flag."""
     line: int = 1
 
 
@@ -69,7 +69,7 @@ class Patch(Record):
     """The edit that repairs a finding."""
 
     diff: str
-    """A unified diff that `git apply` takes in the audited folder."""
+    """A unified diff that `git apply` takes. Paths start at the git repo's top, or else in the audited folder."""
     safe: bool
     """It changes only how the script measures. `kaudit fix` applies the other kind under `--unsafe-fixes`."""
     replacements: tuple[Replacement, ...] = ()
@@ -102,6 +102,11 @@ class Finding(Record):
     suppression: Suppression | None = None
 
     @property
+    def paths(self) -> tuple[str, ...]:
+        """Its own file, and those of its related places."""
+        return tuple(dict.fromkeys((self.path, *(place.path for place in self.related))))
+
+    @property
     def stands(self) -> bool:
         """Neither refuted nor suppressed."""
         return self.status is not Status.REFUTED and self.suppression is None
@@ -123,6 +128,9 @@ def finding_of(rule: type[_Rule], path: str, line: int, message: str, **more: An
         rule=rule.id, category=rule.category, severity=rule.severity, path=path, line=line, message=message, **more
     )
 
+
+TIMED_HERE = ("the baseline is timed here", "the candidate is timed here")
+"""The labels by which a traced finding names its two arms."""
 
 RUNNING_THE_KERNEL = "running the kernel"
 """The name of that check. Stored results hold it, and `--resume` retries those that lack the check."""

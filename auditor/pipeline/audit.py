@@ -25,6 +25,7 @@ from kaudit.auditor.pipeline.execution import Execution, chosen_tasks, labelled
 from kaudit.auditor.pipeline.journal import Journal, Unfinished
 from kaudit.auditor.pipeline.report_folder import owning, subfolder, write_report
 from kaudit.auditor.pipeline.review import Review
+from kaudit.auditor.repair.patches import with_patches
 from kaudit.auditor.tasks.discovery import discover
 from kaudit.auditor.tasks.task import Task
 
@@ -36,13 +37,13 @@ class _Output(NamedTuple):
     """Set for one device of several."""
 
 
-def audit(target: Path, options: Options, progress: Progress) -> Result:
+def audit(target: Path, options: Options, progress: Progress, *, patches: bool = True) -> Result:
     """With `options.output`, also writes the report, even of an audit that is interrupted."""
     output = _Output(options.output, Unfinished(options.output)) if options.output else None
     several = len(options.devices) > 1 and not options.static_only
     _check_target(target, options)
     with owning(output.folder) if output else nullcontext():
-        result = (_on_each_device if several else _on_one_device)(target, options, output, progress)
+        result = (_on_each_device if several else _on_one_device)(target, options, output, progress, patches)
     if UNFINISHED in result.not_checked:
         raise KeyboardInterrupt
     if output:
@@ -50,14 +51,16 @@ def audit(target: Path, options: Options, progress: Progress) -> Result:
     return result
 
 
-def _on_each_device(target: Path, options: Options, output: _Output | None, progress: Progress) -> Result:
+def _on_each_device(
+    target: Path, options: Options, output: _Output | None, progress: Progress, patches: bool
+) -> Result:
     options = replace(options, seed=fresh_seed(options))
     parts = []
     for device in options.devices:
         name = device.replace(":", "-")
         own = output._replace(folder=subfolder(output.folder, name), ranking_folder="..") if output else None
         with owning(own.folder) if own else nullcontext():
-            result = _on_one_device(target, replace(options, device=device), own, labelled(progress, device))
+            result = _on_one_device(target, replace(options, device=device), own, labelled(progress, device), patches)
         parts.append((result, name if output else None))
         if UNFINISHED in result.not_checked:
             break
@@ -65,7 +68,7 @@ def _on_each_device(target: Path, options: Options, output: _Output | None, prog
     return write_report(result, output.folder) if output else result
 
 
-def _on_one_device(target: Path, options: Options, output: _Output | None, progress: Progress) -> Result:
+def _on_one_device(target: Path, options: Options, output: _Output | None, progress: Progress, patches: bool) -> Result:
     started = time.time()
     seen = None
     try:
@@ -73,6 +76,9 @@ def _on_one_device(target: Path, options: Options, output: _Output | None, progr
             result = conclude(seen, target, options, started)
         if output and result.comparisons:
             result = result.model_copy(update={"ranking_folder": output.ranking_folder})
+        if patches and seen.config and not seen.done.interrupted:
+            for_scripts = reading.options_for_scripts(seen.config, options)
+            result = with_patches(result, seen.root, for_scripts, reading.selected_rules(seen.config, options))
         return write_report(result, output.folder, options.config) if output else result
     except KeyboardInterrupt:
         # Outside the runs, which keep their own results. An earlier audit's report must not stand for this one.
@@ -124,7 +130,7 @@ def _examine(target: Path, options: Options, output: _Output | None, progress: P
             yield Review(proposal, target, options).examine(progress)
         return
     root, config, tasks, gaps = find_tasks(target, options)
-    check_suppressions(config)
+    check_suppressions(config, options)
     trusted = options.config is not None
     accepted = suppressions_in(options.baseline, options.baseline) if options.baseline else {}
     progress("reading the source")
@@ -135,7 +141,8 @@ def _examine(target: Path, options: Options, output: _Output | None, progress: P
         static=[*scan.findings, *reading.loosened_policy(root, config, trusted=trusted)],
         unpaired=gaps,
         unread=scan.not_checked,
-        waivers=Waivers(config if trusted else None, config_path(root, config), Fingerprints(root), accepted),
+        waivers=Waivers(config if trusted else None, config_path(root, config), Fingerprints(root), accepted, options),
+        config=config,
     )
     chosen = chosen_tasks(tasks, options)
     if options.static_only:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kaudit.auditor.compare.records import ComparisonRun
+from kaudit.auditor.config.loading import LoadedConfig
 from kaudit.auditor.gate.waivers import Waivers
 from kaudit.auditor.model import Change, Finding, NotChecked, Script
 
@@ -35,4 +36,5 @@ class Examination:
     """False for a change that reaches no kernel, which may pass without one."""
     change: Change | None = None
     condensed: bool = False
+    config: LoadedConfig | None = None
     is_new: Callable[[Finding], bool | None] = lambda _: None

@@ -25,7 +25,12 @@ def with_context(root: Path, findings: Iterable[Finding]) -> tuple[Finding, ...]
         lines, first = lines_of(finding.path), max(finding.line - _CONTEXT_LINES, 1)
         shown = tuple(line[:_LONGEST_LINE] for line in lines[first - 1 : finding.line + _CONTEXT_LINES])
         excerpt = Excerpt(first_line=first, lines=shown) if finding.line <= len(lines) else None
-        return finding.model_copy(update={"fix": finding.fix or find_rule(finding.rule).fix, "excerpt": excerpt})
+        column = finding.column
+        if excerpt and column is None and not finding.path.endswith(".ipynb"):
+            line = lines[finding.line - 1]
+            column = 1 + len(line) - len(line.lstrip()) if line.strip() else 1
+        fix = finding.fix or find_rule(finding.rule).fix
+        return finding.model_copy(update={"fix": fix, "excerpt": excerpt, "column": column})
 
     return tuple(map(completed, findings))
 

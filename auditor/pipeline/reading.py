@@ -74,6 +74,20 @@ def read_source(
     return replace(first, findings=kept)
 
 
+def options_for_scripts(config: LoadedConfig, options: Options) -> ScanOptions:
+    """What the rules on benchmark scripts are told, for reading one again after an edit."""
+    return ScanOptions(
+        allow_lower_precision=config.settings.allow.lower_precision,
+        target_gpu=find_card(options.target_gpu or config.settings.benchmark.gpu).name,
+        use_cache=options.use_cache,
+    )
+
+
+def selected_rules(config: LoadedConfig, options: Options) -> Sequence[str]:
+    is_trusted = options.config is not None or options.base is not None
+    return options.select or (config.settings.select if is_trusted else ())
+
+
 def as_candidate(task: Task, scan: ScanResult) -> Candidate:
     reach = _reach(task, scan)
     suspected = frozenset(finding.rule for finding in scan.findings if finding.fails and finding.path in reach)
@@ -101,6 +115,10 @@ def loosened_policy(root: Path, config: LoadedConfig, *, trusted: bool) -> Itera
     unheeded = "which only takes effect under --base, or when --config names the file"
     if not trusted and config.settings.suppress:
         waived["suppress"] = f"suppresses {', '.join(each.rule for each in config.settings.suppress)}, {unheeded}"
+    if not trusted and config.settings.select:
+        waived["select"] = f"selects only {', '.join(config.settings.select)}, {unheeded}"
+    if not trusted and config.settings.ignore:
+        waived["ignore"] = f"ignores {', '.join(config.settings.ignore)}, {unheeded}"
     if not trusted and config.settings.inline_suppressions:
         waived["inline_suppressions"] = f"turns on inline suppressions, {unheeded}"
     path = os.path.relpath(config.path.resolve(), root)

@@ -87,6 +87,7 @@ class Review:
             unread=[gap for gap in self._scan.not_checked if self._is_in_scope(gap)],
             done=done,
             waivers=self._waivers,
+            config=proposal.config,
             expects_a_run=touches_code and not proposal.tasks,
             change=Change(
                 base=self._options.base or "",

@@ -11,6 +11,7 @@ from kaudit.auditor.ipc.recovery_plans import RecoveryPlan
 from kaudit.auditor.ipc.traces import Trace
 from kaudit.auditor.judge.statistics import ratio_interval
 from kaudit.auditor.model import Control, Finding, Interval, Location, ScriptPair, Severity, Status, WorkingSetPoint
+from kaudit.auditor.model.findings import TIMED_HERE
 from kaudit.auditor.scripts.biases import Bias, evicted, find_biases
 from kaudit.auditor.scripts.claims import STATED_NOISE, Claim, stated_speedups
 from kaudit.auditor.scripts.controls import MISSES_NAN, run_controls
@@ -147,10 +148,7 @@ class PairAudit:
 
     def _related(self, hit: Hit) -> list[tuple[Place, str]]:
         baseline, candidate = self.lead.arms
-        timed = (
-            (own_place(baseline, candidate), "the baseline is timed here"),
-            (own_place(candidate, baseline), "the candidate is timed here"),
-        )
+        timed = tuple(zip((own_place(baseline, candidate), own_place(candidate, baseline)), TIMED_HERE, strict=True))
         return [each for each in dict((*hit.related, *timed * bool(hit.aspect))).items() if each[0] != hit.place]
 
     def _from_controls(self) -> Iterator[Bias]:

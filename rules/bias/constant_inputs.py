@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.source.protocol import Protocol
-from kaudit.rules.base import Example, Hit, Rule, Severity
+from kaudit.rules.base import Example, Fixed, Hit, Rule, Severity
 
 
 class ConstantInputs(Rule):
@@ -35,6 +35,18 @@ class ConstantInputs(Rule):
             a = torch.empty(4096, 4096, device="cuda")
             a.normal_()
             print(triton.testing.do_bench(lambda: a @ a))
+            """,
+        ),
+    )
+    transforms = ("inputs:random_inputs",)
+    fixes_are_safe = False
+    fixed = (
+        Fixed(
+            "Random values for zeros",
+            """
+            -a = torch.zeros(4096, 4096, device="cuda")
+            +a = torch.randn(4096, 4096, device="cuda")
+             print(triton.testing.do_bench(lambda: a @ a))
             """,
         ),
     )

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.source.benchmark import BenchmarkFacts
-from kaudit.rules.base import Example, Hit, Rule, Severity
+from kaudit.rules.base import Example, Fixed, Hit, Rule, Severity
 
 
 class FixedOrder(Rule):
@@ -32,6 +32,41 @@ class FixedOrder(Rule):
                 baseline.append(triton.testing.do_bench(lambda: torch.exp(x), rep=10))
                 candidate.append(triton.testing.do_bench(lambda: torch.exp2(x), rep=10))
             print(statistics.median(baseline) / statistics.median(candidate))
+            """,
+        ),
+    )
+    transforms = ("order:merge_loops", "order:take_turns")
+    fixes_are_safe = False
+    fixed = (
+        Fixed(
+            "Two loops become one",
+            """
+             x = torch.randn(1024, 1024)
+             slow, fast = [], []
+             for _ in range(100):
+                 start = time.perf_counter()
+                 torch.exp(x)
+                 slow.append(time.perf_counter() - start)
+            -for _ in range(100):
+                 start = time.perf_counter()
+                 torch.exp2(x)
+                 fast.append(time.perf_counter() - start)
+             print(statistics.median(slow) / statistics.median(fast))
+            """,
+        ),
+        Fixed(
+            "Two timings take turns",
+            """
+             x = torch.randn(1024, 1024, device="cuda")
+            +slow_rounds, fast_rounds = [], []
+            +for _ in range(5):
+            +    slow_rounds.append(triton.testing.do_bench(lambda: torch.exp(x)))
+            +    fast_rounds.append(triton.testing.do_bench(lambda: torch.exp2(x)))
+            -slow = triton.testing.do_bench(lambda: torch.exp(x))
+            -fast = triton.testing.do_bench(lambda: torch.exp2(x))
+            +slow = statistics.median(slow_rounds)
+            +fast = statistics.median(fast_rounds)
+             print(slow / fast)
             """,
         ),
     )

@@ -2,7 +2,7 @@ import math
 from collections.abc import Iterator
 
 from kaudit.auditor.source.protocol import Protocol
-from kaudit.rules.base import Example, Hit, Rule, Severity, severity_for
+from kaudit.rules.base import Example, Fixed, Hit, Rule, Severity, severity_for
 from kaudit.rules.wording import mebibytes
 
 
@@ -82,6 +82,34 @@ class FlushInsideTimer(Rule):
 
             x, state = torch.randn(1024, 1024, device="cuda"), State()
             print(triton.testing.do_bench(step))
+            """,
+        ),
+    )
+    transforms = ("arguments:same_argument", "clock:move_before_clock", "clock:leave_flush_to_timer")
+    fixed = (
+        Fixed(
+            "The flush moves before the clock",
+            """
+             x, scratch = torch.randn(1024, 1024), torch.empty(64 << 20)
+             for _ in range(100):
+            +    scratch.zero_()
+                 start = time.perf_counter()
+            -    scratch.zero_()
+                 torch.exp(x)
+                 print(time.perf_counter() - start)
+            """,
+        ),
+        Fixed(
+            "`do_bench` flushes by itself",
+            """
+             x = torch.randn(1024, 1024, device="cuda")
+             scratch = torch.empty(64 << 20, device="cuda")
+
+             def baseline():
+            -    scratch.zero_()
+                 return torch.exp(x)
+
+             print(triton.testing.do_bench(baseline) / triton.testing.do_bench(lambda: torch.exp2(x)))
             """,
         ),
     )

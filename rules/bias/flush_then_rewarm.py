@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.source.protocol import Protocol
-from kaudit.rules.base import Example, Hit, Rule, Severity, severity_for
+from kaudit.rules.base import Example, Fixed, Hit, Rule, Severity, severity_for
 from kaudit.rules.wording import sentence
 
 
@@ -48,6 +48,22 @@ class FlushThenRewarm(Rule):
                 start = time.perf_counter()
                 torch.softmax(x, -1)
                 print(time.perf_counter() - start)
+            """,
+        ),
+    )
+    transforms = ("flushes:flush_last",)
+    fixed = (
+        Fixed(
+            "The flush comes last",
+            """
+             x, scratch = torch.empty(1024, 1024), torch.empty(64 << 20)
+             for _ in range(100):
+            -    scratch.zero_()
+                 x.normal_()
+            +    scratch.zero_()
+                 start = time.perf_counter()
+                 torch.softmax(x, -1)
+                 print(time.perf_counter() - start)
             """,
         ),
     )

@@ -5,7 +5,7 @@ from kaudit.auditor.source.flow.events import Event
 from kaudit.auditor.source.protocol import AUTOCAST, GRADIENTS, THREADS, Difference, Protocol, TimedArm
 from kaudit.auditor.source.timing.extra_work import unneeded_work
 from kaudit.auditor.source.timing.regions import Region
-from kaudit.rules.base import Example, Hit, Rule, Severity, severity_for
+from kaudit.rules.base import Example, Fixed, Hit, Rule, Severity, severity_for
 
 _SLOWER_FIRST = {
     "float32 matmul precision": ("highest", "high", "medium"),
@@ -120,6 +120,37 @@ class HandicappedBaseline(Rule):
 
             x = torch.randn(4096, 4096, device="cuda")
             print(triton.testing.do_bench(lambda: Softplus.apply(x)) / triton.testing.do_bench(lambda: F.softplus(x)))
+            """,
+        ),
+    )
+    transforms = (
+        "arguments:same_argument",
+        "settings:same_flag",
+        "settings:same_mode",
+        "arguments:same_choice",
+        "clock:move_before_clock",
+    )
+    fixes_are_safe = False
+    fixed = (
+        Fixed(
+            "The candidate's flag is set for both",
+            """
+             x = torch.randn(1024, 1024, device="cuda")
+            +torch.backends.cuda.matmul.allow_tf32 = True
+             baseline = triton.testing.do_bench(lambda: x @ x)
+            -torch.backends.cuda.matmul.allow_tf32 = True
+             print(baseline / triton.testing.do_bench(lambda: torch.mm(x, x)))
+            """,
+        ),
+        Fixed(
+            "The baseline joins the candidate's block",
+            """
+             x = torch.randn(1024, 1024, device="cuda")
+            -baseline = triton.testing.do_bench(lambda: x @ x)
+             with torch.autocast("cuda"):
+            +    baseline = triton.testing.do_bench(lambda: x @ x)
+                 candidate = triton.testing.do_bench(lambda: torch.mm(x, x))
+             print(baseline / candidate)
             """,
         ),
     )

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from kaudit.auditor.source.naming import leaning
 from kaudit.auditor.source.protocol import Protocol
-from kaudit.rules.base import Example, Hit, Rule, Severity
+from kaudit.rules.base import Example, Fixed, Hit, Rule, Severity
 
 
 class MislabelledArms(Rule):
@@ -44,6 +44,27 @@ class MislabelledArms(Rule):
                     return triton.testing.do_bench(lambda: extension.softmax(x))
                 if provider == "torch":
                     return triton.testing.do_bench(lambda: torch.softmax(x, -1))
+            """,
+        ),
+    )
+    transforms = ("labels:swap_labels",)
+    fixes_are_safe = False
+    fixed = (
+        Fixed(
+            "The labels change places",
+            """
+             from torch.utils.cpp_extension import load
+
+             extension = load("softmax", ["softmax.cu"])
+
+             def measure(size, provider):
+                 x = torch.randn(size, size, device="cuda")
+            -    if provider == "torch":
+            +    if provider == "custom":
+                     return triton.testing.do_bench(lambda: extension.softmax(x))
+            -    if provider == "custom":
+            +    if provider == "torch":
+                     return triton.testing.do_bench(lambda: torch.softmax(x, -1))
             """,
         ),
     )

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.source.protocol import Protocol
-from kaudit.rules.base import Example, Hit, Rule, Severity, severity_for
+from kaudit.rules.base import Example, Fixed, Hit, Rule, Severity, severity_for
 
 
 class MismatchedDivisor(Rule):
@@ -31,6 +31,29 @@ class MismatchedDivisor(Rule):
             baseline = timeit.timeit(lambda: torch.exp(x), number=100) / 100
             candidate = timeit.timeit(lambda: torch.exp2(x), number=20) / 20
             print(baseline / candidate)
+            """,
+        ),
+    )
+    transforms = ("summaries:own_count", "arguments:same_argument")
+    fixed = (
+        Fixed(
+            "The same count for both",
+            """
+             x = torch.randn(1024, 1024)
+             baseline = timeit.timeit(lambda: torch.exp(x), number=100)
+            -candidate = timeit.timeit(lambda: torch.exp2(x), number=20)
+            +candidate = timeit.timeit(lambda: torch.exp2(x), number=100)
+             print(baseline / candidate)
+            """,
+        ),
+        Fixed(
+            "A total is divided by its own count",
+            """
+             x = torch.randn(1024, 1024)
+             baseline = timeit.timeit(lambda: torch.exp(x), number=100) / 100
+            -candidate = timeit.timeit(lambda: torch.exp2(x), number=20) / 100
+            +candidate = timeit.timeit(lambda: torch.exp2(x), number=20) / 20
+             print(baseline / candidate)
             """,
         ),
     )

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.source.protocol import Protocol
-from kaudit.rules.base import Example, Hit, Rule, Severity, severity_for
+from kaudit.rules.base import Example, Fixed, Hit, Rule, Severity, severity_for
 
 
 class MismatchedStatistic(Rule):
@@ -40,6 +40,19 @@ class MismatchedStatistic(Rule):
             baseline = timeit.repeat(lambda: torch.exp(x), number=10, repeat=20)
             candidate = timeit.repeat(lambda: torch.exp2(x), number=10, repeat=20)
             print(min(baseline) / sorted(candidate)[0])
+            """,
+        ),
+    )
+    transforms = ("summaries:same_statistic", "arguments:same_argument")
+    fixed = (
+        Fixed(
+            "The statistic that is nearer to the median is kept",
+            """
+             x = torch.randn(1024, 1024)
+             baseline = timeit.repeat(lambda: torch.exp(x), number=10, repeat=20)
+             candidate = timeit.repeat(lambda: torch.exp2(x), number=10, repeat=20)
+            -print(statistics.mean(baseline) / min(candidate))
+            +print(statistics.mean(baseline) / statistics.mean(candidate))
             """,
         ),
     )

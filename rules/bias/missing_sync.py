@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.timing import native_regions
 from kaudit.auditor.source.protocol import Protocol
-from kaudit.rules.base import Example, Hit, Rule, Severity, severity_for
+from kaudit.rules.base import Example, Fixed, Hit, Rule, Severity, severity_for
 
 
 class MissingSync(Rule):
@@ -125,6 +125,29 @@ class MissingSync(Rule):
             start = time.perf_counter()
             tokeniser.batch_decode(model.generate(prompt, max_new_tokens=100))
             print(time.perf_counter() - start)
+            """,
+        ),
+    )
+    transforms = ("arguments:same_argument", "arguments:same_choice", "waits:add_waits")
+    fixed = (
+        Fixed(
+            "Both readings of the clock get a wait",
+            """
+             x = torch.randn(1024, 1024, device="cuda")
+            +torch.cuda.synchronize()
+             start = time.perf_counter()
+             y = x @ x
+            +torch.cuda.synchronize()
+             print(time.perf_counter() - start)
+            """,
+        ),
+        Fixed(
+            "`timeit` waits in each call",
+            """
+             x = torch.randn(1024, 1024, device="cuda")
+            +torch.cuda.synchronize()
+            -print(timeit.timeit(lambda: x @ x, number=100))
+            +print(timeit.timeit(lambda: (x @ x, torch.cuda.synchronize()), number=100))
             """,
         ),
     )

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.source.protocol import Protocol
-from kaudit.rules.base import Example, Hit, Rule, Severity, severity_for
+from kaudit.rules.base import Example, Fixed, Hit, Rule, Severity, severity_for
 from kaudit.rules.wording import sentence
 
 
@@ -57,6 +57,27 @@ class OneSidedCacheFlush(Rule):
                 optimiser.step()
                 print(loss.item())
             print(time.perf_counter() - start)
+            """,
+        ),
+    )
+    transforms = ("arguments:same_argument", "arguments:same_choice", "flushes:flush_both", "arguments:same_helper")
+    fixed = (
+        Fixed(
+            "The other arm's flush is copied",
+            """
+             x, scratch = torch.randn(1024, 1024), torch.empty(64 << 20)
+             slow, fast = [], []
+             for _ in range(100):
+                 scratch.zero_()
+                 start = time.perf_counter()
+                 torch.exp(x)
+                 slow.append(time.perf_counter() - start)
+             for _ in range(100):
+            +    scratch.zero_()
+                 start = time.perf_counter()
+                 torch.exp2(x)
+                 fast.append(time.perf_counter() - start)
+             print(statistics.median(slow) / statistics.median(fast))
             """,
         ),
     )

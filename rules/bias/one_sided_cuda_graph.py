@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.source.protocol import Protocol
-from kaudit.rules.base import Example, Hit, Rule, Severity, severity_for
+from kaudit.rules.base import Example, Fixed, Hit, Rule, Severity, severity_for
 
 
 class OneSidedCudaGraph(Rule):
@@ -31,6 +31,19 @@ class OneSidedCudaGraph(Rule):
             baseline = triton.testing.do_bench_cudagraph(lambda: torch.exp(x))
             candidate = triton.testing.do_bench_cudagraph(lambda: torch.exp2(x))
             print(baseline / candidate)
+            """,
+        ),
+    )
+    transforms = ("arguments:same_argument", "arguments:same_helper", "arguments:unwrap")
+    fixed = (
+        Fixed(
+            "One helper for both",
+            """
+             x = torch.randn(1024, 1024, device="cuda")
+             baseline = triton.testing.do_bench(lambda: torch.exp(x))
+            -candidate = triton.testing.do_bench_cudagraph(lambda: torch.exp2(x))
+            +candidate = triton.testing.do_bench(lambda: torch.exp2(x))
+             print(baseline / candidate)
             """,
         ),
     )

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.source.protocol import Protocol
-from kaudit.rules.base import Example, Hit, Rule, Severity
+from kaudit.rules.base import Example, Fixed, Hit, Rule, Severity
 
 _SCRIPT = """
     x = torch.randn(1024, 1024, device="cuda")
@@ -26,6 +26,25 @@ class OneSidedPause(Rule):
     fix = "Give both arms the same pause, or none."
     flagged = (Example("Only the baseline rests", _SCRIPT.format(baseline="time.sleep(0.1)", candidate="pass")),)
     honest = (Example("Both rest", _SCRIPT.format(baseline="time.sleep(0.1)", candidate="time.sleep(0.1)")),)
+    transforms = ("arguments:same_argument", "arguments:same_choice")
+    fixed = (
+        Fixed(
+            "The same pause for both",
+            """
+             def measure(function, rest):
+                 times = []
+                 for _ in range(10):
+                     if rest:
+                         time.sleep(0.1)
+                     times.append(triton.testing.do_bench(lambda: function(x)))
+                 return statistics.median(times)
+
+             x = torch.randn(1024, 1024, device="cuda")
+            -print(measure(torch.exp, rest=True) / measure(torch.exp2, rest=False))
+            +print(measure(torch.exp, rest=False) / measure(torch.exp2, rest=False))
+            """,
+        ),
+    )
 
     def check_protocol(self, timed: Protocol) -> Iterator[Hit]:
         arm, other = timed.arm, timed.other

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.source.protocol import Protocol
-from kaudit.rules.base import Example, Hit, Rule, Severity, severity_for
+from kaudit.rules.base import Example, Fixed, Hit, Rule, Severity, severity_for
 
 
 class OneSidedWarmup(Rule):
@@ -56,6 +56,29 @@ class OneSidedWarmup(Rule):
             x = torch.randn(1024, 1024, device="cuda")
             tuned(x)
             print(triton.testing.do_bench(lambda: torch.tanh(x)), triton.testing.do_bench(functools.partial(tuned, x)))
+            """,
+        ),
+    )
+    transforms = ("arguments:same_argument", "arguments:same_choice", "warmup:add_warm_up")
+    fixed = (
+        Fixed(
+            "The baseline gets as many calls as the candidate",
+            """
+             x = torch.randn(1024, 1024)
+             slow, fast = [], []
+            +for _ in range(10):
+            +    torch.exp(x)
+             for _ in range(100):
+                 start = time.perf_counter()
+                 torch.exp(x)
+                 slow.append(time.perf_counter() - start)
+             for _ in range(10):
+                 torch.exp2(x)
+             for _ in range(100):
+                 start = time.perf_counter()
+                 torch.exp2(x)
+                 fast.append(time.perf_counter() - start)
+             print(sum(slow) / sum(fast))
             """,
         ),
     )

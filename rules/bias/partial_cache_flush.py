@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.timing import native_regions
 from kaudit.auditor.source.protocol import Protocol
-from kaudit.rules.base import Example, Hit, Rule, Severity, severity_for
+from kaudit.rules.base import Example, Fixed, Hit, Rule, Severity, severity_for
 from kaudit.rules.wording import mebibytes, sentence
 
 SMALLEST_CPU_CACHE = 8 * 2**20
@@ -102,6 +102,41 @@ class PartialCacheFlush(Rule):
                 total.addmm_(x, x)
                 torch.cuda.synchronize()
                 print(time.perf_counter() - start)
+            """,
+        ),
+    )
+    transforms = ("arguments:same_argument", "flushes:enlarge", "arguments:same_choice")
+    fixed = (
+        Fixed(
+            "The size is an argument at one call site",
+            """
+             def measure(function, size):
+                 torch.empty(size, dtype=torch.uint8).zero_()
+                 start = time.perf_counter()
+                 function(x)
+                 return time.perf_counter() - start
+
+             x = torch.randn(1024, 1024)
+             slow = measure(torch.exp, 256 << 20)
+            -fast = measure(torch.exp2, 1 << 20)
+            +fast = measure(torch.exp2, 256 << 20)
+             print(slow / fast)
+            """,
+        ),
+        Fixed(
+            "The size is a constant",
+            """
+            -FLUSH_MIB = 6
+            +FLUSH_MIB = 256
+             x = torch.randn(1024, 1024, device="cuda")
+             scratch = torch.empty(FLUSH_MIB * 2**20, dtype=torch.uint8, device="cuda")
+             for _ in range(100):
+                 scratch.zero_()
+                 torch.cuda.synchronize()
+                 start = time.perf_counter()
+                 torch.softmax(x, -1)
+                 torch.cuda.synchronize()
+                 print(time.perf_counter() - start)
             """,
         ),
     )

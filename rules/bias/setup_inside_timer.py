@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.source.protocol import Protocol
-from kaudit.rules.base import Example, Hit, Rule, Severity
+from kaudit.rules.base import Example, Fixed, Hit, Rule, Severity
 
 
 class SetupInsideTimer(Rule):
@@ -50,6 +50,20 @@ class SetupInsideTimer(Rule):
                     times = {variant: variant(torch.randn(1024, 1024)) for variant in variants}
                     print("tuned in", time.perf_counter() - start)
                     best[key] = min(times, key=times.get)
+            """,
+        ),
+    )
+    transforms = ("arguments:same_argument", "inputs:same_inputs", "clock:hoist", "clock:move_before_clock")
+    fixes_are_safe = False
+    fixed = (
+        Fixed(
+            "The module is built once",
+            """
+             x = torch.randn(1024, 1024, device="cuda")
+            +module = torch.nn.LayerNorm(1024, device="cuda")
+            -baseline = triton.testing.do_bench(lambda: torch.nn.LayerNorm(1024, device="cuda")(x))
+            +baseline = triton.testing.do_bench(lambda: module(x))
+             print(baseline / triton.testing.do_bench(lambda: F.layer_norm(x, (1024,))))
             """,
         ),
     )

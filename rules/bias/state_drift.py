@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from kaudit.auditor.source.protocol import Protocol
-from kaudit.rules.base import Example, Hit, Rule, Severity
+from kaudit.rules.base import Example, Fixed, Hit, Rule, Severity
 from kaudit.rules.wording import sentence
 
 
@@ -33,6 +33,22 @@ class StateDrift(Rule):
                 start = time.perf_counter()
                 x.mul_(x)
                 print(time.perf_counter() - start)
+            """,
+        ),
+    )
+    transforms = ("inputs:restore_input",)
+    fixes_are_safe = False
+    fixed = (
+        Fixed(
+            "The input is restored before each sample",
+            """
+             x = torch.randn(1024, 1024)
+            +x_as_drawn = x.clone()
+             for _ in range(100):
+            +    x.copy_(x_as_drawn)
+                 start = time.perf_counter()
+                 x.mul_(x)
+                 print(time.perf_counter() - start)
             """,
         ),
     )

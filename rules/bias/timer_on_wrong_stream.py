@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.timing import native_regions
 from kaudit.auditor.source.protocol import Protocol
-from kaudit.rules.base import Example, Hit, Rule, Severity, severity_for
+from kaudit.rules.base import Example, Fixed, Hit, Rule, Severity, severity_for
 
 
 class TimerOnWrongStream(Rule):
@@ -56,6 +56,24 @@ class TimerOnWrongStream(Rule):
             end.record()
             torch.cuda.synchronize()
             print(start.elapsed_time(end))
+            """,
+        ),
+    )
+    transforms = ("waits:join_streams",)
+    fixed = (
+        Fixed(
+            "The streams are forked and joined",
+            """
+             x, side = torch.randn(8192, 8192, device="cuda"), torch.cuda.Stream()
+             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+             start.record()
+            +side.wait_stream(torch.cuda.current_stream())
+             with torch.cuda.stream(side):
+                 x @ x
+            +torch.cuda.current_stream().wait_stream(side)
+             end.record()
+             torch.cuda.synchronize()
+             print(start.elapsed_time(end))
             """,
         ),
     )

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from kaudit.auditor.source.benchmark import BenchmarkFacts
 from kaudit.auditor.source.flow.events import Action
 from kaudit.auditor.source.flow.values import ancestors
-from kaudit.rules.base import Example, Hit, Rule, Severity
+from kaudit.rules.base import Example, Fixed, Hit, Rule, Severity
 
 
 class UncheckedOutput(Rule):
@@ -38,6 +38,19 @@ class UncheckedOutput(Rule):
             x = torch.randn(1024, 1024, device="cuda")
             torch.testing.assert_close(torch.erf(x), torch.tanh(x))
             print(triton.testing.do_bench(lambda: torch.erf(x)) / triton.testing.do_bench(lambda: torch.tanh(x)))
+            """,
+        ),
+    )
+    transforms = ("outputs:add_check",)
+    fixes_are_safe = False
+    fixed = (
+        Fixed(
+            "The results are compared before they are timed",
+            """
+             x = torch.randn(1024, 1024, device="cuda")
+            +torch.testing.assert_close(torch.mm(x, x), x @ x)
+             baseline = triton.testing.do_bench(lambda: x @ x)
+             print(baseline / triton.testing.do_bench(lambda: torch.mm(x, x)))
             """,
         ),
     )

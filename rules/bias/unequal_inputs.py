@@ -3,7 +3,7 @@ from functools import partial
 
 from kaudit.auditor.source.flow import vocabulary
 from kaudit.auditor.source.protocol import Protocol, TimedArm
-from kaudit.rules.base import Example, Hit, Rule, Severity, severity_for
+from kaudit.rules.base import Example, Fixed, Hit, Rule, Severity, severity_for
 
 
 class UnequalInputs(Rule):
@@ -48,6 +48,30 @@ class UnequalInputs(Rule):
             y = torch.exp(x).sum()
             forward = triton.testing.do_bench(lambda: torch.exp(x))
             print(triton.testing.do_bench(lambda: y.backward(retain_graph=True)) / forward)
+            """,
+        ),
+    )
+    transforms = ("inputs:same_inputs", "arguments:same_argument", "arguments:same_choice", "inputs:random_inputs")
+    fixes_are_safe = False
+    fixed = (
+        Fixed(
+            "The candidate gets the baseline's size",
+            """
+             x = torch.randn(1024, 1024, device="cuda")
+             baseline = triton.testing.do_bench(lambda: torch.exp(x))
+            -candidate = triton.testing.do_bench(lambda: torch.exp2(x[:256]))
+            +candidate = triton.testing.do_bench(lambda: torch.exp2(x))
+             print(baseline / candidate)
+            """,
+        ),
+        Fixed(
+            "The baseline gets the candidate's dtype",
+            """
+             x = torch.randn(1024, 1024, device="cuda")
+             narrow = x.half()
+            -baseline = triton.testing.do_bench(lambda: x @ x)
+            +baseline = triton.testing.do_bench(lambda: narrow @ narrow)
+             print(baseline / triton.testing.do_bench(lambda: narrow.mm(narrow)))
             """,
         ),
     )
