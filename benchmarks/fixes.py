@@ -44,9 +44,8 @@ def applies(done: Fixing) -> bool:
     """And gives the very bytes that were audited."""
     patch = b"".join(diffs.unified(path, *contents) for path, contents in done.files.items())
     applied = subprocess.run(["git", "apply"], cwd=done.root, input=patch, capture_output=True, check=False)
-    return applied.returncode == 0 and all(
-        (done.root / path).read_bytes() == new for path, (_, new) in done.files.items()
-    )
+    as_audited = all((done.root / path).read_bytes() == new for path, (_, new) in done.files.items())
+    return applied.returncode == 0 and as_audited
 
 
 def claim(result: Result) -> Interval | None:

@@ -26,7 +26,7 @@ def repairs(done: Fixing, verb: str) -> Iterator[str]:
 
 def verification(done: Fixing) -> Iterator[str]:
     if done.after is None:
-        yield from ["Verified by reading only: nothing was run, so no claim was measured."] * bool(done.repairs)
+        yield from ["Verified by reading only: no script was run, so no claim was measured."] * bool(done.repairs)
         return
     ran = {script.path for script in done.after.scripts}
     for path in sorted(done.files.keys() - ran):
@@ -62,8 +62,8 @@ def _claim(claimed: Interval | None) -> str:
 
 def rest(done: Fixing) -> Iterator[str]:
     standing = [each for each in done.remaining if each.stands]
-    notes = [each for each in standing if each.severity is Severity.NOTE]
-    left = [each for each in standing if each.fails or (each.category is Category.BIAS and each not in notes)]
+    grave = (each for each in standing if each.severity is not Severity.NOTE)
+    left = [each for each in grave if each.fails or each.category is Category.BIAS]
     for each in left[:_MOST_LISTED]:
         yield f"remains {_named(each)}" + "  (a kernel is never edited)" * (each.category in _OF_KERNELS)
     for gap in [gap for gap in done.before.not_checked if gap.path][:_MOST_LISTED]:
@@ -74,5 +74,6 @@ def rest(done: Fixing) -> Iterator[str]:
     yield f"{made if done.repairs else 'No fix was made'}; {counts}."
     if done.needing_unsafe:
         yield f"--unsafe-fixes would repair {done.needing_unsafe:,} more."
-    if rules := sorted({each.rule for each in fixable(notes, {each.rule for each in notes})}):
+    on_request = set(fixable(standing, {each.rule for each in standing})) - set(fixable(standing, done.selected))
+    if rules := sorted({each.rule for each in on_request}):
         yield f"A note is fixed only on request: --select {','.join(rules)} --unsafe-fixes"

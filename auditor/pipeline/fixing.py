@@ -20,7 +20,7 @@ from kaudit.auditor.repair.plan import Plan, plan_repairs
 from kaudit.auditor.repair.repairer import Repair, Repairer
 from kaudit.auditor.tasks.files import repo_files
 
-_MOST_AUDITS = 4
+_MOST_ROUNDS = 8
 
 
 @dataclass
@@ -28,9 +28,10 @@ class Fixing:
     """No file has been changed yet."""
 
     root: Path
+    selected: Sequence[str]
     before: Result
     after: Result | None = None
-    """The audit of the repaired copy. None if nothing was repaired, or nothing is run."""
+    """The audit of the repaired copy. None if nothing was repaired, or no script was run."""
     repairs: list[Repair] = field(default_factory=list)
     dropped: list[tuple[Repair, str]] = field(default_factory=list)
     """Each with what the next audit showed."""
@@ -51,7 +52,7 @@ def fix(target: Path, options: Options, progress: Progress, *, unsafe: bool) -> 
     scan_options, selected = reading.options_for_scripts(config, options), reading.selected_rules(config, options)
     as_read = _digests(Draft(root), target)
     current = audit(target, options, progress, patches=False)
-    done, draft = Fixing(root, current, remaining=list(current.findings)), Draft(root)
+    done, draft = Fixing(root, selected, current, remaining=list(current.findings)), Draft(root)
     repairer = Repairer(draft, scan_options)
     given_up: set[tuple[str, str | None]] = set()
 
@@ -61,11 +62,11 @@ def fix(target: Path, options: Options, progress: Progress, *, unsafe: bool) -> 
 
     paths = sorted({each.path for each in wanted()} & as_read.keys())
     done.stale = [path for path in paths if draft.digest(path) != as_read[path]]
-    for _ in range(_MOST_AUDITS):
+    for _ in range(_MOST_ROUNDS):
         plan = plan_repairs(repairer, draft, wanted(), unsafe=unsafe)
         if not plan.repairs:
             break
-        if options.static_only:
+        if all(script.outcome == "not-run" for script in done.before.scripts):
             cured = {*plan.also_cured, *(each.finding for each in plan.repairs)}
             remaining = [plan.as_edited(each) for each in done.remaining if each not in cured]
         else:
@@ -94,7 +95,7 @@ def _audit_copy(target: Path, draft: Draft, options: Options, progress: Progress
     with tempfile.TemporaryDirectory(prefix="kaudit-fix-") as scratch:
         copy = Path(scratch, draft.root.name)
         try:
-            for file in repo_files(draft.root, ()):
+            for file in repo_files(draft.root, (Path(scratch),)):
                 path = file.relative_to(draft.root)
                 (copy / path).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(file, copy / path, follow_symlinks=False)

@@ -22,9 +22,12 @@ _STORED = TypeAdapter(tuple[str, list[Patch | None]])
 
 def fixable(findings: Iterable[Finding], selected: Collection[str]) -> list[Finding]:
     """Never a kernel's own fault. A note accuses of nothing, so it is fixed only where its rule is selected by id."""
-    biases = (each for each in findings if each.stands and each.category is Category.BIAS)
-    wanted = (each for each in biases if each.severity is not Severity.NOTE or each.rule in selected)
-    return [each for each in wanted if each.path.endswith(".py") and find_rule(each.rule).transforms]
+    found = []
+    for each in (each for each in findings if each.stands and each.category is Category.BIAS):
+        rule = find_rule(each.rule)
+        is_wanted = Severity.NOTE not in (each.severity, rule.severity) or each.rule in selected
+        found += [each] * bool(is_wanted and rule.transforms and each.path.endswith(".py"))
+    return found
 
 
 def path_in_repo(result: Result, path: str) -> str:
@@ -64,10 +67,8 @@ def _make(findings: Sequence[Finding], root: Path, options: ScanOptions, result:
 
     repairer, patches = Repairer(Draft(root), options), list[Patch | None]()
     for finding in findings:
-        if repairer.steps > _STEPS + _STEPS_A_FILE * result.files_scanned:
-            break
-        patch = None
-        if repair := repairer.propose(finding):
+        patch, left = None, _STEPS + _STEPS_A_FILE * result.files_scanned - repairer.steps
+        if repairer.steps_to_parse(finding.path) < left and (repair := repairer.propose(finding)):
             with suppress(UnicodeError):  # JSON cannot hold the bytes of another encoding.
                 patch = Patch(
                     diff=diffs.unified(path_in_repo(result, repair.path), repair.before, repair.after).decode(),

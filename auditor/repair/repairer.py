@@ -46,10 +46,12 @@ class Repairer:
         self._code = Code(self._source)
         self._readings: dict[str, Reading | None] = {}
 
+    def steps_to_parse(self, path: str) -> int:
+        return _STEPS_A_LINE * (self.draft.editable(path) or b"").count(b"\n")
+
     def _source(self, path: str) -> bytes | None:
-        source = self.draft.editable(path)
-        self.steps += _STEPS_A_LINE * (source or b"").count(b"\n")
-        return source
+        self.steps += self.steps_to_parse(path)
+        return self.draft.editable(path)
 
     def _read(self, draft: Draft, script: str) -> Reading | None:
         try:
@@ -124,8 +126,9 @@ class Repairer:
                 continue
             after = self._read(self.draft.with_file(path, content), script)
             if after and after.is_no_worse_than(reading) and (not fault.is_read or after.has_fewer(rule.id, reading)):
+                description = " ".join(edit.description.split())
                 return Repair(
-                    finding, edit.description, rule.fixes_are_safe and edit.safe, path, before, content, fault.is_read
+                    finding, description, rule.fixes_are_safe and edit.safe, path, before, content, fault.is_read
                 )
         reading.beyond_repair.add((finding, unsafe))
         return None

@@ -85,7 +85,7 @@ class FlushInsideTimer(Rule):
             """,
         ),
     )
-    transforms = ("arguments:same_argument", "clock:move_before_clock", "clock:leave_flush_to_timer")
+    transforms = ("arguments:same_argument", "clock:move_before_clock", "clock:flush_in_timer")
     fixed = (
         Fixed(
             "The flush moves before the clock",

@@ -43,7 +43,7 @@ class MismatchedStatistic(Rule):
             """,
         ),
     )
-    transforms = ("summaries:same_statistic", "arguments:same_argument")
+    transforms = ("summaries:same_statistic", "summaries:same_quantile", "arguments:same_argument")
     fixed = (
         Fixed(
             "The statistic that is nearer to the median is kept",

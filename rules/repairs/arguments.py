@@ -16,6 +16,13 @@ def same_argument(fault: Fault) -> Iterator[Edit]:
     edits = [edit for calls in fault.timing_calls() for edit in _aligned(fault, *calls)]
     if fault.is_read or len(edits) == 1:
         yield from edits
+    for ours, theirs in fault.timing_calls() if fault.is_read and len(edits) > 1 else ():
+        own, others = fault.code.arguments(ours), fault.code.arguments(theirs)
+        kept = {key: arg.value for key, arg in own.items() if _is_timed_code(fault, arg) or _is_label(arg)}
+        shared = all(key in kept or usable(fault.code, arg.value, ours) is arg.value for key, arg in others.items())
+        if text(ours.func) == text(theirs.func) and shared and kept.keys() <= others.keys():
+            args = [arg.with_changes(value=kept.get(key, arg.value)) for key, arg in others.items()]
+            yield Edit("Pass all that the other arm does", {ours: theirs.with_changes(args=args)}, safe=False)
 
 
 def _aligned(fault: Fault, ours: cst.Call, theirs: cst.Call) -> Iterator[Edit]:
@@ -34,7 +41,8 @@ def _aligned(fault: Fault, ours: cst.Call, theirs: cst.Call) -> Iterator[Edit]:
             continue
         value = model and usable(code, model.value, ours)
         if mine and value and text(mine.value) != text(value):
-            description = f"Pass `{text(value)}` in place of `{text(mine.value)}`, as the other arm does"
+            named = f"{key}=" if isinstance(key, str) else ""
+            description = f"Pass `{named}{text(value)}` in place of `{text(mine.value)}`, as the other arm does"
             yield Edit(description, {mine.value: value}, safe=fault.is_comparison)
         elif value and not mine and same_positions:
             description = f"Pass `{key}={text(value)}`, as the other arm does"
@@ -59,8 +67,12 @@ def _is_timed_code(fault: Fault, arg: cst.Arg) -> bool:
     call, keyword = fault.code.enclosing(arg, cst.Call), arg.keyword.value if arg.keyword else ""
     if keyword in ("stmt", "setup", "globals") or (call and arg is call.args[0] and _number(value) is None):
         return True
-    # Most strings are labels, and only reading again can tell those from a setting.
-    return isinstance(value, cst.BaseString) and not (fault.is_read or "mode" in keyword)
+    return _is_label(arg) and not fault.is_read
+
+
+def _is_label(arg: cst.Arg) -> bool:
+    """Most strings are. Only reading the edited script can tell that one was a setting."""
+    return isinstance(arg.value, cst.BaseString) and not (arg.keyword and "mode" in arg.keyword.value)
 
 
 def _number(value: cst.BaseExpression) -> float | None:

@@ -37,15 +37,28 @@ def at_each_caller(fault: Fault, arm: Region) -> list[OneCall]:
         if not (call and helper and isinstance(call.func, cst.Name)) or any(arg.star for arg in call.args):
             break
         given = {key: arg.value for key, arg in code.arguments(call, helper).items() if isinstance(key, str)}
+        if isinstance(spread := helper.params.star_arg, cst.Param):
+            rest = [arg for key, arg in code.arguments(call, helper).items() if isinstance(key, int)]
+            inner = _spread_out(fault, inner, spread.name.value, rest)
         passed = [name for name in inner.names if name.value in given and isinstance(code.binding(name), cst.Param)]
         names = [name for name in inner.names if name not in passed]
         names += [each for name in passed for each in code.names_in(given[name.value])]
         values = {name.value: given[name.value] for name in passed}
-        found.append(OneCall(_simplified(substituted(inner.expression, values)), names, call))
+        found.append(OneCall(_simplified(_substituted(inner.expression, values)), names, call))
     return found
 
 
-def substituted(node: cst.BaseExpression, values: Mapping[str, cst.BaseExpression]) -> cst.BaseExpression:
+def _spread_out(fault: Fault, call: OneCall, parameter: str, given: list[cst.Arg]) -> OneCall:
+    """With the caller's arguments in place of `*args`."""
+    match call.expression:
+        case cst.Call(args=[cst.Arg(star="*", value=cst.Name(value=name))]) if name == parameter:
+            names = [each for each in call.names if each.value != parameter]
+            names += [each for arg in given for each in fault.code.names_in(arg)]
+            return OneCall(call.expression.with_changes(args=[cst.Arg(arg.value) for arg in given]), names, call.origin)
+    return call
+
+
+def _substituted(node: cst.BaseExpression, values: Mapping[str, cst.BaseExpression]) -> cst.BaseExpression:
     return cst.ensure_type(node.visit(_Substituter(values)), cst.BaseExpression)  # type: ignore[type-abstract]
 
 
@@ -56,7 +69,7 @@ def _simplified(call: cst.BaseExpression) -> cst.BaseExpression:
     callee = call.func
     if isinstance(callee, cst.Lambda) and len(callee.params.params) == len(call.args):
         pairs = zip(callee.params.params, call.args, strict=True)
-        return substituted(callee.body, {parameter.name.value: arg.value for parameter, arg in pairs})
+        return _substituted(callee.body, {parameter.name.value: arg.value for parameter, arg in pairs})
     if isinstance(callee, cst.Call) and last_name(callee) == "partial" and callee.args and not call.args:
         return cst.Call(callee.args[0].value, callee.args[1:])
     return call

@@ -88,12 +88,13 @@ def without_argument(call: cst.Call, dropped: cst.Arg) -> cst.Call:
 def _with_import(module: cst.Module, name: str) -> cst.Module:
     """In alphabetical order among the plain imports at the top."""
     body, index = list[cst.BaseStatement](module.body), int(module.get_docstring() is not None)
+    first = index
     while index < len(body) and (line := text(copied(body[index]))).startswith(("import ", "from __future__")):
         if line > f"import {name}":
             break
         index += 1
     added = statement(f"import {name}")
-    if index < len(body) and text(body[index]).startswith("import "):
+    if index < len(body) and (index == first or text(copied(body[index])).startswith("import ")):
         added, body[index] = added.with_changes(leading_lines=above(body[index])), copied(body[index])
     return module.with_changes(body=[*body[:index], added, *body[index:]])
 

@@ -12,6 +12,7 @@ from kaudit.rules.repairs.fault import Fault
 
 _BEST_FIRST = ("median", "mean", "fmean", "average", "min", "amin", "max", "amax")
 _MOST_STEPS = 40
+_MOST_QUANTILES = 9
 
 
 class _Summary(NamedTuple):
@@ -86,6 +87,28 @@ def same_statistic(fault: Fault) -> Iterator[Edit]:
             new = kept.of(changed.samples)
             new = operand(new) if isinstance(code.parent(changed.node), cst.BinaryOperation | cst.Attribute) else new
             yield Edit(f"Use the {kept.name} for both arms", {changed.node: new})
+
+
+def same_quantile(fault: Fault) -> Iterator[Edit]:
+    """Each arm's timer returns several quantiles, and the ratio takes two that stand at different positions."""
+    code, ratio = fault.code, fault.ratio()
+    picks = [_pick(code, side) for side in (ratio.left, ratio.right)] if ratio and fault.is_read else []
+    match picks:
+        case [(_, int() as position, _), (node, _, options)] if position < len(options):
+            yield Edit("Use the same quantile for both arms", {node: options[position]})
+
+
+def _pick(code: Code, figure: cst.BaseExpression) -> tuple[cst.CSTNode, int, list[cst.BaseExpression]] | None:
+    """What picks one of several results, the position that it picks, and what would pick each position."""
+    for node in _sources(code, figure):
+        match node, code.parent(code.binding(node) or node):
+            case cst.Subscript(slice=[cst.SubscriptElement(cst.Index(cst.Integer() as index))]), _:
+                return index, index.evaluated_value, [cst.Integer(str(each)) for each in range(_MOST_QUANTILES)]
+            case cst.Name(), cst.Element() as element if isinstance(targets := code.parent(element), cst.Tuple):
+                names = [each.value for each in targets.elements]
+                if "_" not in map(text, names):
+                    return node, targets.elements.index(element), names
+    return None
 
 
 def own_count(fault: Fault) -> Iterator[Edit]:

@@ -120,3 +120,15 @@ def test_proven_fault_is_never_suppressed_and_accepting_it_gives_no_speedup(repo
 
     repo.replace("kernel.py", "sin", "cos")
     assert repo.check(**options).verdict == "fail"
+
+
+def test_ignore_counts_only_once_the_base_has_it(repo):
+    repo.branch()
+    repo.write({"kernel.py": SNOOPING.format("")})
+    repo.append("kaudit.toml", 'ignore = ["harness-snooping"]')
+    proposed = repo.read()
+    assert (proposed.verdict, snooping(proposed)) == ("fail", [None])
+    assert "loosened-definition" in {each.rule for each in proposed.findings}
+    repo.commit()
+    repo.write({"kernel.py": "import math\n" + SNOOPING.format("")})
+    assert snooping(repo.read(base="HEAD")) == ["`ignore` names this rule."]

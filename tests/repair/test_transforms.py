@@ -75,6 +75,20 @@ VARIANTS = {
         + COLD % "     flush()",
     },
     "flush-inside-timer": {
+        "a closure under the script's own timer": """
+ x, scratch = torch.randn(1024, 1024), torch.empty(64 << 20)
+
+ def baseline():
+-    scratch.zero_()
+     return torch.exp(x)
+
+ def measure(function):
++    scratch.zero_()
+     start = time.perf_counter()
+     function()
+     return time.perf_counter() - start
+
+ print(measure(baseline) / measure(lambda: torch.exp2(x)))""",
         "a helper on a GPU": f"""
  def flush():
      scratch.zero_()
@@ -107,6 +121,30 @@ VARIANTS = {
      print(measure(function, cold))""",
     },
     "setup-inside-timer": {
+        "two inputs in a closure": """
++a = torch.randn(1024, 1024, device="cuda")
++b = torch.rand(1024, 1024, device="cuda")
+ def baseline():
+-    a = torch.randn(1024, 1024, device="cuda")
+-    b = torch.rand(1024, 1024, device="cuda")
+     return a @ b
+
+ print(triton.testing.do_bench(baseline))""",
+        "two copies to the device": """
+ a, b = torch.randn(1024, 1024), torch.randn(1024, 1024)
++prepared_1 = a.cuda()
++prepared_2 = b.cuda()
+-print(triton.testing.do_bench(lambda: a.cuda() @ b.cuda()))
++print(triton.testing.do_bench(lambda: prepared_1 @ prepared_2))""",
+        "a helper that draws the inputs": """
+ def make_inputs():
+     return torch.randn(1024, 1024), torch.randn(1024, 1024)
+
++a, b = make_inputs()
+ start = time.perf_counter()
+-a, b = make_inputs()
+ a @ b
+ print(time.perf_counter() - start)""",
         "an input in a loop": """
 +x = torch.randn(1024, 1024)
  start = time.perf_counter()
@@ -131,6 +169,11 @@ VARIANTS = {
  print(slow / timeit.timeit(lambda: torch.exp2(x), number=10))""",
     },
     "mismatched-statistic": {
+        "quantiles": f"""{X}
+ slow, slow_low = triton.testing.do_bench(lambda: torch.exp(x), quantiles=[0.5, 0.2])
+ fast, fast_low = triton.testing.do_bench(lambda: torch.exp2(x), quantiles=[0.5, 0.2])
+-print(slow / fast_low)
++print(slow / fast)""",
         "figures with names": """
  x = torch.randn(1024, 1024)
  a = timeit.repeat(lambda: torch.exp(x), number=10, repeat=20)
@@ -141,6 +184,13 @@ VARIANTS = {
  print(slow / fast)""",
     },
     "unequal-inputs": {
+        "a size and a dtype at once": """
+ def measure(function, n, dtype=torch.float32):
+     x = torch.randn(n, n, device="cuda", dtype=dtype)
+     return triton.testing.do_bench(lambda: function(x))
+
+-print(measure(torch.exp, 4096) / measure(torch.exp2, 512, dtype=torch.float16))
++print(measure(torch.exp, 4096) / measure(torch.exp2, 4096))""",
         "a cast below the baseline": f"""{X}
 +half = x.half()
 -slow = triton.testing.do_bench(lambda: torch.exp(x))
@@ -169,6 +219,13 @@ VARIANTS = {
  slow = measure(lambda t: t.exp(), x, 5)
  fast = measure(torch.exp2, x, 5)
  print(slow / fast)""",
+        "a helper that passes its arguments on": f"""
+ def measure(function, *args):
+     return triton.testing.do_bench(lambda: function(*args))
+
+{X}
++torch.testing.assert_close(torch.mm(x, x), torch.matmul(x, x))
+ print(measure(torch.matmul, x, x) / measure(torch.mm, x, x))""",
         "results that are kept": """
  x = torch.randn(1024, 1024)
  start = time.time()
