@@ -20,7 +20,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist worksteal -m "not gpu"
 
 # Everything that starts no worker and no browser.
-FAST := config decide fuzz numerics reports rules source test_released.py judge/test_statistics.py \
+FAST := config decide fuzz numerics repair reports rules source test_released.py judge/test_statistics.py \
 	gate/test_change.py gate/test_conditions.py gate/test_git.py pipeline/test_report_folder.py tasks/test_discovery.py
 test-fast: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/reports/test_browser.py $(addprefix tests/,$(FAST))
