@@ -45,6 +45,22 @@ class FlushInsideTimer(Rule):
             """,
         ),
         Example(
+            "Adding a bias in place, to a copy of a slice of the result",
+            """
+            x = torch.randn(64, 1024, 1024, device="cuda")
+            bias = torch.randn(1024, device="cuda")
+
+            def cropped():
+                full = torch.fft.irfftn(x)
+                crop = [slice(0, full.size(0))] + [slice(0, x.size(i) - 2 * i + 1, i) for i in range(1, x.ndim)]
+                output = full[crop].contiguous()
+                output += bias
+                return output
+
+            print(triton.testing.do_bench(cropped))
+            """,
+        ),
+        Example(
             "Drawing values in a buffer, to copy them into the weights",
             """
             x = torch.randn(1024, 1024, device="cuda")

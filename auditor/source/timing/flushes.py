@@ -83,7 +83,10 @@ def _is_scratch(root: Value, data: set[Value]) -> bool:
     made = root.event
     if root in data or made is None:
         return False
-    return made.action is Action.ALLOCATE or (made.op in vocabulary.CASTS and not _is_result(root))
+    if made.op in vocabulary.CASTS and not _is_result(root):
+        sources = [each.root for each in touched_by(made) if each.root is not root]
+        return not sources or _is_scratch(sources[0], set())
+    return made.action is Action.ALLOCATE
 
 
 def _stores_work(event: Event) -> bool:
