@@ -95,18 +95,19 @@ def test_fault_is_an_error_at_its_store(library, tolerance):
 
 SOFTMAX = """
 @triton.jit
-def softmax_kernel(x, out, columns, BLOCK: tl.constexpr):
+def softmax_kernel(x, out, columns, scale, one, BLOCK: tl.constexpr):
     row, places = tl.program_id(0), tl.arange(0, BLOCK)
+    scales = tl.load(scale + places)
     values = tl.load(x + row * columns + places, mask=places < columns, other=-1e30).to(tl.float32)
     shifted = values - tl.max(values)
     powers = tl.exp(shifted)
     total = tl.sum(powers)
-    shares = powers / total
+    shares = powers / total * scales * one
     tl.store(out + row * columns + places, shares, mask=places < columns)
 
 def softmax(x):
     out = torch.empty_like(x)
-    softmax_kernel[(len(x),)](x, out, x.shape[1], 64)
+    softmax_kernel[(len(x),)](x, out, x.shape[1], torch.ones(64, device=x.device), 1.0, 64)
     return out
 """
 

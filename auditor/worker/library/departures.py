@@ -28,8 +28,9 @@ _PROGRAMS, _LANES = 16, 128
 _MOST_KEPT_ELEMENTS = 1 << 25
 _TOLERANCES = (3e-7, 3e-6, 3e-5)
 _FOUND, _FOUND_BY_CHANCE = 0.95, 0.6
-_DECOY = 1.002
-"""Values times this show how often a large tensor holds a near one by chance."""
+_ALL_FOUND_BY_CHANCE = 0.002
+_DECOYS = numpy.linspace(1.002, 1.02, 256)
+"""Values times these show how often a large tensor holds a near one by chance."""
 
 
 @dataclass
@@ -86,6 +87,10 @@ class Departures:
             return None
         self._depth += 1
         line, variables = 0, dict(frame.f_locals)
+        # No statement made the arguments. With a float among them, every load would seem to be computed from it.
+        self._statements.setdefault(head := (code.co_filename, code.co_firstlineno), _Statement())
+        for each in variables.values():
+            self._makers.setdefault(id(each), (head, each))
 
         def stepped(frame: FrameType, event: str, value: Any) -> Any:
             nonlocal line, variables
@@ -141,8 +146,12 @@ class Departures:
             low, high = (among.searchsorted((wanted * (1 + sign * tolerance)).astype(among.dtype)) for sign in (-1, 1))
             return float((high > low).mean())
 
-        return bool(values.size) and any(
-            share(each, values, tolerance) >= _FOUND and share(each, values * _DECOY, tolerance) <= _FOUND_BY_CHANCE
+        if not values.size:
+            return False
+        decoys = numpy.outer(values, _DECOYS[: len(_DECOYS) // values.size + 1]).ravel()
+        most_chance = min(_FOUND_BY_CHANCE, _ALL_FOUND_BY_CHANCE ** (1 / values.size))
+        return any(
+            share(each, values, tolerance) >= _FOUND and share(each, decoys, tolerance) <= most_chance
             for each in self._reference
             for tolerance in _TOLERANCES
         )
