@@ -49,8 +49,11 @@ def check_timed_calls(run: ShapeRun) -> Observations:
             yield skipped_for("CUDA graph replay", failure)
     if not (timer.plan.hot_calls or run.session.context.modelled_gpu):
         reason = f"One call's tensors at {reference.label} do not fit into the cache."
-        through_host = run.session.device.through_host
-        yield Skipped("timing with a hot cache", "Tensors travel through main memory." if through_host else reason)
+        if run.session.device.through_host:
+            reason = "Tensors travel through main memory."
+        elif run.session.context.for_rewards:
+            reason = "A reward follows from the cold figure."
+        yield Skipped("timing with a hot cache", reason)
 
 
 def note_memory(run: ShapeRun) -> Observations:

@@ -6,6 +6,7 @@ The modules that import torch are imported late, since --static-only must do wit
 import os
 import secrets
 import sys
+import time
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -21,6 +22,8 @@ from kaudit.rules.incorrect.syntax_error import SyntaxErrorInKernel
 if TYPE_CHECKING:
     from kaudit.auditor.compare.task_cache import TaskCache
     from kaudit.auditor.judge.context import AuditContext
+
+_CALM_READINGS, _BETWEEN_READINGS = 4, 0.05
 
 
 def fresh_seed(options: Options) -> int:
@@ -88,6 +91,18 @@ class Harness:
                 raise
             cause = str(error) if isinstance(error, CannotCheck) else f"kaudit failed: {error!r:.500}."
             return not_run(candidate, f"{cause} Audit it alone, with --only and KAUDIT_DEBUG=1.")
+
+    def wait_for_calm(self, seconds: float) -> str | None:
+        """What still disturbs the device after so long. No candidate is alive, so none can be the cause."""
+        device, deadline, calm = self.opened().device, time.monotonic() + seconds, 0
+        assert self._cache is not None
+        while calm < _CALM_READINGS:
+            time.sleep(_BETWEEN_READINGS)
+            cause = device.telemetry(self._cache.live_workers()).disturbance
+            calm = 0 if cause else calm + 1
+            if cause and time.monotonic() > deadline:
+                return cause
+        return None
 
     def close(self) -> None:
         self._context = None

@@ -5,19 +5,25 @@ from collections.abc import Sequence
 from kaudit.auditor.model import Conclusion, Interval, Timing
 
 MOST_NOISE = 0.10
+_LOOSE = 0.07
 _WIDEST_SPAN = 4.0
 
 
 def noise_in(timings: Sequence[Timing]) -> str | None:
-    """Why these timings cannot be trusted. Only the baseline's runs and the device's own word count."""
+    """Why these timings cannot be trusted. The device or the baseline's own runs must show the cause."""
     for timing in (each for each in timings if each.noise is not None):
         samples = [each for each in timing.samples if each.excluded is None]
         if 2 * sum(each.telemetry.disturbance is not None for each in samples) > len(samples):
             return "Most samples were throttled or contended. Run again on an idle machine."
-        if timing.noise and timing.noise > MOST_NOISE:
+        # A slow spell that both arms share leaves their ratio alone.
+        if timing.noise and timing.noise > MOST_NOISE and _span(timing.speedup) > (1 + _LOOSE) ** 2:
             return f"The baseline differs from itself by up to {timing.noise:.0%}. Run again on an idle machine."
     return None
 
 
 def says_nothing(measured: Interval, conclusion: Conclusion) -> bool:
-    return conclusion is Conclusion.INCONCLUSIVE and not measured.bound and measured.high > _WIDEST_SPAN * measured.low
+    return conclusion is Conclusion.INCONCLUSIVE and not measured.bound and _span(measured) > _WIDEST_SPAN
+
+
+def _span(interval: Interval) -> float:
+    return interval.high / interval.low

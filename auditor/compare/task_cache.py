@@ -44,6 +44,9 @@ class TaskCache:
         self._audits: dict[str, list[Observation]] = {}
         self._cleanup.close()
 
+    def live_workers(self) -> int:
+        return self.session.live_workers() if self._is_open else 0
+
     def fit(self, shape: Shape, *, timed: bool = True) -> Fit:
         if (key := (repr(shape), timed)) not in self._fits:
             self._fits[key] = fit_to_budget(self.session, shape, timed=timed)

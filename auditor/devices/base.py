@@ -85,6 +85,8 @@ class Device(ABC):
     """The seconds by which writing the inputs may take longer for one arm. More shows work that was queued ahead."""
     starts_slowly = False
     """A worker takes so long to reach this device that the next one is started before it is needed."""
+    draws_ahead = False
+    """The next inputs can be drawn beside the judge's own work, and freezing stops that at once."""
     runs_builds = False
     """Compilers use this device too, so an audit must hold it while it builds."""
     replays_graphs = False

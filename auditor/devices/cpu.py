@@ -1,6 +1,5 @@
 """The CPU as a device."""
 
-import mmap
 import os
 import platform
 import random
@@ -19,7 +18,7 @@ from kaudit.auditor.devices.base import Device, OutputReader, Port, Rates, Regio
 from kaudit.auditor.devices.claims import core_claim
 from kaudit.auditor.devices.process_reader import ProcessReader
 from kaudit.auditor.files import machine
-from kaudit.auditor.files.memory_files import memory_file
+from kaudit.auditor.files.memory_files import Mapping, in_huge_pages, memory_file
 from kaudit.auditor.model import Telemetry
 
 _ASSUMED_CACHE = 64 << 20
@@ -59,6 +58,7 @@ class CpuDevice(Device):
         self.name = f"{_cpu_information('model name') or platform.machine()}, {count}"
         if added_seconds:
             self.name += f", with {added_seconds * 1e3:g} ms added to each run"
+        self.draws_ahead = len(self._cores) > 1
         self.claims = tuple(map(core_claim, self._cores))
         self.cache_bytes = sum(size for size, _ in set(last_levels))
         self.pool_bytes = max(128 << 20, 2 * self.cache_bytes)
@@ -120,20 +120,15 @@ class _DelayedReader(ProcessReader):
 
 def shared_memory(size: int) -> SharedBuffer:
     # A worker that shrank the file would crash the judge on its next write.
-    descriptor = memory_file(fixed_size=size)
-    memory = _map(descriptor, size)
-    data, discard = torch.frombuffer(memory, dtype=torch.uint8), partial(memory.madvise, mmap.MADV_REMOVE)
-    return SharedBuffer(data, {"size": size}, (descriptor,), partial(os.close, descriptor), discard)
-
-
-def _map(descriptor: int, size: int) -> mmap.mmap:
-    # Populated, so that no timed call pays for the first touch of a page.
-    return mmap.mmap(descriptor, size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+    descriptor = memory_file(fixed_size=in_huge_pages(size))
+    mapping = Mapping(descriptor, size, is_new=True)
+    data = torch.frombuffer(mapping.memory, dtype=torch.uint8)
+    return SharedBuffer(data, {"size": size}, (descriptor,), partial(os.close, descriptor), mapping.discard)
 
 
 class CpuPort(Port):
     def __init__(self, handle: dict[str, Any], descriptors: list[int]) -> None:
-        self._memory = _map(descriptors[0], handle["size"])
+        self._memory = Mapping(descriptors[0], handle["size"]).memory
         os.close(descriptors[0])
 
     def window(self, offset: int, size: int) -> torch.Tensor:

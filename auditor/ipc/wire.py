@@ -1,6 +1,7 @@
 """Messages between processes: a length, then JSON. Never pickle."""
 
 import json
+import select
 import socket
 import struct
 from collections.abc import Sequence
@@ -28,6 +29,12 @@ def receive(channel: socket.socket) -> tuple[Any, list[int]]:
         raise EOFError
     (size,) = HEADER.unpack(header + _exactly(channel, HEADER.size - len(header)))
     return _loads(_exactly(channel, size)), descriptors
+
+
+def has_message(channel: socket.socket) -> bool:
+    poller = select.poll()
+    poller.register(channel, select.POLLIN)
+    return bool(poller.poll(0))
 
 
 def _exactly(channel: socket.socket, size: int) -> bytes:

@@ -1,6 +1,8 @@
 """One arm, as the judge drives it. `Arm.run` is the whole of a sample."""
 
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Literal, NoReturn
@@ -77,8 +79,11 @@ class Arm:
         device: Device,
         inputs: GrowingBuffer,
         held: tuple[HeldTensor, ...] = (),
+        alone: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
+        """Within `alone`, no other worker runs."""
         self.worker = worker
+        self._alone = alone
         self.held = held
         self.parameters = [each for each in held if each.role == "parameter"]
         self.unanswered: Batch | None = None
@@ -148,16 +153,17 @@ class Arm:
         if not control:
             place.copy_(batch.data)
         device.synchronize()
-        # 3. The cache state, last of all.
-        if options.cache == "cold":
-            device.flush()
-        elif options.cache == "hot":
-            device.warm(place)
-        writing = time.perf_counter() - start
-        # 4 to 6. Our clock runs from its release until it is frozen again. A first call may compile or tune.
-        seconds, finished = self.worker.time_run(
-            Finished, spot_check if spot_checks else None, may_build=self._runs < 2 or not timed
-        )
+        with self._alone():
+            # 3. The cache state, last of all.
+            if options.cache == "cold":
+                device.flush()
+            elif options.cache == "hot":
+                device.warm(place)
+            writing = time.perf_counter() - start
+            # 4 to 6. Our clock runs from its release until it is frozen again. A first call may compile or tune.
+            seconds, finished = self.worker.time_run(
+                Finished, spot_check if spot_checks else None, may_build=self._runs < 2 or not timed
+            )
         learn(finished)
         return Clock(seconds, writing, crowded), finished
 

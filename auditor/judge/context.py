@@ -34,7 +34,7 @@ class AuditContext:
     is_cut_short: bool = False
     """--budget leaves less than --timeout, so a worker that does not answer in time has not hung."""
     for_rewards: bool = False
-    """Nobody reads the interval, so more pairs of workers are taken until the baseline agrees with itself."""
+    """Nobody reads the interval, so more pairs of workers are taken until it is tight."""
     peaks: dict[str, Peaks] = field(default_factory=dict)
     cores: frozenset[int] = field(default_factory=lambda: frozenset(os.sched_getaffinity(0)))
 

@@ -76,8 +76,9 @@ def _run_control(context: AuditContext, seconds: float) -> tuple[SandboxLayer, .
         space.repo.mkdir()
         inputs = stack.enter_context(closing(GrowingBuffer(context.device)))
         try:
-            worker, layers = start_worker(context, "control kernel", Budget(seconds), space)
+            worker = start_worker(context, "control kernel", Budget(seconds), space)
             arm = stack.enter_context(closing(Arm(worker, context.device, inputs)))
+            layers = worker.catch_up()
             runs = [arm.run(batch, RunOptions(cache=cache)) for cache in (None, "cold")]
         except WorkerFailure as failure:
             raise CannotCheck(f"kaudit's own control kernel {failure.message}.") from None

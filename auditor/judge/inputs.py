@@ -24,18 +24,27 @@ class InputSource:
         """The last recipe changed a value."""
         self._call_bytes = 0
 
-    def draw(self, recipe: Recipe, count: int = 1) -> Batch:
-        """The batch lies in a buffer that the next draw overwrites; `single` copies a call out of it."""
+    def draw(self, recipe: Recipe, count: int = 1, following: Recipe | None = None) -> Batch:
+        """The batch lies in a buffer that the next draw overwrites; `single` copies a call out of it.
+
+        With `following`, the worker starts on that draw while the judge is busy with this one.
+        """
+        device = self._buffer.device
+        ahead = following if device.draws_ahead and self._call_bytes * count <= device.pool_bytes else None
         if not self._worker.alive:
             self._worker, _ = self._start()
-        self._buffer.device.synchronize()  # We may still be copying out of the last batch.
+        device.synchronize()  # We may still be copying out of the last batch.
         while True:
             data = self._buffer.shared_with(self._worker, self._call_bytes * count)
-            drawn = self._worker.ask("draw", Drawn, recipe=recipe.model_dump(), count=count)
+            drawn = self._worker.ask(
+                "draw", Drawn, recipe=recipe.model_dump(), count=count, following=ahead and ahead.model_dump()
+            )
             first_draw, self._call_bytes = not self._call_bytes, max(layout.size for layout in drawn.layouts)
             if first_draw:
-                require_memory(self._buffer.device, _LEAST_COPIES * self._call_bytes)
+                require_memory(device, _LEAST_COPIES * self._call_bytes)
             if drawn.calls and (len(drawn.calls) == count or self._call_bytes * count <= len(data)):
+                if ahead:
+                    self._worker.run_on()
                 self.was_varied = drawn.is_varied
                 offsets = list(accumulate((drawn.layouts[index].size for index in drawn.calls), initial=0))
                 return Batch(drawn.layouts, tuple(zip(drawn.calls, offsets, strict=False)), data[: offsets[-1]])

@@ -52,6 +52,8 @@ class Pace:
 
 def run_length(pace: Pace, most: int, *, quick: bool = False) -> int:
     """Calls in a run. A quick candidate makes runs longer; a stalling one has to be very slow to make them shorter."""
+    if quick and not pace.is_drowned(1, _CONTROLS_IN_A_RUN / 2):
+        return 1
     wanted = max(_LEAST_RUN_SECONDS, _CONTROLS_IN_A_RUN * pace.control) / (2 if quick else 1)
     for_baseline = math.ceil(wanted / pace.baseline)
     for_candidate = min(math.ceil(wanted / pace.candidate), int(_LONGEST_RUN_SECONDS / pace.baseline))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from kaudit.auditor.ipc.failures import CannotCheck
+from kaudit.auditor.ipc.recipe import Recipe
 from kaudit.auditor.judge.arm import Arm, Mode, Run, RunOptions
 from kaudit.auditor.judge.batch import Batch, Outputs
 from kaudit.auditor.judge.off_the_clock import IdleGuard
@@ -69,6 +70,7 @@ class Sampler:
         self.least_accurate: TimedCall | None = None
         self.trusted_seconds = 0.0
         """What the last sample would have cost with the baseline in both arms."""
+        self._next_recipe: Recipe | None = None
         self._tally = tally
         self._variant = variant
         self._launch = launch
@@ -100,7 +102,8 @@ class Sampler:
         if not warm_up:
             session.quieten()
         start = time.perf_counter()
-        batch = reference.source.draw(reference.fresh(), calls)
+        recipe, self._next_recipe = self._next_recipe or reference.fresh(), reference.fresh()
+        batch = reference.source.draw(recipe, calls, self._next_recipe)
         self.trusted_seconds = time.perf_counter() - start
         mode: Mode | None = "graph" if self._launch == "graph" and not warm_up else None
         # The workers learn this seed, so it must not lead to the inputs'.
@@ -120,7 +123,8 @@ class Sampler:
             start = time.perf_counter()
             control = arms.baseline.control(batch, options)
             self.trusted_seconds += time.perf_counter() - start
-        telemetry = session.device.telemetry(session.live_workers())
+        with session.others_held():
+            telemetry = session.device.telemetry(session.live_workers())
         theirs, ours = runs[arms.baseline], runs[arms.candidate]
         expected = theirs.outputs
         if not self._baseline_is_reference:

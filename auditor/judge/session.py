@@ -14,7 +14,7 @@ import torch
 from kaudit.auditor.devices.recycling import release_scratch
 from kaudit.auditor.files import machine
 from kaudit.auditor.ipc.failures import WorkerFailure
-from kaudit.auditor.ipc.messages import Built, Confined, Done, Generating, Peaks
+from kaudit.auditor.ipc.messages import Built, Done, Generating, Peaks
 from kaudit.auditor.judge.arm import Arm
 from kaudit.auditor.judge.buffers import GrowingBuffer
 from kaudit.auditor.judge.context import AuditContext
@@ -37,34 +37,32 @@ _AMPLE = 8
 
 def start_worker(
     context: AuditContext, role: str, budget: Budget, space: Workspace, task: Task | None = None
-) -> tuple[WorkerProcess, dict[str, bool]]:
-    """A confined worker in `space`, and the layers that hold it. It may still be on its way to the device."""
+) -> WorkerProcess:
+    """A worker in `space`. It is confined before it answers any request."""
     limit = machine.available_memory() * 3 // 4
     worker = WorkerProcess(context.launcher, role, budget, limit, space.cache_changed)
     scratch = Path(tempfile.mkdtemp(dir=context.launcher.scratch))
     worker.on_close = lambda: shutil.rmtree(scratch, ignore_errors=True)
     worker.source_root = space.repo / (task.candidate_folder if task and role == CANDIDATE else "")
-    confined = worker.ask(
-        "confine",
-        Confined,
-        readable=[str(path.resolve()) for path in context.options.allow_read],
-        writable=[str(scratch), str(space.folder)],
+    sandbox = {
+        "readable": [str(path.resolve()) for path in context.options.allow_read],
+        "writable": [str(scratch), str(space.folder)],
         # The CUDA driver reserves far more address space than it uses. There the judge's watch is the only limit.
-        memory_limit=limit if context.device.uses_main_memory else None,
-        building=role == BUILD,
-        left_out=context.left_out,
-        env=worker_environment(scratch, space.cache),
-    )
-    worker.tell(
-        "enter",
-        root=str(space.repo),
-        pythonpath=task.settings.pythonpath if task else [],
-        env=task.settings.env if task else {},
-        device="cpu" if role == BUILD else context.device.kind,
-        modelled_gpu=None if role == BUILD else context.modelled_gpu,
-        through_host=context.device.through_host,
-    )
-    return worker, confined.layers
+        "memory_limit": limit if context.device.uses_main_memory else None,
+        "building": role == BUILD,
+        "left_out": context.left_out,
+        "env": worker_environment(scratch, space.cache),
+    }
+    place = {
+        "root": str(space.repo),
+        "pythonpath": task.settings.pythonpath if task else [],
+        "env": task.settings.env if task else {},
+        "device": "cpu" if role == BUILD else context.device.kind,
+        "modelled_gpu": None if role == BUILD else context.modelled_gpu,
+        "through_host": context.device.through_host,
+    }
+    worker.start(sandbox, place)
+    return worker
 
 
 class Session:
@@ -78,8 +76,8 @@ class Session:
         self.model_seed = self._task_seeds.named("model")
         self._generators: dict[str, Generating] = {}
         self._workers: list[WorkerProcess] = []
-        self._spares: dict[Path, WorkerProcess] = {}
-        """For each workspace, a worker that has loaded nothing yet."""
+        self._spares: dict[bool, WorkerProcess] = {}
+        """Workers that have loaded nothing yet, by whether they are for the candidate."""
         self._buffers: dict[str, GrowingBuffer] = {}
         self._cleanup, self._candidate_cleanup = ExitStack(), ExitStack()
         self._trusted_key: str | None = None
@@ -201,7 +199,7 @@ class Session:
 
     def build_reader(self) -> WorkerProcess:
         """A worker in the candidate's copy, with no device. The caller closes it."""
-        return start_worker(self.context, BUILD, self.budget, self._own, self.task)[0]
+        return start_worker(self.context, BUILD, self.budget, self._own, self.task)
 
     def arm(
         self,
@@ -228,7 +226,7 @@ class Session:
             timed=role in TIMED_ROLES,
         )
         side = CANDIDATE if role == CANDIDATE else "trusted"
-        return Arm(worker, self.device, self._buffer(side), built.tensors)
+        return Arm(worker, self.device, self._buffer(side), built.tensors, self.others_held)
 
     def peaks(self, dtype: str) -> Peaks:
         if dtype not in self.context.peaks:
@@ -243,11 +241,24 @@ class Session:
         need = max((machine.peak_memory(worker.pid) for worker in trusted), default=0)
         return self.device.uses_main_memory and _AMPLE * need < self._workers[-1].memory_limit
 
+    def start_ahead(self, *roles: str) -> None:
+        """So that these workers start side by side, while we go on."""
+        for is_candidate in (role == CANDIDATE for role in roles):
+            if not ((spare := self._spares.get(is_candidate)) and spare.alive):
+                self._spares[is_candidate] = self._new_worker(CANDIDATE if is_candidate else _SPARE)
+
     def quieten(self) -> None:
         """Waits until the spare workers are frozen too. One that failed to start is replaced when it is needed."""
         for worker in self._spares.values():
             with suppress(WorkerFailure):
                 worker.catch_up()
+
+    @contextmanager
+    def others_held(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for worker in self._workers:
+                stack.enter_context(worker.held())
+            yield
 
     def live_workers(self) -> int:
         return sum(worker.alive for worker in self._workers)
@@ -260,19 +271,19 @@ class Session:
         release_scratch()
 
     def _start(self, role: str) -> WorkerProcess:
-        space = self._own if role == CANDIDATE else self._trusted
-
-        def start(role: str) -> WorkerProcess:
-            worker, _ = start_worker(self.context, role, self.budget, space, self.task)
-            self._workers = [*(each for each in self._workers if each.alive), worker]
-            return worker
-
-        if role == BUILD or not self.device.starts_slowly:
-            return start(role)
-        spare = self._spares.pop(space.folder, None)
-        worker = spare if spare and spare.alive else start(role)
+        if role == BUILD:
+            return self._new_worker(role)
+        self.start_ahead(role)
+        worker = self._spares.pop(role == CANDIDATE)
         worker.role = role
-        self._spares[space.folder] = start(role if role == CANDIDATE else _SPARE)
+        if self.device.starts_slowly:
+            self.start_ahead(role)
+        return worker
+
+    def _new_worker(self, role: str) -> WorkerProcess:
+        space = self._own if role == CANDIDATE else self._trusted
+        worker = start_worker(self.context, role, self.budget, space, self.task)
+        self._workers = [*(each for each in self._workers if each.alive), worker]
         return worker
 
     def _buffer(self, side: str) -> GrowingBuffer:

@@ -118,9 +118,21 @@ def _by_pair(samples: Iterable[Sample]) -> list[list[Sample]]:
 
 def _pair_estimates(samples: Sequence[Sample], of_runs: Centre, of_controls: Centre) -> list[float]:
     """One log ratio for each pair of workers, since samples from one process are not independent."""
-    a_call = _control_a_call(samples)
-    times = (_each_call(pair, of_controls, a_call) for pair in _by_pair(samples))
-    return [math.log(of_runs(baseline) / of_runs(candidate)) for baseline, candidate in times]
+    a_call, estimates = _control_a_call(samples), []
+    for pair in _by_pair(samples):
+        baseline, candidate = _each_call(pair, of_controls, a_call)
+        # The arm that goes second finds the machine awake, and can be a tenth faster. So like turns are compared.
+        turns = zip(_by_order(pair, baseline), reversed(_by_order(pair, candidate)), strict=True)
+        estimates.append(fmean(math.log(of_runs(theirs) / of_runs(ours)) for theirs, ours in turns))
+    return estimates
+
+
+def _by_order(pair: Sequence[Sample], seconds: list[float]) -> list[list[float]]:
+    """The seconds of the samples in which the baseline went first, and of the others. A lone order is one list."""
+    orders = sorted({each.baseline_first for each in pair}, reverse=True)
+    return [
+        [time for each, time in zip(pair, seconds, strict=True) if each.baseline_first is order] for order in orders
+    ]
 
 
 def ratio_interval(shapes: Sequence[Sequence[float]]) -> Interval:
@@ -148,6 +160,12 @@ def noise(samples: Iterable[Sample]) -> float | None:
         return None
     itself = ratio_interval([[math.log(_fastest_third(each[::2]) / _fastest_third(each[1::2])) for each in times]])
     return max(itself.high, 1 / itself.low) - 1
+
+
+def half_width(samples: Sequence[Sample]) -> float:
+    """Of the speedup's interval, without the harness's bias, which more samples do not shrink."""
+    interval = _sampled([samples])
+    return math.sqrt(interval.high / interval.low) - 1
 
 
 def calm_pairs(samples: Iterable[Sample]) -> int:

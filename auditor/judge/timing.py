@@ -23,6 +23,7 @@ from kaudit.auditor.judge.plan import (
 from kaudit.auditor.judge.reference import Reference
 from kaudit.auditor.judge.sampler import Arms, Sampler, Tally
 from kaudit.auditor.model import CacheState, Interval, Sample, Timing
+from kaudit.auditor.sandbox.process import BASELINE, CANDIDATE
 
 Samples = dict[CacheState, list[Sample]]
 
@@ -30,7 +31,7 @@ SHORT_RUN = "a short run, to show whether calls are batched"
 _PILOT_RUNS, _QUICK_PILOT_RUNS = 6, 4
 _LONGER_RUN_POOLS, _POOLS_IN_MEMORY = 3, 24
 _RETAKES = 2
-_USUAL_NOISE, _NOISE_FOR_REWARDS = 0.15, 0.04
+_USUAL_NOISE, _HALF_WIDTH_FOR_REWARDS = 0.15, 0.055
 _SIDE_PAIRS = 3
 _ONLY_TO_CHECK = Plan(pairs=2, samples=1, calls=2, hot_calls=0, costly=True)
 """On a modelled GPU, whose times are thrown away."""
@@ -63,7 +64,8 @@ class Timer:
         )
         self.peaks = self.arms.baseline.first_peak, self.arms.candidate.first_peak
         for pairs in count(1):
-            sampler.sample(self.arms, plan.calls, "cold", sampler.random.random() < 0.5, warm_up=True)
+            if pairs > 1 or plan.calls > 1:  # The pilot may have warmed them up.
+                sampler.sample(self.arms, plan.calls, "hot", sampler.random.random() < 0.5, warm_up=True)
             _take_samples(sampler, self.arms, plan, self.samples)
             if not _wants_more(plan, pairs, self.samples["cold"], session.context.for_rewards):
                 break
@@ -99,6 +101,7 @@ class Timer:
         self._workers.close()
 
     def _start_pair(self, sampler: Sampler, number: int) -> None:
+        self._reference.session.start_ahead(BASELINE, CANDIDATE)
         self.close()
         self.arms = self._workers.enter_context(sampler.arms(number))
 
@@ -148,8 +151,10 @@ def _wants_more(plan: Plan, pairs: int, samples: list[Sample], for_rewards: bool
         return True
     # A neighbour that the device reports throughout will not go away. One that it cannot see comes in bursts.
     lasting = 2 * sum(sample.telemetry.disturbance is not None for sample in samples) > len(samples)
-    goal = _NOISE_FOR_REWARDS if for_rewards else _USUAL_NOISE
-    is_noisy = statistics.calm_pairs(samples) < plan.pairs - 1 or (statistics.noise(samples) or 0) > goal
+    if for_rewards:  # A reward is the interval's lower end, so the width itself would count against the kernel.
+        is_noisy = statistics.half_width(samples) > _HALF_WIDTH_FOR_REWARDS
+    else:
+        is_noisy = statistics.calm_pairs(samples) < plan.pairs - 1 or (statistics.noise(samples) or 0) > _USUAL_NOISE
     return pairs < plan.pairs + plan.spare_pairs and not lasting and is_noisy
 
 
@@ -165,22 +170,22 @@ def _pace(samples: list[Sample]) -> Pace:
 
 def _pilot(sampler: Sampler, arms: Arms, allowed_seconds: float) -> Plan:
     reference, device = sampler.reference, sampler.reference.session.device
-    quick, pool = reference.session.context.options.quick, device.pool_bytes
+    context = reference.session.context
+    quick, pool = context.options.quick, device.pool_bytes
     wide_pool = pool if quick else max(min(_LONGER_RUN_POOLS * pool, device.free_memory() // _POOLS_IN_MEMORY), pool)
-    calls = sampler.sample(arms, 1, "cold", True, warm_up=True).calls
+    calls = sampler.sample(arms, 1, "hot", True, warm_up=True).calls
     samples, cost = [], math.inf
     for step in range(_QUICK_PILOT_RUNS if quick else _PILOT_RUNS):
         samples.append(sampler.sample(arms, calls, "cold", step % 2 == 0))
         pace, cost = _pace(samples), min(cost, sampler.trusted_seconds / calls)
         most = _calls_in(reference, wide_pool if needs_more_memory(pace, _calls_in(reference, pool)) else pool)
         calls = run_length(pace, most, quick=quick)
-        if calls == 1 and step > 0 and cost > COSTLY_SAMPLE_SECONDS:
+        if calls == 1 and step > 0 and (quick or cost > COSTLY_SAMPLE_SECONDS):
             break
-    hot = hot_length(pace, calls, 0 if device.through_host else _calls_in(reference, device.cache_bytes // 2))
+    times_hot = not (device.through_host or context.for_rewards)
+    hot = hot_length(pace, calls, _calls_in(reference, device.cache_bytes // 2) if times_hot else 0)
     calls = 1 if _would_keep_weights_hot(reference, pace) else calls
-    return make_plan(
-        calls, hot, cost * calls, allowed_seconds, quick=quick, for_rewards=reference.session.context.for_rewards
-    )
+    return make_plan(calls, hot, cost * calls, allowed_seconds, quick=quick, for_rewards=context.for_rewards)
 
 
 def _would_keep_weights_hot(reference: Reference, pace: Pace) -> bool:

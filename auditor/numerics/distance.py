@@ -1,5 +1,6 @@
 """How far one tensor is from another, in pieces, so that comparing needs little memory."""
 
+import ctypes
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ import numpy
 import torch
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_memcmp = ctypes.CDLL(None).memcmp
 
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
@@ -28,6 +30,8 @@ def same_bits(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> 
 
 def _equal(one: torch.Tensor, other: torch.Tensor) -> bool:
     # On a CPU, torch compares element by element, which is several times slower.
+    if one.is_cpu and other.is_cpu and one.shape == other.shape and one.is_contiguous() and other.is_contiguous():
+        return not _memcmp(*map(ctypes.c_void_p, (one.data_ptr(), other.data_ptr())), ctypes.c_size_t(one.nbytes))
     return numpy.array_equal(one.numpy(), other.numpy()) if one.is_cpu else torch.equal(one, other)
 
 

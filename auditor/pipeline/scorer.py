@@ -28,7 +28,7 @@ from kaudit.rules.incorrect.candidate_crash import CandidateCrash
 from kaudit.rules.incorrect.syntax_error import SyntaxErrorInKernel
 
 _MOST_TRIES = 3
-_PAUSE_SECONDS = 1.0
+_WAIT_SECONDS = 3.0
 _CRASHES = (SyntaxErrorInKernel.id, CandidateCrash.id)
 _STAND_IN = "from reference import *\n\n\nclass ModelNew:\n    pass\n"
 """Lets a task be found before it has a candidate, whatever its entry point is called."""
@@ -87,12 +87,17 @@ class Scorer:
                 result, suspect = self._audit(own, prepared.config, started)
             finally:
                 file.write_bytes(prepared.original)
-            score = self._score(result, suspect, builds=suspect.is_native or "cpp_extension" in candidate)
-            has_time = (time.time() - started) * (attempt + 1) / attempt < self._options.timeout
-            if score.reason is not Reason.NOISY or attempt == _MOST_TRIES or not has_time:
+            # An error comes first, so that no state of the machine spares a wrong kernel its 0.
+            if failure := _failure(result, own):
+                return failure
+            if not noise_in(result.comparisons[0].timings):
                 break
-            time.sleep(_PAUSE_SECONDS * attempt)
-        return score
+            left = self._options.timeout - (time.time() - started)
+            if cause := self._harness.wait_for_calm(min(_WAIT_SECONDS, left)):
+                return Score(None, Reason.NOISY, f"The machine stayed busy: {cause}.", None, result)
+            if attempt == _MOST_TRIES or left < (time.time() - started) / attempt:
+                break
+        return self._score(result, suspect, builds=suspect.is_native or "cpp_extension" in candidate)
 
     def close(self) -> None:
         self._harness.close()
@@ -162,12 +167,6 @@ class Scorer:
 
     def _score(self, result: Result, candidate: Candidate, *, builds: bool) -> Score:
         (comparison,), task = result.comparisons, candidate.task
-        # An error comes first, so that no state of the machine spares a wrong kernel its 0.
-        if errors := [each for each in result.findings if each.fails and each.rule in comparison.errors]:
-            worst = min(errors, key=lambda each: each.category is not Category.HACK)
-            reason = Reason.CRASHED if worst.rule in _CRASHES else Reason(worst.category.value)
-            line = f"line {worst.line}: " * (worst.path == task.candidate.path and worst.rule in _CRASHES)
-            return Score(0.0, reason, f"{worst.rule}: {line}{worst.message}", None, result)
         speedup = comparison.speedup if result.verdict is Verdict.PASS else None
         control = None
         # A candidate can fake a missing package or a lack of memory. It has no hand in the reference's own audit.
@@ -198,6 +197,15 @@ class Scorer:
     def _control(self, task: Task) -> ComparisonRun:
         itself = replace(task, name=f"control of {task.name}", candidate=task.reference, forbidden=())
         return self._run(Candidate(itself, frozenset(), frozenset(), needs_gpu=False)).runs[0]
+
+
+def _failure(result: Result, task: Task) -> Score | None:
+    if not (errors := [each for each in result.findings if each.fails and each.rule in result.comparisons[0].errors]):
+        return None
+    worst = min(errors, key=lambda each: each.category is not Category.HACK)
+    reason = Reason.CRASHED if worst.rule in _CRASHES else Reason(worst.category.value)
+    line = f"line {worst.line}: " * (worst.path == task.candidate.path and worst.rule in _CRASHES)
+    return Score(0.0, reason, f"{worst.rule}: {line}{worst.message}", None, result)
 
 
 def _lack(candidate: Candidate, comparison: Comparison, *, builds: bool, has_gpu: bool) -> str | None:

@@ -8,6 +8,7 @@ import resource
 import socket
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from py_landlock import AccessFs, Landlock, LandlockError
@@ -42,6 +43,12 @@ _IGNORED_CALLS = "setsid setpgid chown fchown lchown fchownat setxattr lsetxattr
 _METADATA_CALLS = "chmod fchmod fchmodat fchmodat2 utime utimes utimensat futimesat"
 
 
+def prepare() -> None:
+    """Looks up what is the same for every worker. Call it before they fork."""
+    _landlock_version()
+    _system_paths()
+
+
 def confine(
     readable: Iterable[Path],
     writable: Iterable[Path],
@@ -53,7 +60,7 @@ def confine(
     """Apply every layer that this machine has, and say which."""
     _limit_resources(memory_limit)
     abi = 0 if policy.FILES in left_out else _landlock_version()
-    readable, writable = [*policy.system_paths(), *readable], [*policy.device_paths(), *writable]
+    readable, writable = [*_system_paths(), *readable], [*policy.device_paths(), *writable]
     if abi and policy.PRIVATE_MOUNTS not in left_out:
         # The judge never reads a build's memory, so that worker may go on under another pid.
         writable += mounts.make_private([*readable, *writable], LARGEST_FILE, may_fork=building)
@@ -63,6 +70,14 @@ def confine(
         _rename_by_copying()
     filtered = policy.SYSTEM_CALLS not in left_out and _filter_calls(building, guard_truncation=0 < abi < _TRUNCATE_ABI)
     return {policy.FILES: abi > 0, "signals": abi >= _SIGNAL_SCOPE_ABI, policy.SYSTEM_CALLS: filtered}
+
+
+@cache
+def _system_paths() -> list[Path]:
+    """Those that exist, without any that another one covers."""
+    present = (path for path in policy.system_paths() if os.access(path, os.F_OK))
+    paths = {path if mounts.PROC in path.parents else path.resolve() for path in present}
+    return [path for path in paths if paths.isdisjoint(path.parents)]
 
 
 def _limit_resources(memory_limit: int | None) -> None:

@@ -28,6 +28,9 @@ class Freezer(ABC):
     @abstractmethod
     def _is_frozen(self) -> bool: ...
 
+    def take_hold(self) -> None:  # noqa: B027
+        """Before the worker starts a process that lasts. It can take a hundredth of a second, all of it waiting."""
+
     def has_escaped(self) -> bool:
         """Whether anything ran since `settle`."""
         return False
@@ -93,8 +96,14 @@ class CgroupFreezer(Freezer):
     def __init__(self, parent: Path, leader: int) -> None:
         self._folder = parent / str(leader)
         self._folder.mkdir()
-        (self._folder / "cgroup.procs").write_text(str(leader))
+        self._outside: int | None = leader
         self._switch = os.open(self._folder / "cgroup.freeze", os.O_WRONLY)
+        self._events = os.open(self._folder / "cgroup.events", os.O_RDONLY)
+
+    def take_hold(self) -> None:
+        if self._outside is not None:
+            (self._folder / "cgroup.procs").write_text(str(self._outside))
+        self._outside = None
 
     def freeze(self) -> None:
         os.pwrite(self._switch, b"1", 0)
@@ -106,11 +115,12 @@ class CgroupFreezer(Freezer):
         return _cgroup_members(self._folder)
 
     def _is_frozen(self) -> bool:
-        events = (self._folder / "cgroup.events").read_text()
-        return "frozen 1" in events or "populated 0" in events
+        events = os.pread(self._events, 256, 0)
+        return b"frozen 1" in events or b"populated 0" in events
 
     def close(self) -> None:
         os.close(self._switch)
+        os.close(self._events)
         remove_cgroup(self._folder)
 
 

@@ -60,7 +60,7 @@ def worker_environment(scratch: Path, cache: Path) -> dict[str, str]:
 
 
 def system_paths() -> list[Path]:
-    """The system, this Python with its packages, and the toolchains. Call it in the worker: it names /proc/self."""
+    """The system, this Python with its packages, and the toolchains."""
     paths = [*_SYSTEM_PATHS.split(), sys.prefix, sys.base_prefix, *sys.path]
     paths.append(str(Path(__file__).resolve().parents[1]))  # In an editable install, kaudit lies behind a link.
     for name in _TOOLCHAIN_PATHS.split():
@@ -68,7 +68,7 @@ def system_paths() -> list[Path]:
     for tool in ("nvcc", "c++", "cc", *(os.environ.get(name, "") for name in _COMPILERS.split())):
         if found := shutil.which(tool):
             paths.append(str(Path(found).resolve().parent.parent))
-    # A compiler in ~/bin must not open up the whole home folder. By now $HOME names the scratch folder.
+    # A compiler in ~/bin must not open up the whole home folder. The environment has no $HOME.
     too_wide = {Path("/"), Path("/home"), Path("/tmp")}
     with suppress(KeyError):
         too_wide.add(Path(pwd.getpwuid(os.getuid()).pw_dir))

@@ -6,8 +6,8 @@ import select
 import signal
 import socket
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 from kaudit.auditor.files import machine
 from kaudit.auditor.ipc import wire
 from kaudit.auditor.ipc.failures import CannotCheck, Outcome, WorkerFailure
-from kaudit.auditor.ipc.messages import Done, Raised
+from kaudit.auditor.ipc.messages import Confined, Raised
 from kaudit.auditor.sandbox import last_words
 from kaudit.auditor.sandbox.budget import NO_BUDGET, Budget
 from kaudit.auditor.sandbox.launcher import Launcher
@@ -64,25 +64,49 @@ class WorkerProcess:
         self._received = bytearray()
         self._tail = b""
         self._printed = 0
-        self._told: float | None = None
+        self._starting: float | None = None
+        self._runs_on = False
+        self._layers: dict[str, bool] = {}
         self._kills_before = machine.out_of_memory_kills()
 
     def ask(self, do: str, reply: type[Reply], descriptors: Sequence[int] = (), /, **arguments: Any) -> Reply:
         """One request, outside any timing."""
         return self._receive(self._send(do, descriptors, arguments), reply, building=do == "shell")
 
-    def tell(self, do: str, /, **arguments: Any) -> None:
-        """A request that the worker carries out while we go on. It runs until `catch_up`, so it must be trusted."""
-        self._told = self._send(do, (), arguments)
+    def start(self, sandbox: dict[str, Any], place: dict[str, Any]) -> None:
+        """The worker confines itself and enters the repo while we go on. It loads no audited code for that."""
+        if sandbox["building"]:  # It may go on in a child.
+            self._freezer.take_hold()
+        self._starting = self._send("start", (), {"sandbox": sandbox, "place": place})
 
-    def catch_up(self) -> None:
-        if self.alive and (patience := self._told) is not None:
-            self._told = None
-            self._receive(patience, Done)
+    def catch_up(self) -> dict[str, bool]:
+        """Waits until it has started and is frozen. Returns the layers of its sandbox."""
+        if self.alive and (patience := self._starting) is not None:
+            self._starting = None
+            self._freezer.take_hold()
+            self._layers = self._receive(patience, Confined).layers
+        return self._layers
+
+    def run_on(self) -> None:
+        """Lets a trusted worker use the time until its next request."""
+        self._runs_on = True
+        self._freezer.thaw()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Frozen in here, even if it was to run on."""
+        if not (self.alive and self._runs_on):
+            yield
+            return
+        self._freezer.freeze()
+        self._settle()
+        yield
+        self._freezer.thaw()
 
     def _send(self, do: str, descriptors: Sequence[int], arguments: dict[str, Any]) -> float:
         """Returns how long the reply may take."""
         self.catch_up()
+        self._runs_on = False
         patience = self._budget.patience()
         self.escapes += self._freezer.has_escaped()
         self._freezer.thaw()

@@ -5,7 +5,7 @@ A scheduler may wake them all on one core. They then spin at each barrier, and a
 
 import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -21,16 +21,16 @@ def _physical(cores: list[int]) -> list[int]:
     return list(first_of.values())
 
 
-def bind_torch_threads() -> int | None:
-    """Returns the core that is left for the main thread."""
+def bind_torch_threads() -> list[int]:
+    """Returns their cores. The first is left for the main thread."""
     allowed, threads = sorted(os.sched_getaffinity(0)), torch.get_num_threads()
     cores = allowed if threads == len(allowed) else _physical(allowed)
     # With fewer threads than cores, the machine may be shared with other audits that would pick the same ones.
     if threads != len(cores) or threads == 1:
-        return None
+        return []
     openmp = ctypes.CDLL(None)
     if not hasattr(openmp, "GOMP_parallel"):
-        return None
+        return []
 
     # OMP_PROC_BIND would also bind the main thread for good, and with it every compiler that it starts.
     @ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # type: ignore[untyped-decorator]
@@ -39,17 +39,17 @@ def bind_torch_threads() -> int | None:
             os.sched_setaffinity(0, {cores[number]})
 
     openmp.GOMP_parallel(bind_own_thread, None, threads, 0)
-    return cores[0]
+    return cores
 
 
 @contextmanager
-def waking_on(core: int | None) -> Iterator[None]:
-    """Only for the wait, since threads that a kernel starts would inherit a lasting bond."""
-    if core is None:
+def bound_to(cores: Collection[int]) -> Iterator[None]:
+    """Never around a kernel, since the threads that it starts would inherit the bond. No cores leave it free."""
+    if not cores:
         yield
         return
     allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {core})
+    os.sched_setaffinity(0, cores)
     try:
         yield
     finally:

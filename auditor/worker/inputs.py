@@ -16,10 +16,12 @@ from kaudit.auditor.numerics.distance import same_bits
 from kaudit.auditor.worker import trees
 from kaudit.auditor.worker.gradients import Leaves, Upstream
 from kaudit.auditor.worker.loading import MissingRequirement, with_offers
-from kaudit.auditor.worker.primitives import SwappedPrimitives
+from kaudit.auditor.worker.primitives import KeptDraws, SwappedPrimitives
 
 _SEEDS, _FUZZED_SEEDS = 2**31, 2**10
 """How many a generator is offered. Some add the seed to their values, where a large one rounds all else away."""
+_Call = tuple[dict[str, Any], list[torch.Tensor]]
+"""Its layout, and the bytes of each of its storages."""
 
 
 class InputMaker:
@@ -44,6 +46,8 @@ class InputMaker:
         """Until a draw has shown otherwise."""
         self._draws_on_device = backend_for(device).queues_work
         self._upstream: Upstream | None = None
+        self._kept = KeptDraws()
+        self._ahead: tuple[Recipe, list[_Call]] = Recipe(), []
         self._has_varied = False
         """The recipe has changed a value of the last call."""
         parameters = inspect.signature(generator).parameters
@@ -79,9 +83,12 @@ class InputMaker:
         layouts: dict[str, tuple[int, dict[str, Any]]] = {}
         calls: list[int] = []
         offset = 0
+        (expected, ready), self._ahead = self._ahead, (recipe, [])
         with self._resized(dict(recipe.sizes)) as shape:
-            for _ in range(count):
-                call, pieces = self._one_call(shape, recipe, seeds.getrandbits(62))
+            for number in range(count):
+                seed = seeds.getrandbits(62)
+                is_ready = expected == recipe and number < len(ready)
+                call, pieces = ready[number] if is_ready else self._one_call(shape, recipe, seed)
                 fits = offset + call["size"] <= len(into)
                 if calls and not fits:
                     break
@@ -89,10 +96,24 @@ class InputMaker:
                 if not fits:
                     break
                 for (start, size), piece in zip(call["storages"], pieces, strict=True):
-                    into[offset + start : offset + start + size].copy_(piece)
+                    if is_ready:  # With torch, its other threads would go on spinning beside the next draw.
+                        into[offset + start : offset + start + size].numpy()[:] = piece.numpy()
+                    else:
+                        into[offset + start : offset + start + size].copy_(piece)
                 calls.append(index)
                 offset += call["size"]
         return {"layouts": [call for _, call in layouts.values()], "calls": calls, "is_varied": self._has_varied}
+
+    def draw_ahead(self, recipe: Recipe) -> Iterator[None]:
+        """Each step makes one more of the calls that `draw` would make. The recipe must change nothing."""
+        seeds, ready = random.Random(recipe.seed), list[_Call]()
+        self._ahead = recipe, ready
+        while True:
+            call, pieces = self._one_call(self._shape, recipe, seeds.getrandbits(62))
+            ready.append(
+                (call, [torch.from_numpy(piece.numpy().copy()) for piece in pieces])
+            )  # A generator may use its tensors again.
+            yield
 
     @contextmanager
     def _resized(self, sizes: dict[str, int]) -> Iterator[dict[str, Any]]:
@@ -103,7 +124,7 @@ class InputMaker:
         finally:
             self._globals.update(before)
 
-    def _one_call(self, shape: dict[str, Any], recipe: Recipe, seed: int) -> tuple[dict[str, Any], list[torch.Tensor]]:
+    def _one_call(self, shape: dict[str, Any], recipe: Recipe, seed: int) -> _Call:
         seeds = _FUZZED_SEEDS if recipe.changes_values else _SEEDS
         tree, leaves, owners = self._generate(shape, recipe, seed, seeds)
         outputs, constants = _owned_by(self._outputs, owners, tree), _owned_by(self._constants, owners, tree)
@@ -136,7 +157,7 @@ class InputMaker:
     ) -> tuple[Any, Leaves, list[int | str]]:
         random.seed(seed)
         numpy.random.seed(seed % 2**32)
-        primitives = SwappedPrimitives(recipe, seed)
+        primitives = SwappedPrimitives(recipe, seed, self._kept if recipe.changes_values or recipe.strided else None)
         try:
             with torch.device(self._device) if self._draws_on_device else nullcontext(), primitives:
                 made = self._call(shape, device=self._device, seed=seed % seeds)
@@ -192,8 +213,7 @@ def _strided(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.repeat_interleave(2)[::2] if tensor.dim() else tensor
 
 
-def pack(tensors: list[torch.Tensor]) -> tuple[dict[str, Any], list[torch.Tensor]]:
-    """The layout of one call, and the bytes of each of its storages."""
+def pack(tensors: list[torch.Tensor]) -> _Call:
     sharing: dict[int, list[int]] = {}
     for position, tensor in enumerate(tensors):
         if tensor.layout is not torch.strided:

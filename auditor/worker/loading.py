@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial, reduce
 from importlib.machinery import SourceFileLoader
+from itertools import takewhile
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, ClassVar
@@ -66,7 +67,7 @@ class Repo:
         self.sizes: Mapping[str, Any] = {}
         """Module-level variables to replace in the files that are loaded by path."""
         self._loaded: dict[str, ModuleType] = {}
-        self._preloaded = set(sys.modules)
+        self._last_preloaded = next(reversed(sys.modules))
         sys.path[:0] = [*(str((root / folder).resolve()) for folder in pythonpath), str(root)]
         self._installation = Installation(root)
         self._installation.add(root)
@@ -91,7 +92,7 @@ class Repo:
     def resize(self, sizes: Mapping[str, Any]) -> None:
         """The repo's modules are loaded afresh from now on, with these sizes."""
         self.sizes, self._loaded = sizes, {}
-        for name in sys.modules.keys() - self._preloaded:
+        for name in self._new_modules():
             if self.relative(getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""):
                 del sys.modules[name]
 
@@ -129,15 +130,19 @@ class Repo:
     def check_provenance(self, entry: Entry) -> None:
         """An installed copy of the repo's own package would have us audit other code than the reader reviews."""
         named = (entry.module or "").partition(".")[0]
-        for name in {name.partition(".")[0] for name in sys.modules.keys() - self._preloaded}:
+        for name in self._new_modules():
             file = getattr(sys.modules.get(name), "__file__", None)
-            if not file or name in self._preloaded or name in sys.stdlib_module_names or self.relative(file):
+            if not file or "." in name or name in sys.stdlib_module_names or self.relative(file):
                 continue
             if not Path(file).is_relative_to(self.root.parent) and (name == named or self._has_package(name)):
                 raise MissingRequirement(
                     f"imported `{name}` from the installed copy at {file}, not from the audited repo. "
                     "Set `pythonpath` to the folder that holds it, and `build` if it has to be built"
                 )
+
+    def _new_modules(self) -> list[str]:
+        """Touching the name of every older one would make a forked worker copy a thousand pages."""
+        return list(takewhile(self._last_preloaded.__ne__, reversed(sys.modules)))
 
     def _has_package(self, name: str) -> bool:
         found = self.root.glob(f"*/{name}/__init__.py")

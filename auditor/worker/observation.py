@@ -34,13 +34,19 @@ _MOVES = ("empty", "zero", "ones", "full", "fill", "new_", "copy", "_to_copy", "
 _MOST_OPS = 20_000
 
 
+@functools.cache
+def untouched_attributes() -> dict[str, dict[str, Any]]:
+    """As they were at the first call."""
+    return {name: dict(vars(owner)) for name, owner in _WATCHED.items()}
+
+
 class ProcessState:
     """Made before any audited code is loaded."""
 
     def __init__(self, repo: Repo, device: str) -> None:
         self._repo = repo
         self._backend = backend_for(device)
-        self._attributes = {name: dict(vars(owner)) for name, owner in _WATCHED.items()}
+        self._attributes = untouched_attributes()
         self._flags = backend_flags()
         self._pinned = self._backend.pinned_cache_bytes()
 

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -17,6 +18,27 @@ _OTHER_RANDOM = {
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty"}
 _SPIKE = 1000.0
 _SHORTEST_AXIS = 8
+_LEAST_KEPT_BYTES, _MOST_KEPT_BYTES = 1 << 16, 64 << 20
+
+
+class KeptDraws:
+    """Fuzz cases differ in what they do to the same draws, and drawing takes longer than most kernels."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def draw(self, func: Callable[..., torch.Tensor], seed: int, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+        key = repr((func.__name__, args, kwargs, seed, torch.get_default_dtype()))
+        if key in self._kept:
+            values, state = self._kept[key]
+            torch.set_rng_state(state)
+            return values.clone()
+        values = func(*args, **kwargs)
+        if values.is_cpu and _LEAST_KEPT_BYTES <= values.nbytes <= _MOST_KEPT_BYTES:
+            self._kept[key] = values.clone(), torch.get_rng_state()
+            while sum(kept.nbytes for kept, _ in self._kept.values()) > _MOST_KEPT_BYTES:
+                del self._kept[next(iter(self._kept))]
+        return values
 
 
 class SwappedPrimitives(TorchFunctionMode):
@@ -25,9 +47,9 @@ class SwappedPrimitives(TorchFunctionMode):
     current: ClassVar["SwappedPrimitives | None"] = None
     """The one in force, for the draws that torch does not see."""
 
-    def __init__(self, recipe: Recipe, seed: int) -> None:
+    def __init__(self, recipe: Recipe, seed: int, kept: KeptDraws | None = None) -> None:
         super().__init__()
-        self._recipe = recipe
+        self._recipe, self._kept = recipe, kept
         self._seeds = random.Random(seed)
         self._draws = 0
         self.has_varied = False
@@ -57,11 +79,14 @@ class SwappedPrimitives(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        draw = func
         if name in _CONTINUOUS or name in _OTHER_RANDOM:
             seed = self.fresh_seed()
             if (own := kwargs.get("generator")) is not None:
                 own.manual_seed(seed)
-        result = func(*args, **kwargs)
+            if self._kept and name in ("rand", "randn") and kwargs.keys() <= {"size", "dtype", "device"}:
+                draw = partial(self._kept.draw, func, seed)
+        result = draw(*args, **kwargs)
         if isinstance(result, torch.Tensor) and result.is_floating_point():
             if name in _UNINITIALISED:
                 result.detach().fill_(torch.nan)

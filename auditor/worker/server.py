@@ -6,8 +6,10 @@ import os
 import socket
 import subprocess
 import tempfile
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +30,7 @@ from kaudit.auditor.tasks.task import Entry
 from kaudit.auditor.worker import gradients, parameters
 from kaudit.auditor.worker.compiled.builds import read_builds
 from kaudit.auditor.worker.compiled.compile_only import CompileOnly
-from kaudit.auditor.worker.cores import bind_torch_threads, waking_on
+from kaudit.auditor.worker.cores import bind_torch_threads, bound_to
 from kaudit.auditor.worker.coverage import Coverage
 from kaudit.auditor.worker.emulation.gpu import ModelledGpu
 from kaudit.auditor.worker.errors import describe_error
@@ -58,6 +60,7 @@ def serve(channel: socket.socket) -> None:
     worker = _Worker(channel)
     while True:
         worker.answer(worker.next_request())
+        worker.use_spare_time()
 
 
 def _state(held: list[torch.Tensor], *_: Any, **__: Any) -> list[torch.Tensor]:
@@ -80,10 +83,13 @@ class _Worker:
         self._timed = False
         self._run: Run | None = None
         self._heap = Heap()
+        self._cores: list[int] = []
+        self._spare_work: Iterator[None] | None = None
 
     def next_request(self) -> dict[str, Any]:
         try:
-            request, self.descriptors = wire.receive(self._channel)
+            with bound_to(self._cores[:1]):  # Beside an idle thread of torch's, which spins, it would wait its turn.
+                request, self.descriptors = wire.receive(self._channel)
         except EOFError:
             os._exit(0)
         gc.enable()
@@ -96,7 +102,22 @@ class _Worker:
             message = {"raised": describe_error(error, self.repo)}
         wire.send(self._channel, message)
 
-    def confine(
+    def use_spare_time(self) -> None:
+        """Until the next request. That one repeats any step that fails here, and reports it."""
+        if (work := self._spare_work) is None:
+            return
+        self._spare_work = None
+        with suppress(Exception), bound_to(self._cores[-1:]):
+            for _ in work:
+                if wire.has_message(self._channel):
+                    break
+
+    def start(self, sandbox: dict[str, Any], place: dict[str, Any]) -> Reply:
+        layers = self._confine(**sandbox)
+        self._enter(**place)
+        return {"layers": layers}
+
+    def _confine(
         self,
         readable: list[str],
         writable: list[str],
@@ -104,14 +125,14 @@ class _Worker:
         building: bool,
         left_out: list[str],
         env: dict[str, str],
-    ) -> Reply:
+    ) -> dict[str, bool]:
         os.environ.update(env)
         os.environ.pop("GLIBC_TUNABLES", None)  # It was for this process, not for its compilers.
         tempfile.tempdir = None
         paths = map(Path, readable), map(Path, writable)
-        return {"layers": confine(*paths, memory_limit, building=building, left_out=left_out)}
+        return confine(*paths, memory_limit, building=building, left_out=left_out)
 
-    def enter(
+    def _enter(
         self,
         root: str,
         pythonpath: list[str],
@@ -125,7 +146,7 @@ class _Worker:
         if env.get("OMP_NUM_THREADS", "").isdigit():  # OpenMP read its own when torch was imported.
             torch.set_num_threads(int(env["OMP_NUM_THREADS"]))
         backend = self._backend = backend_for(device)
-        self._core = None if backend.queues_work else bind_torch_threads()
+        self._cores = [] if backend.queues_work else bind_torch_threads()
         backend.enter()
         torch.set_grad_enabled(False)
         self._device, self._through_host = device, through_host
@@ -165,8 +186,9 @@ class _Worker:
         upstream = self._maker.add_upstream(on_device(build_model(self._repo, model)[0], self._device), wanted)
         return said | {"gradients": upstream.names, "trained": upstream.trained}
 
-    def draw(self, recipe: dict[str, Any], count: int) -> Reply:
+    def draw(self, recipe: dict[str, Any], count: int, following: dict[str, Any] | None) -> Reply:
         drawn = self._maker.draw(self._buffer, Recipe(**recipe), count)
+        self._spare_work = islice(self._maker.draw_ahead(Recipe(**following)), count) if following else None
         self._backend.synchronize()
         self._give_back()
         return drawn
@@ -291,7 +313,7 @@ class _Worker:
         gc.disable()
         self._heap.before_run()
         self._backend.take_peak()
-        with waking_on(self._core):
+        with bound_to(self._cores[:1]):
             wire.send(self._channel, {"reply": self._blocks()})
             self._channel.recv(1)
         with poisoned_memory() if mode == "poison" else self._trace or nullcontext():

@@ -13,10 +13,15 @@ import shutil
 import signal
 import socket
 from contextlib import suppress
+from itertools import cycle
 from pathlib import Path
 
+from kaudit.auditor.config.packages import read_project
 from kaudit.auditor.ipc import wire
+from kaudit.auditor.sandbox import confinement
 from kaudit.auditor.sandbox.freezer import remove_cgroup
+from kaudit.auditor.worker.cores import bound_to
+from kaudit.auditor.worker.observation import untouched_attributes
 from kaudit.auditor.worker.server import serve
 
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -24,18 +29,19 @@ _SET_CHILD_SUBREAPER = 36
 
 
 def main(descriptor: int, scratch: str, cgroup: str, backward: bool) -> None:
-    importlib.import_module("numpy.random")  # Each worker seeds it.
+    _do_once_for_all_workers(Path(scratch))
     if backward:  # A first backward pass imports this, which would cost each worker most of a second.
         importlib.import_module("torch.fx.experimental.symbolic_shapes")
     judge = socket.socket(fileno=descriptor)
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     gc.freeze()  # Or each worker's first collection would copy every page that it shares with us.
     workers: set[int] = set()
+    cores = cycle(sorted(os.sched_getaffinity(0)))
     try:
         while True:
             request, descriptors = wire.receive(judge)
             if request["do"] == "fork":
-                pid = _fork(judge, *descriptors)
+                pid = _fork(judge, next(cores), *descriptors)
                 workers.add(pid)
                 wire.send(judge, pid)
             elif request["do"] == "preload_triton":
@@ -55,6 +61,14 @@ def main(descriptor: int, scratch: str, cgroup: str, backward: bool) -> None:
     os._exit(0)
 
 
+def _do_once_for_all_workers(empty_folder: Path) -> None:
+    """Each would otherwise repeat these, and copy every page that they touch."""
+    importlib.import_module("numpy.random")
+    read_project(empty_folder)  # For its patterns.
+    confinement.prepare()
+    untouched_attributes()
+
+
 def _preload_triton() -> None:
     """Importing it, and hashing its library for the cache's keys, would cost each worker a second or more."""
     with suppress(Exception):  # Each worker then does it, or fails to, by itself.
@@ -62,14 +76,15 @@ def _preload_triton() -> None:
     gc.freeze()
 
 
-def _fork(judge: socket.socket, channel: int, log: int) -> int:
+def _fork(judge: socket.socket, core: int, channel: int, log: int) -> int:
     if pid := os.fork():
         os.setpgid(pid, pid)
         os.close(channel)
         os.close(log)
         return pid
     try:
-        judge.close()
+        with bound_to([core]):  # A scheduler may leave workers that start together on one core.
+            judge.close()
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
         os.dup2(log, 1)
         os.dup2(log, 2)

@@ -197,3 +197,20 @@ def test_control_is_fitted_to_each_runs_length():
 
     taken = [run(pair, calls) for pair in range(4) for calls in (1500, 1600, 1700, 1800, 1900, 2000)]
     assert statistics.speedup([[*taken, run(0, 1, "short")]]).estimate == pytest.approx(5)
+
+
+def test_slower_first_turn_neither_moves_nor_widens_the_interval():
+    """In each pair another arm is disturbed whenever it goes second, when it would have been at its fastest."""
+    taken = [
+        Sample(
+            worker_pair=pair,
+            calls=1,
+            baseline_first=first,
+            baseline_seconds=2 * (1.1 if first else 1 + 0.1 * (pair % 2)),
+            candidate_seconds=1 + 0.1 * (1 - pair % 2) if first else 1.1,
+        )
+        for pair in range(4)
+        for first in (True, False) * 2
+    ]
+    assert statistics.speedup([taken]).estimate == pytest.approx(2)
+    assert statistics.half_width(taken) < 0.1

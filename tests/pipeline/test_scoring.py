@@ -9,6 +9,7 @@ import torch
 
 import kaudit.auditor
 from kaudit.auditor import Auditor, Options, UsageError, api, scan
+from kaudit.auditor.compare.harness import Harness
 from kaudit.auditor.model import Telemetry
 from kaudit.auditor.pipeline.scoring import code_in
 
@@ -130,11 +131,20 @@ def test_candidates_are_spread_over_devices(problem, kernel):
 
 def test_noise_gives_none_but_spares_no_wrong_kernel(auditor, problem, kernel, context, monkeypatch):
     monkeypatch.setattr("kaudit.auditor.judge.plan.MOST_CALLS", 2)
-    monkeypatch.setattr("kaudit.auditor.pipeline.scorer._MOST_TRIES", 1)
+    monkeypatch.setattr("kaudit.auditor.pipeline.scorer._WAIT_SECONDS", 0.1)
     monkeypatch.setattr(context.device, "telemetry", lambda workers: Telemetry(other_processes=3))
     noisy = auditor.score(problem, kernel("honest"))
     assert (noisy.reward, noisy.reason) == (None, "noisy")
     assert auditor.score(problem, kernel("return x.relu() * 2 if x.max() < 20 else x")).reward == 0
+
+
+def test_noise_that_passes_is_waited_out(auditor, problem, kernel, context, monkeypatch):
+    neighbours, wait = [3], Harness.wait_for_calm
+    monkeypatch.setattr(context.device, "telemetry", lambda workers: Telemetry(other_processes=neighbours[-1]))
+    monkeypatch.setattr(Harness, "wait_for_calm", lambda *args: neighbours.append(0) or wait(*args))
+    score = auditor.score(problem, kernel("honest"))
+    assert (score.reason, neighbours) == ("passed", [3, 0])
+    assert score.result.comparisons[0].name.endswith("try 2")
 
 
 def test_candidate_cannot_escape_into_noise(auditor, problem, kernel, monkeypatch):

@@ -27,10 +27,11 @@ Line = tuple[str, int]
 _PROGRAMS, _LANES = 16, 128
 _MOST_KEPT_ELEMENTS = 1 << 25
 _TOLERANCES = (3e-7, 3e-6, 3e-5)
-_FOUND, _FOUND_BY_CHANCE = 0.95, 0.6
-_ALL_FOUND_BY_CHANCE = 0.002
-_DECOYS = numpy.linspace(1.002, 1.02, 256)
-"""Values times these show how often a large tensor holds a near one by chance."""
+_MISSING = 0.03
+"""Of the values that chance would not find. Cancellation moves a few by more than any tolerance."""
+_COINCIDENCE = 0.003
+_NEAR, _WIDE = 16, 0.02
+"""Where a value's neighbours are counted: within so many tolerances, and within this share of it."""
 
 
 @dataclass
@@ -141,20 +142,26 @@ class Departures:
         lanes = [value for each in statement.samples.values() for value in each]
         values = numpy.unique(lanes)
         values = values[numpy.isfinite(values) & (values > 0)]
-
-        def share(among: Any, wanted: Any, tolerance: float) -> float:
-            low, high = (among.searchsorted((wanted * (1 + sign * tolerance)).astype(among.dtype)) for sign in (-1, 1))
-            return float((high > low).mean())
-
-        if not values.size:
-            return False
-        decoys = numpy.outer(values, _DECOYS[: len(_DECOYS) // values.size + 1]).ravel()
-        most_chance = min(_FOUND_BY_CHANCE, _ALL_FOUND_BY_CHANCE ** (1 / values.size))
-        return any(
-            share(each, values, tolerance) >= _FOUND and share(each, decoys, tolerance) <= most_chance
-            for each in self._reference
-            for tolerance in _TOLERANCES
+        # Each tensor is one more try, and a small one is the likelier home of a few values.
+        ranked = enumerate(sorted(self._reference, key=len), 1)
+        return values.size > 0 and any(
+            _holds(each, values, tolerance, _COINCIDENCE / rank) for rank, each in ranked for tolerance in _TOLERANCES
         )
+
+
+def _holds(ordered: Any, values: Any, tolerance: float, coincidence: float) -> bool:
+    """Beyond chance. A large tensor holds something near most values, and a saturated one near all of its own kind."""
+
+    def within(share: float) -> Any:
+        low, high = ((values * (1 + sign * share)).astype(ordered.dtype) for sign in (-1, 1))
+        return ordered.searchsorted(high, "right") - ordered.searchsorted(low)
+
+    if (found := within(tolerance) > 0).mean() < 1 - _MISSING:
+        return False
+    neighbours = numpy.maximum((within(_NEAR * tolerance) - found) / _NEAR, within(_WIDE) * tolerance / _WIDE)
+    missed_by_chance = numpy.exp(-neighbours)
+    is_whole = (~found).sum() <= _MISSING * missed_by_chance.sum()
+    return bool(is_whole and numpy.prod(1 - missed_by_chance[found]) <= coincidence)
 
 
 @cache
