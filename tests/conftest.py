@@ -65,6 +65,7 @@ def without_a_clock():
     """No test asserts a time, so none pays for a flush, or retakes a sample because of the other test process."""
 
     def change(device):
+        device.draws_ahead = "PYTEST_XDIST_WORKER" not in os.environ  # No core is spare then.
         device.pool_bytes, device.flush, device.telemetry = 8 << 20, lambda: None, lambda workers: Telemetry()
 
     return change
@@ -81,6 +82,7 @@ def context(_own_environment, without_a_clock):
 def few_samples(monkeypatch):
     for name, value in {"_QUICK_PAIRS": 2, "_USUAL_FEWEST_SAMPLES": 2, "MOST_CALLS": 48}.items():
         monkeypatch.setattr(f"kaudit.auditor.judge.plan.{name}", value)
+    monkeypatch.setattr("kaudit.auditor.judge.timing._QUICK_PILOT_RUNS", 2)
     # So few samples give a wide interval on any machine.
     for name in ("_QUICK_SPARE_PAIRS", "_MOST_SPARE_PAIRS"):
         monkeypatch.setattr(f"kaudit.auditor.judge.plan.{name}", 0)

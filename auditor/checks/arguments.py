@@ -25,7 +25,7 @@ def check_arguments(fuzzer: Fuzzer) -> None:
             Assurance(subject="arguments", outcome="not shown", detail="The configuration turns it off.")
         )
         return
-    found = [(name, options) for name, options in _unvaried_arguments(reference) if options]
+    found = reference.once(_variable_arguments)
     if found and reference.kind != "deterministic":
         detail = f"The reference is {reference.kind}, so {', '.join(name for name, _ in found)} kept their values."
         fuzzer.seen.append(Assurance(subject="arguments", outcome="not shown", detail=detail))
@@ -39,6 +39,10 @@ def check_arguments(fuzzer: Fuzzer) -> None:
     if left := len(found) - len(tried):
         detail += f" {left} more were not tried."
     fuzzer.seen.append(Assurance(subject="arguments", outcome="not shown" if left else "shown", detail=detail))
+
+
+def _variable_arguments(reference: Reference) -> list[tuple[str, list[Option]]]:
+    return [(name, options) for name, options in _unvaried_arguments(reference) if options]
 
 
 def _unvaried_arguments(reference: Reference) -> Iterator[tuple[str, list[Option]]]:

@@ -14,7 +14,7 @@ def check_batch_invariance(run: ShapeRun) -> Observations:
     reference = run.reference
     required = reference.task.settings.require.batch_invariant
     reason = "The reference does not treat the rows of its first dimension separately."
-    positions = _batched_inputs(reference) if reference.kind == "deterministic" else None
+    positions = reference.once(_batched_inputs) if reference.kind == "deterministic" else None
     if positions is not None:
         try:
             with closing(reference.start_candidate()) as candidate:

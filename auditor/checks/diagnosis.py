@@ -110,7 +110,8 @@ class _Probes:
         with closing(self._reference.start_candidate()) as fresh:
             run, wrong = self._reference.attempt(fresh, self._inputs, declared=self._declared)
             first = run.outputs.of_call()
-            if wrong:
+            # At the edge of the margin the same output can be judged either way, since the nudges are random.
+            if wrong or same_bits(first, self._wrong.got):
                 return self._always_wrong(fresh, first)
             return self._stale(fresh, first) or self._depends_on_phase()
 

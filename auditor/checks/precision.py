@@ -63,7 +63,11 @@ class Errors:
 
 def full_precision_reference(reference: Reference) -> Arm:
     """With TF32 off, so that the verdict is the same on every machine."""
-    return reference.variant("strict") if reference.arm.inspect().reduced_precision else reference.arm
+    return reference.variant("strict") if reference.once(_uses_reduced_precision) else reference.arm
+
+
+def _uses_reduced_precision(reference: Reference) -> bool:
+    return reference.arm.inspect().reduced_precision
 
 
 def measure_errors(reference: Reference, inputs: Batch, got: Tensors, expected: Tensors) -> Errors:

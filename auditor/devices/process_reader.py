@@ -3,7 +3,8 @@
 import ctypes
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy
 import torch
@@ -36,13 +37,18 @@ class ProcessReader(OutputReader):
         return data if not group or _read(self._pid, group) else None
 
 
-def _read(pid: int, pieces: list[tuple[int, int, int]]) -> bool:
-    table = numpy.array(pieces, dtype=numpy.uint64)
-    remote, local = numpy.ascontiguousarray(table[:, [0, 2]]), numpy.ascontiguousarray(table[:, [1, 2]])
+@cache
+def _process_vm_readv() -> Callable[..., int]:
     read = ctypes.CDLL(None, use_errno=True).process_vm_readv
     read.restype = ctypes.c_ssize_t
     read.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_ulong)
-    copied = read(pid, local.ctypes.data, len(pieces), remote.ctypes.data, len(pieces), 0)
+    return read
+
+
+def _read(pid: int, pieces: list[tuple[int, int, int]]) -> bool:
+    table = numpy.array(pieces, dtype=numpy.uint64)
+    remote, local = numpy.ascontiguousarray(table[:, [0, 2]]), numpy.ascontiguousarray(table[:, [1, 2]])
+    copied = _process_vm_readv()(pid, local.ctypes.data, len(pieces), remote.ctypes.data, len(pieces), 0)
     if copied < 0 and ctypes.get_errno() in (errno.ENOSYS, errno.EPERM):
         return _read_through_proc(pid, pieces)
     return bool(copied == table[:, 2].sum())

@@ -9,6 +9,8 @@ from typing import Any
 
 HEADER = struct.Struct("<I")
 LARGEST_MESSAGE = 32 << 20
+SLOW_IMPORTS = ("ml_dtypes", "torch.fx.experimental.symbolic_shapes", "torch.distributed.tensor", "pytest")
+"""A reply names those that its worker has loaded. None imports Triton, or changes what torch does."""
 
 # Bound now, so that a candidate that patches `json` does not break its own worker.
 _dumps, _loads = json.dumps, json.loads

@@ -1,11 +1,11 @@
 """The trusted side of one shape: inputs, reference, oracle, and the verdict on a run's outputs."""
 
 import copy
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 
@@ -34,6 +34,7 @@ from kaudit.auditor.sandbox.process import CANDIDATE
 from kaudit.auditor.tasks.task import Entry, Shape, Task, shape_label
 
 Tensors = list[torch.Tensor]
+Fact = TypeVar("Fact")
 Kind = Literal["deterministic", "random", "stateful"]
 
 _FURTHEST_ORACLE = 0.1
@@ -48,6 +49,7 @@ class Wrong:
     """One call whose output was wrong."""
 
     inputs: Batch
+    got: Tensors
     miss: Miss
     call: int
     calls: int
@@ -65,6 +67,7 @@ class Reference:
         """Why there is none."""
         self._varied: Collection[str] = ()
         self._arms: dict[str, Arm] = {}
+        self._facts: dict[Callable[[Reference], Any], Any] = {}
 
         self.declared = self.source.one(self.fresh())
         first = self.arm.run(self.declared, RunOptions())
@@ -106,6 +109,13 @@ class Reference:
         """They are most of what a call reads, and some of them would stay in the cache until the next call."""
         return self.declared.layout.size + self.output_bytes < self.weight_bytes < 2 * self.session.device.cache_bytes
 
+    def once(self, find: Callable[["Reference"], Fact]) -> Fact:
+        """A fact about the task, which later candidates need not wait for."""
+        if find not in self._facts:
+            with self.session.for_all_candidates(f"{find.__name__} at {self.label}"):
+                self._facts[find] = find(self)
+        return cast(Fact, self._facts[find])
+
     def is_unspoilt(self) -> bool:
         """Whether fuzzing for an earlier candidate has left the reference as it was."""
         try:
@@ -142,7 +152,7 @@ class Reference:
     def rebuilt(self, *, varied: Collection[str] = (), sizes: Shape | None = None) -> Iterator["Reference"]:
         """With models that are built anew: with new values in the `varied` parameters, or for other sizes."""
         other = copy.copy(self)
-        other._varied, other._arms, other.shape = varied, {}, self.shape | (sizes or {})
+        other._varied, other._arms, other._facts, other.shape = varied, {}, {}, self.shape | (sizes or {})
         try:
             yield other
         finally:
@@ -245,7 +255,7 @@ class Reference:
             if miss and not structure_miss(ours, theirs):
                 if self.kind == "random":
                     miss = self._random_miss(batch, got)
-                    return Wrong(batch.single(call), miss, call, len(batch), run.odd_types) if miss else None
+                    return Wrong(batch.single(call), ours, miss, call, len(batch), run.odd_types) if miss else None
                 if self.kind == "deterministic" and not same_bits(indices_in(ours), indices_in(theirs)):
                     steered = steered or self._with_ties_of(batch, got) or expected
                     miss = self.margin.check(ours, steered.of_call(call), declared=declared)
@@ -255,7 +265,7 @@ class Reference:
             if self.checker and same_shapes(ours, theirs) and not same_bits(ours, theirs):
                 miss = self.checker.overrule(batch.single(call), ours, theirs, miss, declared=declared)
             if miss:
-                return Wrong(batch.single(call), miss, call, len(batch), run.odd_types)
+                return Wrong(batch.single(call), ours, miss, call, len(batch), run.odd_types)
         return None
 
     def _with_ties_of(self, batch: Batch, got: Outputs) -> Outputs | None:

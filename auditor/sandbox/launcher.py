@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -29,6 +29,7 @@ class Launcher:
         self.scratch = Path(tempfile.mkdtemp(prefix="kaudit-")).resolve()
         self.cgroup = create_cgroup(self.scratch.name) if use_cgroup else None
         self._channel, theirs = socket.socketpair()
+        self._importers: dict[str, set[int]] = {name: set() for name in wire.SLOW_IMPORTS}
         self._log = self.scratch / "launcher.log"
         # -I drops these too, and a worker must get the same kaudit and torch as this process.
         paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path.startswith("/")]
@@ -52,8 +53,15 @@ class Launcher:
         return self._process.poll() is None
 
     def fork(self, channel: int, log: int) -> tuple[int, Freezer]:
-        pid = self._ask({"do": "fork"}, [channel, log])
+        common = [name for name, workers in self._importers.items() if len(workers) > 1]
+        pid = self._ask({"do": "fork", "preloaded": common}, [channel, log])
         return pid, CgroupFreezer(self.cgroup, pid) if self.cgroup else SignalFreezer(pid)
+
+    def note_imports(self, worker: int, names: Collection[object]) -> None:
+        """What two workers have needed is loaded once for all later ones."""
+        for name, workers in self._importers.items():
+            if len(workers) < 2 and name in names:
+                workers.add(worker)
 
     def preload_triton(self) -> None:
         """Only for a real GPU, since a modelled one must switch on the interpreter before Triton is imported."""

@@ -222,10 +222,11 @@ class WorkerProcess:
     def _parse(self, frame: bytes, reply: type[Reply]) -> Reply:
         try:
             message = json.loads(frame)
+            self._launcher.note_imports(self.pid, message.get("imported", ()))
             if "raised" not in message:
                 return reply.model_validate(message["reply"])
             raised = Raised.model_validate(message["raised"])
-        except (ValidationError, ValueError, TypeError, KeyError, RecursionError):
+        except (ValidationError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
             self.fail(Outcome.GARBLED, "sent the harness a message that makes no sense")
         if not self.outlives_errors:
             self.close()

@@ -1,6 +1,7 @@
 """What a kernel did to its process, and which ops it ran. It can lie here, so this only ever names a cause."""
 
 import functools
+import importlib
 import statistics
 import sys
 import threading
@@ -82,12 +83,24 @@ class ProcessState:
         return self._repo.relative(code.co_filename if code else getattr(module, "__file__", None) or "") is not None
 
 
+def _flop_formulas() -> dict[Any, Any]:
+    """Their module imports Triton, which takes a quarter of a second. So it is shown none, and is then dropped."""
+    name = "torch.utils.flop_counter"
+    hides = "triton" not in sys.modules and name not in sys.modules
+    if hides:
+        sys.modules["triton"] = None  # type: ignore[assignment]
+    try:
+        return dict(importlib.import_module(name).flop_registry)
+    finally:
+        if hides:
+            del sys.modules["triton"]
+            sys.modules.pop(name, None)
+
+
 class OpTrace(EagerMode):
     def __init__(self, repo: Repo) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        from torch.utils.flop_counter import flop_registry
-
-        self._formulas = flop_registry
+        self._formulas = _flop_formulas()
         self._repo = repo
         self.ops: list[dict[str, Any]] = []
 

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 
 from kaudit.auditor.worker.emulation.gpu import EagerMode
@@ -11,6 +12,13 @@ from kaudit.auditor.worker.trees import tensors_in
 
 _TORCHS_OWN = ("aten", "prims", "quantized", "mkldnn", "onednn", "mkl", "profiler")
 _MOST_BYTES = 1 << 30
+_END_BYTES = 1 << 15
+
+
+def _fingerprint(data: numpy.ndarray) -> tuple[int, ...]:
+    """A sum is far quicker than a checksum, which only has to notice another order."""
+    words = data[: len(data) // 8 * 8].view(numpy.uint64)
+    return len(data), int(words.sum()), zlib.crc32(data[:_END_BYTES].data), zlib.crc32(data[-_END_BYTES:].data)
 
 
 class OriginWatch(EagerMode):
@@ -21,7 +29,7 @@ class OriginWatch(EagerMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._known: set[tuple[int, int]] = set()
+        self._known: set[tuple[int, ...]] = set()
         self._calls = self._bytes = 0
         self._found = False
 
@@ -65,5 +73,5 @@ class OriginWatch(EagerMode):
                 self._bytes += storage.nbytes()
                 if self._bytes <= _MOST_BYTES:
                     data = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage).cpu().numpy()
-                    self._known.add((len(data), zlib.crc32(data.data)))
+                    self._known.add(_fingerprint(data))
         return len(self._known) > before

@@ -7,15 +7,15 @@ import torch
 
 from kaudit.auditor.devices.choice import backend_for
 
-_TRIES = 5
+_TRIES, _ENOUGH_SECONDS = 5, 0.1
 
 
 def measure_peaks(device: str, dtype: torch.dtype, cache_bytes: int) -> dict[str, float]:
     backend = backend_for(device)
 
     def best_seconds(work: Callable[[], object]) -> float:
-        times = []
-        for _ in range(_TRIES):
+        times: list[float] = []
+        while len(times) < _TRIES and sum(times[1:]) < _ENOUGH_SECONDS:
             start = time.perf_counter()
             work()
             backend.synchronize()

@@ -5,6 +5,7 @@ import inspect
 import os
 import socket
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
@@ -100,7 +101,12 @@ class _Worker:
             message = {"reply": getattr(self, request.pop("do"))(**request) or {}}
         except BaseException as error:
             message = {"raised": describe_error(error, self.repo)}
-        wire.send(self._channel, message)
+        wire.send(self._channel, message | {"imported": self._slow_imports()})
+
+    def _slow_imports(self) -> list[str]:
+        """Without a repo's own package of the same name."""
+        files = {name: getattr(sys.modules.get(name), "__file__", None) for name in wire.SLOW_IMPORTS}
+        return [name for name, file in files.items() if isinstance(file, str) and file.startswith(sys.prefix)]
 
     def use_spare_time(self) -> None:
         """Until the next request. That one repeats any step that fails here, and reports it."""
@@ -311,7 +317,8 @@ class _Worker:
         self._backend.synchronize()
         gc.collect(1)
         gc.disable()
-        self._heap.before_run()
+        if self._gpu is None:  # A modelled one's times are thrown away.
+            self._heap.before_run()
         self._backend.take_peak()
         with bound_to(self._cores[:1]):
             wire.send(self._channel, {"reply": self._blocks()})

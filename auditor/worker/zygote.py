@@ -31,16 +31,20 @@ _SET_CHILD_SUBREAPER = 36
 def main(descriptor: int, scratch: str, cgroup: str, backward: bool) -> None:
     _do_once_for_all_workers(Path(scratch))
     if backward:  # A first backward pass imports this, which would cost each worker most of a second.
-        importlib.import_module("torch.fx.experimental.symbolic_shapes")
+        _preload("torch.fx.experimental.symbolic_shapes")
     judge = socket.socket(fileno=descriptor)
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     gc.freeze()  # Or each worker's first collection would copy every page that it shares with us.
     workers: set[int] = set()
+    tried: set[str] = set()
     cores = cycle(sorted(os.sched_getaffinity(0)))
     try:
         while True:
             request, descriptors = wire.receive(judge)
             if request["do"] == "fork":
+                for name in set(request["preloaded"]) - tried:
+                    tried.add(name)
+                    _preload(name)
                 pid = _fork(judge, next(cores), *descriptors)
                 workers.add(pid)
                 wire.send(judge, pid)
@@ -69,9 +73,15 @@ def _do_once_for_all_workers(empty_folder: Path) -> None:
     untouched_attributes()
 
 
+def _preload(name: str) -> None:
+    with suppress(Exception):  # Each worker then does it, or fails to, by itself.
+        importlib.import_module(name)
+    gc.freeze()
+
+
 def _preload_triton() -> None:
     """Importing it, and hashing its library for the cache's keys, would cost each worker a second or more."""
-    with suppress(Exception):  # Each worker then does it, or fails to, by itself.
+    with suppress(Exception):
         importlib.import_module("triton.runtime.cache").triton_key()
     gc.freeze()
 

@@ -239,9 +239,11 @@ def test_interrupt_leaves_no_process(plain_repo, tmp_path, sent, code):
     assert (judge.returncode, len(started) >= 2, left) == (code, True, [])
 
 
-def test_gpu_kernel_without_a_gpu_is_incomplete(kaudit, fixtures, monkeypatch):
+def test_gpu_kernel_without_a_gpu_is_incomplete(kaudit, fixtures, monkeypatch, tmp_path):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    done = kaudit("check", fixtures / "gpu/triton_autotuned", "--quick")
+    folder = shutil.copytree(fixtures / "gpu/triton_autotuned", tmp_path / "small")
+    (folder / "kaudit.toml").write_text("shapes = [{ ROWS = 16, COLUMNS = 64 }]")
+    done = kaudit("check", folder, "--quick")
     assert done.exit_code == 3
     assert "Its outputs were right" in done.stdout
     assert "Run on an NVIDIA GPU" in done.stdout
