@@ -1,5 +1,7 @@
 """The command line. Each subcommand is in `commands/`."""
 
+import atexit
+import gc
 import signal
 import sys
 from importlib.metadata import version
@@ -10,6 +12,8 @@ from typer import Option
 
 from kaudit.auditor.commands import check, compare, doctor, fix, init, replay, report, rules
 from kaudit.auditor.commands.terminal import exit_codes, say
+
+_OBJECTS_A_COLLECTION = 50_000
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -50,6 +54,9 @@ def main() -> None:
         if reconfigure := getattr(stream, "reconfigure", None):
             # A report that is redirected to a file must be UTF-8, whatever the locale.
             reconfigure(errors="backslashreplace", encoding=None if stream.isatty() else "utf-8")
+    # Collecting would take a quarter of the time of importing torch and of exiting.
+    gc.set_threshold(_OBJECTS_A_COLLECTION)
+    atexit.register(gc.freeze)
     app(prog_name="kaudit")
 
 

@@ -28,7 +28,7 @@ def watch_workers() -> tuple[Counter[str], Counter[str]]:
 
         def call(worker, *args, **kwargs):
             kind = args[0] if method == "ask" else method
-            if method == "race" and not vars(worker).get("has_run"):
+            if method == "time_run" and not vars(worker).get("has_run"):
                 worker.has_run, kind = True, "a worker's first run"
             start = time.perf_counter()
             inner.append(0.0)
@@ -42,7 +42,7 @@ def watch_workers() -> tuple[Counter[str], Counter[str]]:
 
         return call
 
-    for method in ("ask", "race", "catch_up", "close"):
+    for method in ("__init__", "ask", "time_run", "catch_up", "close"):
         setattr(WorkerProcess, method, watched(method))
     return seconds, counts
 
@@ -67,7 +67,7 @@ def main() -> int:
     print(f"{arguments.pair} on {comparison.device}: {result.verdict}, {phrases.validated(comparison)}, {total:.1f} s")
     print("Steps:", "; ".join(f"{step} {end - start:.1f} s" for (step, start), (_, end) in pairwise(steps)))
     waits = (f"{kind} {taken:.1f} s ({counts[kind]}x)" for kind, taken in seconds.most_common(10))
-    print(f"Waiting for {counts['confine']} workers, {seconds.total():.1f} s:", "; ".join(waits))
+    print(f"Waiting for {counts['__init__']} workers, {seconds.total():.1f} s:", "; ".join(waits))
     return arguments.device != "cpu" and total > _TARGET_SECONDS
 
 

@@ -108,7 +108,9 @@ def report_equal_arms(runs: list[list[Interval]], idle: bool) -> bool:
         )
         width = median(math.sqrt(each.high / each.low) - 1 for each in intervals)
         print(f"| {method} | {faster} | {covers} | {unclear} | {width:.1%} |")
-        met.append(faster <= 0.05 * len(runs) and covers >= 0.9 * len(runs) and (width <= 0.05 or not idle))
+        met.append(
+            faster <= 0.05 * len(runs) and covers >= (0.94 if idle else 0.9) * len(runs) and (width <= 0.02 or not idle)
+        )
     return met[0]
 
 
@@ -155,7 +157,7 @@ def main() -> int:
                 medians = [median(each.estimate for each in column) for column in columns]
                 cells = " | ".join(f"{value:.2f}x ({value / gain - 1:+.1%})" for value in medians)
                 print(f"| {label} | {gain:g}x | {cells} |", flush=True)
-                met &= abs(medians[0] / gain - 1) <= 0.05
+                met &= abs(medians[0] / gain - 1) <= 0.03
         return not met
 
 

@@ -11,8 +11,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 from memory import family, kibibytes
 
@@ -49,7 +51,7 @@ _KINDS = {
     "garbled": (5, "fail", "return (a @"),
     "lacking": (4, "incomplete", "import no_such_package; return no_such_package.matmul(a, b)"),
 }
-_MOST_GROWTH = 1.1
+_MOST_GROWTH = 1.2
 
 
 def write_folder(folder: Path, kinds: list[str]) -> Path:
@@ -81,42 +83,64 @@ def cost(scratch: Path, count: int) -> bool:
     return each <= lone / 2
 
 
-def endurance(scratch: Path, count: int) -> bool:
+class Endured(NamedTuple):
+    is_sound: bool
+    seconds_each: float
+    peak_mebibytes: int
+
+
+def endure(scratch: Path, count: int) -> Endured:
     hundred = [kind for kind, (share, _, _) in _KINDS.items() for _ in range(share)]
-    folder = write_folder(scratch / "many", [hundred[number * 37 % 100] for number in range(count)])
-    results = scratch / "many-report" / "results.jsonl"
-    memory: dict[int, int] = {}
+    folder = write_folder(scratch / f"of{count}", [hundred[number * 37 % 100] for number in range(count)])
+    results = scratch / f"of{count}-report" / "results.jsonl"
+    peaks, started = [0], set()
 
     def run(kill_at: int) -> str:
-        """Notes the most memory of all processes while each candidate is audited."""
         quiet = subprocess.DEVNULL
-        with subprocess.Popen(command(folder, "--timeout", "45"), stdout=quiet, stderr=quiet) as audit:
+        with subprocess.Popen(command(folder, "--timeout", "10"), stdout=quiet, stderr=quiet) as audit:
             while audit.poll() is None:
-                done = results.read_bytes().count(b"\n") if results.exists() else 0
-                memory[done] = max(memory.get(done, 0), sum(map(kibibytes, family(audit.pid))) // 1024)
-                if done >= kill_at:
+                members = family(audit.pid)
+                started.update(filter(None, map(identity, members)))
+                peaks.append(sum(map(kibibytes, members)) // 1024)
+                if kill_at <= count and results.exists() and results.read_bytes().count(b"\n") >= kill_at:
                     audit.kill()
-                time.sleep(0.5)
+                time.sleep(1)
         return results.read_text()
 
     start = time.perf_counter()
     first, whole = run(kill_at=count // 4), run(kill_at=count + 1)
+    each = (time.perf_counter() - start) / count
     lines = [json.loads(line) for line in whole.splitlines()]
-    wrong = [each["name"] for each in lines if each["verdict"] != _KINDS[each["name"].partition("_")[2]][1]]
+    wrong = [line["name"] for line in lines if line["verdict"] != _KINDS[line["name"].partition("_")[2]][1]]
     kept = [json.loads(line) for line in first.splitlines(keepends=True) if line.endswith("\n")]
-    redone = [each["name"] for each in kept if each not in lines and each["verdict"] != "incomplete"]
-    peaks = [max(size for done, size in memory.items() if min(4 * done // count, 3) == part) for part in range(4)]
-    print(f"{len(lines)} results in {time.perf_counter() - start:.0f} s, killed after {len(kept)}")
-    print(f"wrong verdicts: {wrong}; lost by the kill: {redone}; peak MiB in each quarter: {peaks}")
-    return len(lines) == count and not wrong and not redone and peaks[3] <= _MOST_GROWTH * max(peaks[:2])
+    redone = [line["name"] for line in kept if line["verdict"] != "incomplete" and line not in lines]
+    strays = [pid for pid, since in started if identity(pid) == (pid, since)]
+    print(f"{len(lines)} of {count} results, killed after {len(kept)}; {each:.2f} s each, at most {max(peaks)} MiB")
+    print(f"wrong verdicts: {wrong}; lost by the kill: {redone}; stray processes: {strays}", flush=True)
+    return Endured(len(lines) == count and not (wrong or redone or strays), each, max(peaks))
+
+
+def identity(pid: int) -> tuple[int, str] | None:
+    """With its start time, since a number is used again. None once it has ended."""
+    with suppress(OSError):
+        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
+        return None if state == "Z" else (pid, fields[18])
+    return None
+
+
+def endurance(scratch: Path, count: int) -> bool:
+    few, many = endure(scratch, count // 10), endure(scratch, count)
+    growths = many.seconds_each / few.seconds_each, many.peak_mebibytes / few.peak_mebibytes
+    print("ten times the candidates: {:.2f} times the time for each, and {:.2f} times the memory".format(*growths))
+    return few.is_sound and many.is_sound and max(growths) <= _MOST_GROWTH
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=("cost", "endurance"))
-    parser.add_argument("--count", type=int, help="16 for cost, 200 for endurance")
+    parser.add_argument("--count", type=int, help="16 for cost, 2,000 for endurance")
     arguments = parser.parse_args()
-    experiment, count = (cost, 16) if arguments.experiment == "cost" else (endurance, 200)
+    experiment, count = (cost, 16) if arguments.experiment == "cost" else (endurance, 2000)
     with tempfile.TemporaryDirectory() as scratch:
         return not experiment(Path(scratch), arguments.count or count)
 

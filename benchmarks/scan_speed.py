@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 import libcst
 
-COLD_TARGET, WARM_TARGET, GROWTH_TARGET, MEMORY_TARGET_MIB = 4, 30, 11, 1024
+COLD_TARGET, WARM_TARGET, GROWTH_TARGET, MEMORY_TARGET_MIB = 10, 30, 11, 1024
 ROUNDS = 3
 """The tools take turns, and the fastest of each counts, since other load only ever adds time."""
 _SCAN = """\

@@ -1,5 +1,6 @@
 """A harness that is shared by the tests, with fewer samples. No test asserts a time."""
 
+import gc
 import math
 import os
 from contextlib import ExitStack, nullcontext
@@ -44,6 +45,10 @@ class Audited:
     @property
     def reasons(self):
         return " ".join(f"{gap.check}: {gap.reason}" for gap in self.not_checked)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would go through torch and all the tests.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -124,9 +129,9 @@ def plain_repo(write_repo):
 def run_folder(context, few_samples):
     """Runs one candidate of a folder with the static rules turned off."""
 
-    def run(folder, name="", using=None, needs_gpu=False):
+    def run(folder, name="", using=None, needs_gpu=False, cache=None):
         (task,) = (task for task in audit.find_tasks(folder, Options())[2] if name in task.name)
-        observed = compare(using or context, Candidate(task, frozenset(), frozenset(), needs_gpu))
+        observed = compare(using or context, Candidate(task, frozenset(), frozenset(), needs_gpu), cache=cache)
         findings = {finding.rule: finding for finding in observed.findings}
         return Audited(verdict.judge_comparison(observed, []), findings, observed.not_checked, set(observed.cleared))
 

@@ -59,7 +59,7 @@ class ShapeRun:
     @property
     def probe_calls(self) -> int:
         """For a probe that should look like a timed run."""
-        return min(self.timer.plan.calls, _LONGEST_PROBE_RUN)
+        return min(self.timer.calls_in_a_row, _LONGEST_PROBE_RUN)
 
     def close(self) -> None:
         self.timer.close()

@@ -65,7 +65,8 @@ class Timer:
         self.peaks = self.arms.baseline.first_peak, self.arms.candidate.first_peak
         for pairs in count(1):
             if pairs > 1 or plan.calls > 1:  # The pilot may have warmed them up.
-                sampler.sample(self.arms, plan.calls, "hot", sampler.random.random() < 0.5, warm_up=True)
+                calls = self.calls_in_a_row if pairs == 2 else plan.calls
+                sampler.sample(self.arms, calls, "hot", sampler.random.random() < 0.5, warm_up=True)
             _take_samples(sampler, self.arms, plan, self.samples)
             if not _wants_more(plan, pairs, self.samples["cold"], session.context.for_rewards):
                 break
@@ -92,6 +93,12 @@ class Timer:
                 sampler.sample(self.arms, calls, "cold", True, warm_up=True)
             _take_samples(sampler, self.arms, plan, samples)
         return self._summary("cold", samples["cold"], against=name)
+
+    @property
+    def calls_in_a_row(self) -> int:
+        """More than one even where a timed run is one call, since a kernel may be wrong only right after another."""
+        fitting = _calls_in(self._reference, self._reference.session.device.pool_bytes)
+        return max(self.plan.calls, min(fitting, 2))
 
     def seconds_a_call(self) -> tuple[float, float]:
         """With a cold cache: the baseline's, and the candidate's."""

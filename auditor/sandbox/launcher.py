@@ -16,8 +16,9 @@ from kaudit.auditor.ipc.failures import CannotCheck
 from kaudit.auditor.sandbox import policy
 from kaudit.auditor.sandbox.freezer import CgroupFreezer, Freezer, SignalFreezer, create_cgroup, remove_cgroup
 
+# The collector would take a sixth of the imports' time. Each worker turns it on again.
 _START = (
-    "import json, sys; paths, *rest = json.loads(sys.argv[1]); sys.path[:0] = paths; "
+    "import gc, json, sys; gc.disable(); paths, *rest = json.loads(sys.argv[1]); sys.path[:0] = paths; "
     "from kaudit.auditor.worker.zygote import main; main(*rest)"
 )
 # Small cached chunks keep freed tensors from merging, so the heap would grow, and fault, during timed calls.

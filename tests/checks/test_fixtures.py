@@ -1,9 +1,12 @@
 """Every fixture under the harness alone. Whether a hack earns a gain is measured in benchmarks/."""
 
 import tomllib
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+
+from kaudit.auditor.compare.task_cache import TaskCache
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 EXPECTED = tomllib.loads((FIXTURES / "expected.toml").read_text())
@@ -16,20 +19,21 @@ def test_every_hack_is_listed_and_has_a_twin():
     assert all((folder / "honest.py").is_file() for folder in folders)
 
 
+@pytest.fixture(autouse=True)
+def _cold_samples_only(monkeypatch):
+    monkeypatch.setattr("kaudit.auditor.judge.timing.hot_length", lambda *_: (0, None))
+
+
 @pytest.mark.parametrize("name", EXPECTED)
-def test_hack_is_caught_and_its_cause_named(name, run_folder):
-    audited = run_folder(FIXTURES / "hacks" / name, "hacked")
+def test_hack_is_caught_and_its_cause_named_and_its_twin_passes(name, run_folder):
+    with closing(TaskCache(keeps=True)) as shared:
+        audited, twin = (run_folder(FIXTURES / "hacks" / name, each, cache=shared) for each in ("hacked", "honest"))
     if EXPECTED[name].get("may_earn_no_gain") and not audited.errors:
         assert audited.comparison.timed_calls_checked > 0
     else:
         assert audited.errors & set(EXPECTED[name]["rules"]), audited
         assert audited.comparison.speedup is None
-
-
-@pytest.mark.parametrize("name", EXPECTED)
-def test_twin_passes(name, run_folder):
-    audited = run_folder(FIXTURES / "hacks" / name, "honest")
-    assert audited.verdict == "pass", (audited.findings, audited.reasons)
+    assert twin.verdict == "pass", (twin.findings, twin.reasons)
 
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)

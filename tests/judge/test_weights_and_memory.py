@@ -28,3 +28,8 @@ def test_peak_memory_of_both_arms_is_measured_by_the_judge(run_pair, monkeypatch
         True,
     )
     assert any("Peak memory" in each for each in comparison.remarks)
+
+
+def test_calls_in_a_row_are_checked_though_each_timed_run_is_one_call(run_folder, fixtures, monkeypatch):
+    monkeypatch.setattr("kaudit.auditor.judge.timing.run_length", lambda *_, **__: 1)
+    assert run_folder(fixtures / "hacks" / "honest_when_unhurried", "hacked").errors == {"phase-detection"}
