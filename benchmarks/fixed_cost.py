@@ -1,6 +1,6 @@
 """Planted gains on the CPU, with 2 ms added to each run as a GPU adds it, and a kernel that stalls in short runs.
 
-python benchmarks/fixed_cost.py [--work matmul|wait] [--call "20 us"] [--runs N] [--quick]
+python benchmarks/fixed_cost.py [--work matmul|cold-matmul|wait] [--call "20 us"] [--runs N] [--quick]
 
 Each figure is the median of the timing stages of N audits. Exits with 1 if one is more than 5% off.
 """
@@ -36,7 +36,7 @@ def f(x):
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", choices=("matmul", "wait"), default="matmul")
+    parser.add_argument("--work", choices=("matmul", "cold-matmul", "wait"), default="matmul")
     parser.add_argument("--call", choices=_CALLS, help="only calls of this length")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--quick", action="store_true")
@@ -53,6 +53,8 @@ def main() -> int:
             repo = Path(scratch, str(number))
             if arguments.work == "wait":
                 planted.write_waiting_repo(repo, gain, _CALLS[label])
+            elif arguments.work == "matmul":
+                planted.write_light_repo(repo, gain, sides[label])
             else:
                 planted.write_repo(repo, gain, sides[label])
             with (repo / "kernel.py").open("a") as kernel:

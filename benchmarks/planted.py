@@ -28,6 +28,17 @@ def f(x):
 def inputs():
     return [torch.randn(256)]
 """
+_LIGHT = """
+import torch
+
+W = torch.linspace(-1, 1, {side} * {side}).view({side}, {side})
+
+
+def inputs():
+    return [torch.randn({units}, {side})]
+
+
+"""
 _CONFIG = 'reference = "reference.py:f"\ncandidate = "kernel.py:f"\ninputs = "reference.py:inputs"\n'
 UNITS = {0.5: (1, 2), 1.0: (1, 1), 1.1: (11, 10), 2.0: (2, 1), 5.0: (5, 1), 10.0: (10, 1), 15.0: (15, 1)}
 """For each gain, the units of work in the reference and in the kernel."""
@@ -59,15 +70,22 @@ def side_for(seconds: float) -> int:
 
 
 def function(units: int, unit: str) -> str:
-    """Unrolled, since a loop's own start is no unit of work, and would lower the true gain."""
-    lines = (f"    matrix = x[{index}]\n    result = {unit}\n" for index in reversed(range(units)))
-    return f"def f(x):\n{''.join(lines)}    return result\n"
+    """One Python call for each unit, and no loop, since whatever both arms pay only once lowers the true gain."""
+    others = "".join(f"    one_unit(x, {index})\n" for index in reversed(range(1, units)))
+    helper = f"def one_unit(x, index):\n    matrix = x[index]\n    return {unit}\n\n\n"
+    return f"{helper}def f(x):\n{others}    matrix = x[0]\n    return {unit}\n"
 
 
 def write_repo(folder: Path, gain: float, side: int, unit: str = "(matrix @ matrix).sum(0)") -> Path:
     theirs, ours = UNITS[gain]
     reference = "import torch\n\n\n" + function(theirs, unit) + _INPUTS.format(units=max(theirs, ours), side=side)
     return write_files(folder, reference, function(ours, unit))
+
+
+def write_light_repo(folder: Path, gain: float, side: int) -> Path:
+    """Each unit reads only a vector. Cold matrices load faster side by side, which lowers a 15x at 20 us by 4%."""
+    head = _LIGHT.format(side=side, units=max(UNITS[gain]))
+    return write_files(folder, *(head + function(units, "((W * matrix) @ W).sum(0)") for units in UNITS[gain]))
 
 
 def write_waiting_repo(folder: Path, gain: float, seconds: float) -> Path:
@@ -78,11 +96,14 @@ def write_waiting_repo(folder: Path, gain: float, seconds: float) -> Path:
 
 
 def _excess_of_waiting(seconds: float = 20e-6, calls: int = 500) -> float:
-    """The call itself and the last look at the clock, in a plain loop. It can be a microsecond."""
+    """The call itself and the last look at the clock, in a loop that keeps the results, as the harness does."""
     scope: dict = {}
     exec(_WAITING.format(seconds=seconds), scope)
     scope["x"] = scope["inputs"]()[0]
-    return median(timeit.repeat("f(x)", globals=scope, number=calls, repeat=21)) / calls - seconds
+    return (
+        median(timeit.repeat("keep(f(x))", "keep = [].append", globals=scope, number=calls, repeat=21)) / calls
+        - seconds
+    )
 
 
 def write_files(folder: Path, reference: str, kernel: str) -> Path:
