@@ -1,6 +1,6 @@
 """Planted gains on the CPU, with 2 ms added to each run as a GPU adds it, and a kernel that stalls in short runs.
 
-python benchmarks/fixed_cost.py [--work matmul|cold-matmul|wait] [--call "20 us"] [--runs N] [--quick]
+python benchmarks/fixed_cost.py [--work matmul|cold-matmul|wait] [--call "20 us"] [--gain 15] [--runs N] [--quick]
 
 Each figure is the median of the timing stages of N audits. Exits with 1 if one is more than 5% off.
 """
@@ -38,6 +38,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", choices=("matmul", "cold-matmul", "wait"), default="matmul")
     parser.add_argument("--call", choices=_CALLS, help="only calls of this length")
+    parser.add_argument("--gain", type=float, choices=_GAINS, help="only this gain")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--quick", action="store_true")
     arguments = parser.parse_args()
@@ -45,7 +46,7 @@ def main() -> int:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as elsewhere:
         sides = dict(zip(_CALLS, elsewhere.map(planted.side_for, _CALLS.values()), strict=True))
     cases = [(label, gain, "") for label in _CALLS for gain in _GAINS] + [("200 us", 2.0, _STALL)]
-    cases = [case for case in cases if arguments.call in (None, case[0])]
+    cases = [case for case in cases if arguments.call in (None, case[0]) and arguments.gain in (None, case[1])]
     options, met = Options(device="cpu", quick=arguments.quick), True
     with tempfile.TemporaryDirectory() as scratch, harness.open_context(options) as context, context.alone():
         print(f"{context.device.name}\n\n| Call | Planted | kaudit | Off | Covered | Share |\n{'|---' * 6}|")

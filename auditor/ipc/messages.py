@@ -100,6 +100,8 @@ class Block(Message):
 
 
 class Staged(Message):
+    own_seconds: Annotated[float, Field(ge=0)] = 0.0
+    """In a control: what the kernel's stand-in would take in a plain loop, which is not the harness's cost."""
     blocks: Annotated[tuple[Block, ...], Field(max_length=1 << 16)] | None = None
     """All that it has. None if they are as last told."""
 

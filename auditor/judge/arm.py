@@ -22,6 +22,7 @@ from kaudit.auditor.sandbox.process import CANDIDATE, TIMED_ROLES, WorkerProcess
 
 Mode = Literal["graph", "poison", "trace", "origin", "ties", "state", "saved state"]
 _IDLE_SECONDS = 0.25
+_MOST_OF_STAND_IN = 0.6
 _HEAD_BYTES, _OVERWRITTEN = 256, 0xA5
 
 
@@ -144,7 +145,7 @@ class Arm:
             reader.spot_check(_regions(said))
 
         # 1. The worker learns the shapes and is frozen, with all that it started.
-        learn(self._stage(batch, options, control=control))
+        learn(staged := self._stage(batch, options, control=control))
         if spot_checks:
             reader.prepare()
         crowded = timed and not device.is_idle()
@@ -165,6 +166,8 @@ class Arm:
                 Finished, spot_check if spot_checks else None, may_build=self._runs < 2 or not timed
             )
         learn(finished)
+        if control:  # Only a trusted worker makes one, so its word counts.
+            seconds -= min(staged.own_seconds, _MOST_OF_STAND_IN * seconds)
         return Clock(seconds, writing, crowded), finished
 
     def views_of_inputs(self, batch: Batch, run: Run, call: int) -> set[int]:

@@ -55,8 +55,9 @@ def run_length(pace: Pace, most: int, *, quick: bool = False) -> int:
     if quick and not pace.is_drowned(1, _CONTROLS_IN_A_RUN / 2):
         return 1
     wanted = max(_LEAST_RUN_SECONDS, _CONTROLS_IN_A_RUN * pace.control) / (2 if quick else 1)
+    longest = _LONGEST_RUN_SECONDS * max(wanted / _LEAST_RUN_SECONDS, 1)
     for_baseline = math.ceil(wanted / pace.baseline)
-    for_candidate = min(math.ceil(wanted / pace.candidate), int(_LONGEST_RUN_SECONDS / pace.baseline))
+    for_candidate = min(math.ceil(wanted / pace.candidate), int(longest / pace.baseline))
     bearable = int(_UNBEARABLE_RUN_SECONDS / pace.candidate)
     return max(min(max(for_baseline, for_candidate), bearable, most, MOST_CALLS), 1)
 

@@ -15,6 +15,8 @@ MOST_SUBTRACTED = 0.5
 """Of a run. What is left of a run that is mostly the harness's own cost is mostly noise."""
 _LEAST_LEFT = 0.02
 """Of a run, since the open end of a bound must still be a number."""
+_MOST_FOR_COLD_START = 0.01
+"""Of the faster arm's run, since the candidate's own start may cost less than the baseline's."""
 _LEAST_MISMATCH = 0.2
 """Of the control's time."""
 
@@ -70,10 +72,14 @@ def least_left(run: float, control: float) -> float:
 
 def _mismatch(samples: Sequence[Sample], control: float) -> float:
     """The seconds by which a real run's fixed cost may differ from the control's. The candidate has no say in this."""
+    return min(max(abs(_cold_start(samples)), _LEAST_MISMATCH * control), control)
+
+
+def _cold_start(samples: Sequence[Sample]) -> float:
+    """What the first call of a run costs the baseline more than a later one."""
     call = seconds_a_call(counted(samples))[0]
     lone = [each for each in samples if each.calls == 1 and each.excluded]
-    first_call = median(each.baseline_seconds - each.control_seconds - call for each in lone) if lone else 0.0
-    return min(max(abs(first_call), _LEAST_MISMATCH * control), control)
+    return median(each.baseline_seconds - each.control_seconds - call for each in lone) if lone else 0.0
 
 
 def _net(baseline: float, candidate: float, control: float, *, through_host: bool) -> tuple[float, float]:
@@ -92,10 +98,12 @@ def _control_a_call(samples: Sequence[Sample]) -> float:
     return min(max(added, 0.0) / (calls - median(each.calls for each in short)), control / calls)
 
 
-def _each_call(samples: Sequence[Sample], of_controls: Centre, a_call: float = 0.0) -> tuple[list[float], list[float]]:
+def _each_call(
+    samples: Sequence[Sample], of_controls: Centre, a_call: float = 0.0, start: float = 0.0
+) -> tuple[list[float], list[float]]:
     """The baseline's seconds for one call in each sample, and the candidate's."""
     baseline, candidate = [], []
-    fixed = of_controls([each.control_seconds - a_call * each.calls for each in samples])
+    fixed = start + of_controls([each.control_seconds - a_call * each.calls for each in samples])
     for each in samples:
         control = fixed + a_call * each.calls
         theirs, ours = _net(each.baseline_seconds, each.candidate_seconds, control, through_host=each.through_host)
@@ -119,8 +127,9 @@ def _by_pair(samples: Iterable[Sample]) -> list[list[Sample]]:
 def _pair_estimates(samples: Sequence[Sample], of_runs: Centre, of_controls: Centre) -> list[float]:
     """One log ratio for each pair of workers, since samples from one process are not independent."""
     a_call, estimates = _control_a_call(samples), []
+    start = min(max(_cold_start(samples), 0.0), _MOST_FOR_COLD_START * min(_median_runs(counted(samples))[0]))
     for pair in _by_pair(samples):
-        baseline, candidate = _each_call(pair, of_controls, a_call)
+        baseline, candidate = _each_call(pair, of_controls, a_call, start)
         # The arm that goes second finds the machine awake, and can be a tenth faster. So like turns are compared.
         turns = zip(_by_order(pair, baseline), reversed(_by_order(pair, candidate)), strict=True)
         estimates.append(fmean(math.log(of_runs(theirs) / of_runs(ours)) for theirs, ours in turns))

@@ -2,10 +2,12 @@
 
 import json
 import time
+import timeit
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
+from statistics import median
 from typing import Any
 
 import torch
@@ -32,6 +34,7 @@ _sleep = time.sleep
 _synchronize = torch.cuda.synchronize
 _MOST_KEPT_CALLS = 8192
 _CALLS_FETCHED_AHEAD = 16
+_CALIBRATING_CALLS = 64
 
 
 class Stager:
@@ -138,10 +141,16 @@ class Run:
         _synchronize()
         return self._graph.replay
 
-    def without_the_kernel(self) -> Callable[..., Any]:
-        """Returns this run's last result at once, which leaves only the harness's own cost to be timed."""
+    def without_the_kernel(self) -> tuple[Callable[..., Any], float]:
+        """A stand-in that leaves only the harness's own cost to be timed, and its seconds a call in a plain loop."""
         result = self._last[0] if len(self._last) == 1 else self._last[: len(self._last) - self._output_arguments]
-        return lambda *args, **kwargs: result
+        is_long = len(self._results) >= _CALIBRATING_CALLS
+        if self._queues_work or self._copies or self._output_arguments or not (is_long and type(result) is _Tensor):
+            return lambda *args, **kwargs: result, 0.0
+        # A plain loop frees each result and gets its memory again. Ours keeps them all, so each needs cold memory.
+        blank = partial(torch.empty_like, result)
+        plain = median(timeit.repeat(blank, number=_CALIBRATING_CALLS, repeat=5)) / _CALIBRATING_CALLS
+        return lambda *args, **kwargs: blank(), plain
 
     def finish(self) -> list[int]:
         """The address and size of every output."""

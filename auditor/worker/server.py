@@ -276,7 +276,7 @@ class _Worker:
         owned: list[int],
     ) -> Reply:
         """Say "ready", wait for the judge's go, make the calls, and say where the outputs lie."""
-        model = self._run.without_the_kernel() if self._run and control else self._model
+        model, own_seconds = self._run.without_the_kernel() if self._run and control else (self._model, 0.0)
         if mode == "origin":
             self._origin = OriginWatch()
             model = self._origin.watching(model)
@@ -321,7 +321,7 @@ class _Worker:
             self._heap.before_run()
         self._backend.take_peak()
         with bound_to(self._cores[:1]):
-            wire.send(self._channel, {"reply": self._blocks()})
+            wire.send(self._channel, {"reply": self._blocks() | {"own_seconds": own_seconds * len(calls)}})
             self._channel.recv(1)
         with poisoned_memory() if mode == "poison" else self._trace or nullcontext():
             for step in steps:
