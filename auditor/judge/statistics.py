@@ -19,6 +19,8 @@ _MOST_FOR_COLD_START = 0.01
 """Of the faster arm's run, since the candidate's own start may cost less than the baseline's."""
 _LEAST_MISMATCH = 0.2
 """Of the control's time."""
+_MORE_IN_CALLS = 0.4
+"""Of the part of that time which grows with the calls. Real calls touch more cold objects than the control's."""
 
 Centre = Callable[[list[float]], float]
 
@@ -72,7 +74,8 @@ def least_left(run: float, control: float) -> float:
 
 def _mismatch(samples: Sequence[Sample], control: float) -> float:
     """The seconds by which a real run's fixed cost may differ from the control's. The candidate has no say in this."""
-    return min(max(abs(_cold_start(samples)), _LEAST_MISMATCH * control), control)
+    of_calls = _control_a_call(samples) * median(each.calls for each in counted(samples))
+    return min(max(abs(_cold_start(samples)), _LEAST_MISMATCH * control + _MORE_IN_CALLS * of_calls), control)
 
 
 def _cold_start(samples: Sequence[Sample]) -> float:
