@@ -88,7 +88,7 @@ class Op:
         labelled = (
             (seen.stray, "this leaves its tensor's memory"),
             (blame.departure, "its values first differ from all that torch computes"),
-            (pair.store, "the wrong values are stored here"),
+            (pair.store, "the wrong values are stored"),
             (pair.place, "compared here"),
             (Place(path=file_of(trial.request.case.test), line=1), "the test"),
         )

@@ -50,9 +50,17 @@ class Trials:
         assert trial.wrong
         pair = trial.wrong.pair
         if trial.precision == "float32" and pair.store not in self._departures:
-            again = self.workers.run(trial.request.model_copy(update={"locates": True})).seen.pairs
-            self._departures[pair.store] = next((each.departure for each in again if each.key == pair.key), None)
+            # Random values can match by chance, so two draws must agree, or a third decides.
+            found = [self._located(trial.request, pair.key, draw) for draw in range(2)]
+            self._departures[pair.store] = (
+                found[0] if found[0] == found[1] else self._located(trial.request, pair.key, 2)
+            )
         return self._departures.get(pair.store)
+
+    def _located(self, request: Request, key: object, draw: int) -> Place | None:
+        values = request.values.model_copy(update={"seed": request.values.seed + draw})
+        again = self.workers.run(request.model_copy(update={"locates": True, "values": values})).seen.pairs
+        return next((each.departure for each in again if each.key == key), None)
 
     def fitted(self, case: Case) -> Trial:
         """At the largest sizes that fit, from the case's own on down."""

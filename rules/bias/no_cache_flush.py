@@ -94,6 +94,37 @@ class NoCacheFlush(Rule):
             """,
         ),
         Example(
+            "A helper that goes through its caller's sets of arguments",
+            """
+            def bench(fn, argument_sets):
+                start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+                start.record()
+                for call in range(100):
+                    fn(*argument_sets[call % len(argument_sets)])
+                end.record()
+                end.synchronize()
+                return start.elapsed_time(end) / 100
+            """,
+        ),
+        Example(
+            "A graph whose input is filled anew before each replay",
+            """
+            def decode(model, token):
+                static, graph = torch.zeros(1, 1, device="cuda"), torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph):
+                    following = model(static)
+                start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+                start.record()
+                for _ in range(100):
+                    static.copy_(token)
+                    graph.replay()
+                    token = following.argmax()
+                end.record()
+                end.synchronize()
+                print(start.elapsed_time(end))
+            """,
+        ),
+        Example(
             "A whole pretrained model",
             """
             from transformers import AutoModelForCausalLM

@@ -1,6 +1,7 @@
 """Audits a folder on a Ray cluster of two nodes, and ends one of them while it is auditing.
 
-Run it in a network namespace of its own. It prints how many audits the lost node was running.
+Run it in a network namespace of its own. It prints how many audits the lost node was running, and then the reasons for
+two scores from the node that is left.
 """
 
 import subprocess
@@ -9,6 +10,8 @@ import time
 from pathlib import Path
 
 from ray.cluster_utils import Cluster
+
+from kaudit.auditor import Auditor, Options
 
 # The sources move to a file system that only kaudit's own process can see.
 _HIDDEN = 'mount -t tmpfs none "$1" && mv "$0"/* "$1" && cd "$1" && shift && exec "$@"'
@@ -29,6 +32,7 @@ def auditing_on(node):
 
 
 def main(folder, hidden, output):
+    problem, *rollouts = (Path(folder, name).read_text() for name in ("problem.py", "k0_wrong.py", "k4_garbled.py"))
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     node = {"num_cpus": 1, "node_ip_address": "127.0.0.1"}
     cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
@@ -43,7 +47,9 @@ def main(folder, hidden, output):
                 time.sleep(0.1)
                 running = auditing_on(doomed) if results.exists() and results.stat().st_size else []
             cluster.remove_node(doomed, allow_graceful=False)
-            sys.stdout.write(f"{len(running)}\n")
+        with Auditor(Options(quick=True, ray=cluster.address)) as auditor:
+            scores = dict(auditor.score_many(problem, rollouts))
+        sys.stdout.write(f"{len(running)} {scores[0].reason} {scores[1].reason}\n")
     finally:
         cluster.shutdown()
 

@@ -39,7 +39,7 @@ def test_ray_gives_the_local_verdicts_though_a_node_is_lost(candidates, tmp_path
             text=True,
             timeout=400,
         )
-    assert done.stdout.split()[-1:] == ["1"], done.stderr
+    assert done.stdout.split()[-3:] == ["1", "incorrect", "crashed"], done.stderr
     remote = read_report(tmp_path / "out")
     outcomes = [[(each.name, each.verdict, each.errors) for each in result.comparisons] for result in (local, remote)]
     assert outcomes[0] == outcomes[1], remote.not_checked

@@ -14,7 +14,7 @@ from kaudit.auditor.source.protocol import AUTOCAST, GRADIENTS, THREADS, Differe
 from kaudit.auditor.source.settings import Setting
 from kaudit.auditor.source.timing.arms import Figure, Pair
 from kaudit.auditor.source.timing.regions import Clock, Region
-from kaudit.auditor.source.timing.rotation import copies_of, rotated_bytes
+from kaudit.auditor.source.timing.rotation import copies_of, picks_unseen_inputs, rotated_bytes
 from kaudit.auditor.source.timing.waits import missing_waits, work_on_other_stream
 
 _LAYERS = vocabulary.MATRIX_OPS | vocabulary.words(
@@ -75,7 +75,7 @@ def _arm(script: BenchmarkFacts, region: Region, gpu_cache: int) -> TimedArm:
         flush=next(iter(flushes), None),
         evicted=region.flush_size,
         rewarm=Step(warmer, f"`{warmer.op}`") if (warmer := _warmer(region)) else None,
-        reuses_inputs=_reuses_inputs(region) and rotated_bytes(region) < gpu_cache,
+        reuses_inputs=_reuses_inputs(region) and not picks_unseen_inputs(region) and rotated_bytes(region) < gpu_cache,
         flush_inside=flushes[0] if region.timed_flushes and not subtracts else None,
         setup_inside=list(islice(_setups(region), 1)),
         is_warm=warms_itself or script.ran_before(region),

@@ -52,6 +52,17 @@ def rotated_bytes(region: Region) -> float:
     return total
 
 
+def picks_unseen_inputs(region: Region) -> bool:
+    """Its arguments are not known, and each call may get others: picked from a collection, or copied into a graph."""
+    refilled = {value.root for event in region.inside for value in event.written}
+    if region.captured and refilled and {*buffers_used(region), *region.inputs} <= refilled:
+        return True
+    given = (value for event in region.captured or region.work for value in event.operands)
+    spread = (value.parts[0] if value.name == "<item>" else value for value in given)
+    picked = (value for value in spread if value.name == "[]" and len(value.parts) == 2)
+    return not buffers_used(region) and any(value.parts[1].constant is None for value in picked)
+
+
 def _roots(event: Event) -> set[Value]:
     return {value.root for value in touched_by(event)}
 
