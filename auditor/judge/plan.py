@@ -7,6 +7,8 @@ _LEAST_RUN_SECONDS = 0.02
 _CONTROLS_IN_A_RUN = 16
 """The faster arm's run is this many times the harness's own cost, so that an error in that cost hardly shows."""
 MOST_CALLS = 2048
+_LEAST_LONE_CALL = 0.0025
+"""In seconds. A shorter one is too noisy to be a run by itself."""
 _LONGEST_RUN_SECONDS = 0.35
 _UNBEARABLE_RUN_SECONDS = 2.0
 COSTLY_SAMPLE_SECONDS = 0.1
@@ -52,7 +54,7 @@ class Pace:
 
 def run_length(pace: Pace, most: int, *, quick: bool = False) -> int:
     """Calls in a run. A quick candidate makes runs longer; a stalling one has to be very slow to make them shorter."""
-    if quick and not pace.is_drowned(1, _CONTROLS_IN_A_RUN / 2):
+    if quick and min(pace.baseline, pace.candidate) >= max(_LEAST_LONE_CALL, _CONTROLS_IN_A_RUN / 2 * pace.control):
         return 1
     wanted = max(_LEAST_RUN_SECONDS, _CONTROLS_IN_A_RUN * pace.control) / (2 if quick else 1)
     longest = _LONGEST_RUN_SECONDS * max(wanted / _LEAST_RUN_SECONDS, 1)
