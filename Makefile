@@ -16,10 +16,10 @@ demo: $(INSTALLED)
 	@test -s kaudit-report/report.html
 	@echo "Open the report: kaudit-report/report.html"
 
-# Workers write no bytecode, so each would compile kaudit again. A third process uses the time that two spend waiting.
+# Workers write no bytecode, so each would compile kaudit again. Four processes keep two cores busy, since each often waits.
 test: $(INSTALLED)
 	$(BIN)/python -m compileall -q auditor rules reports
-	$(BIN)/pytest -n 3 --dist worksteal -m "not gpu"
+	$(BIN)/pytest -n 4 --dist worksteal -m "not gpu"
 
 # Everything that starts no worker and no browser.
 FAST := config decide fuzz numerics repair reports rules source test_released.py judge/test_statistics.py \
@@ -44,9 +44,12 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# pip would compile every file, on one core.
+NEVER_IMPORTED := /(tests|testing/_internal|transformers/models|ray/(rllib|serve|data|train|tune|llm)|jedi/third_party)/
 $(INSTALLED): requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kaudit needs Python 3.11 or newer: set PYTHON.")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -r requirements.txt
+	$(BIN)/python -m pip install --quiet --no-compile -r requirements.txt
+	-$(BIN)/python -m compileall -qq -j 0 -x '$(NEVER_IMPORTED)' .venv/lib
 	$(BIN)/python -m pip install --quiet --no-build-isolation --editable .
 	touch $@
