@@ -16,10 +16,10 @@ demo: $(INSTALLED)
 	@test -s kaudit-report/report.html
 	@echo "Open the report: kaudit-report/report.html"
 
-# Workers write no bytecode, so each would compile kaudit again. Four processes keep two cores busy, since each often waits.
+# Workers write no bytecode, so each would compile kaudit again. A third process uses the time that two spend waiting.
 test: $(INSTALLED)
 	$(BIN)/python -m compileall -q auditor rules reports
-	$(BIN)/pytest -n 4 --dist worksteal -m "not gpu"
+	$(BIN)/pytest -n 3 --dist worksteal -m "not gpu"
 
 # Everything that starts no worker and no browser.
 FAST := config decide fuzz numerics repair reports rules source test_released.py judge/test_statistics.py \
