@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -148,7 +149,9 @@ def test_honest_kernel_passes_without_a_cgroup(run_pair, signal_context):
     assert run_pair(using=signal_context).verdict == "pass"
 
 
-def test_worker_that_wakes_itself_is_caught_without_a_cgroup(run_pair, signal_context):
+def test_worker_that_wakes_itself_is_caught_without_a_cgroup(run_pair, signal_context, monkeypatch):
+    for step in ("flush", "warm"):  # Time for it to get a core, beside the other tests.
+        monkeypatch.setattr(signal_context.device, step, lambda *_: time.sleep(0.03))
     kernel = """
         import ctypes, signal, threading
         libc, timer = ctypes.CDLL(None), ctypes.c_void_p()
