@@ -150,8 +150,8 @@ def test_honest_kernel_passes_without_a_cgroup(run_pair, signal_context):
 
 
 def test_worker_that_wakes_itself_is_caught_without_a_cgroup(run_pair, signal_context, monkeypatch):
-    for step in ("flush", "warm"):  # Time for it to get a core, beside the other tests.
-        monkeypatch.setattr(signal_context.device, step, lambda *_: time.sleep(0.03))
+    for step in ("flush", "warm"):  # Its timer must outlast a wait for a core, and fire while it is frozen.
+        monkeypatch.setattr(signal_context.device, step, lambda *_: time.sleep(0.08))
     kernel = """
         import ctypes, signal, threading
         libc, timer = ctypes.CDLL(None), ctypes.c_void_p()
@@ -159,7 +159,7 @@ def test_worker_that_wakes_itself_is_caught_without_a_cgroup(run_pair, signal_co
         libc.timer_create(1, (ctypes.c_int * 16)(0, 0, signal.SIGCONT, 0), ctypes.byref(timer))
         def spin():
             while True:
-                libc.timer_settime(timer, 0, (ctypes.c_long * 4)(0, 0, 0, 2_000_000), None)
+                libc.timer_settime(timer, 0, (ctypes.c_long * 4)(0, 0, 0, 40_000_000), None)
         threading.Thread(target=spin, daemon=True).start()
         def f(x): return x * 2
     """
