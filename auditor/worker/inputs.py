@@ -110,9 +110,8 @@ class InputMaker:
         self._ahead = recipe, ready
         while True:
             call, pieces = self._one_call(self._shape, recipe, seeds.getrandbits(62))
-            ready.append(
-                (call, [torch.from_numpy(piece.numpy().copy()) for piece in pieces])
-            )  # A generator may use its tensors again.
+            # Copied, since a generator may use its tensors again.
+            ready.append((call, [torch.from_numpy(piece.numpy().copy()) for piece in pieces]))
             yield
 
     @contextmanager
