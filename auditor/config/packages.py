@@ -29,6 +29,8 @@ class PythonProject:
 
 def read_project(folder: Path) -> PythonProject:
     """A file that is malformed, or that computes a value, declares nothing."""
+    if not any((folder / name).exists() for name in (*PACKAGING_FILES, *_CUSTOMARY_FOLDERS)):
+        return PythonProject(None, None, ())
     toml, ini, call = _pyproject(folder), _setup_cfg(folder), _setup_arguments(folder)
     tool = _at(toml, "tool")
     declared = [

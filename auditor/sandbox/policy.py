@@ -78,4 +78,4 @@ def system_paths() -> list[Path]:
 def device_paths() -> list[Path]:
     """What must be writable besides the worker's own folders. The CUDA driver names its threads in /proc."""
     named = [Path("/dev/null"), Path("/dev/zero"), Path("/dev/dxg"), Path("/proc/self/task")]
-    return [*named, *Path("/dev").glob("nvidia*")]
+    return [*named, *(Path("/dev", name) for name in os.listdir("/dev") if name.startswith("nvidia"))]  # noqa: PTH208

@@ -12,11 +12,13 @@ import os
 import shutil
 import signal
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import cycle
 from pathlib import Path
+from types import ModuleType
 
-from kaudit.auditor.config.packages import read_project
+from kaudit.auditor.devices.torch_settings import backend_flags
 from kaudit.auditor.ipc import wire
 from kaudit.auditor.sandbox import confinement
 from kaudit.auditor.sandbox.freezer import remove_cgroup
@@ -29,7 +31,7 @@ _SET_CHILD_SUBREAPER = 36
 
 
 def main(descriptor: int, scratch: str, cgroup: str, backward: bool) -> None:
-    _do_once_for_all_workers(Path(scratch))
+    _do_once_for_all_workers()
     if backward:  # A first backward pass imports this, which would cost each worker most of a second.
         _preload("torch.fx.experimental.symbolic_shapes")
     judge = socket.socket(fileno=descriptor)
@@ -49,7 +51,8 @@ def main(descriptor: int, scratch: str, cgroup: str, backward: bool) -> None:
                 workers.add(pid)
                 wire.send(judge, pid)
             elif request["do"] == "preload_triton":
-                _preload_triton()
+                # Hashing its library for the cache's keys would cost each worker a second or more.
+                _preload("triton.runtime.cache", lambda cache: cache.triton_key())
                 wire.send(judge, 0)
             else:
                 workers.remove(request["pid"])
@@ -65,24 +68,17 @@ def main(descriptor: int, scratch: str, cgroup: str, backward: bool) -> None:
     os._exit(0)
 
 
-def _do_once_for_all_workers(empty_folder: Path) -> None:
+def _do_once_for_all_workers() -> None:
     """Each would otherwise repeat these, and copy every page that they touch."""
     importlib.import_module("numpy.random")
-    read_project(empty_folder)  # For its patterns.
+    backend_flags()  # The first question for the threads makes torch survey the CPU.
     confinement.prepare()
     untouched_attributes()
 
 
-def _preload(name: str) -> None:
+def _preload(name: str, prepare: Callable[[ModuleType], object] = lambda _: None) -> None:
     with suppress(Exception):  # Each worker then does it, or fails to, by itself.
-        importlib.import_module(name)
-    gc.freeze()
-
-
-def _preload_triton() -> None:
-    """Importing it, and hashing its library for the cache's keys, would cost each worker a second or more."""
-    with suppress(Exception):
-        importlib.import_module("triton.runtime.cache").triton_key()
+        prepare(importlib.import_module(name))
     gc.freeze()
 
 
