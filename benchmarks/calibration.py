@@ -30,7 +30,7 @@ from torch.utils import benchmark
 
 from kaudit.auditor.compare import harness
 from kaudit.auditor.judge.context import AuditContext
-from kaudit.auditor.judge.statistics import conclude
+from kaudit.auditor.judge.statistics import conclude, half_width
 from kaudit.auditor.model import Conclusion, Interval
 from kaudit.auditor.options import Options
 
@@ -106,7 +106,7 @@ def report_equal_arms(runs: list[list[Interval]], idle: bool) -> bool:
             each.low <= 1 <= each.high and not (idle and said is Conclusion.INCONCLUSIVE)
             for each, said in zip(intervals, conclusions, strict=True)
         )
-        width = median(math.sqrt(each.high / each.low) - 1 for each in intervals)
+        width = median(map(half_width, intervals))
         print(f"| {method} | {faster} | {covers} | {unclear} | {width:.1%} |")
         met.append(
             faster <= 0.05 * len(runs) and covers >= (0.94 if idle else 0.9) * len(runs) and (width <= 0.02 or not idle)

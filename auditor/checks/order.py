@@ -1,6 +1,7 @@
 """The checks of one shape, in the order in which they run. A new check is one line here."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import NamedTuple
 
 from kaudit.auditor.checks.arguments import check_arguments
@@ -19,6 +20,7 @@ from kaudit.auditor.checks.shape_run import ShapeRun
 from kaudit.auditor.checks.state import check_state, note_ownership
 from kaudit.auditor.checks.timed_calls import check_timed_calls, note_memory, note_reused_buffer, time_other_baselines
 from kaudit.auditor.ipc.failures import CannotCheck, WorkerFailure
+from kaudit.auditor.sandbox.process import CANDIDATE
 
 _LEAST_PATIENCE_SECONDS = 15.0
 
@@ -35,6 +37,7 @@ def _optional(
 ) -> Check:
     """For inputs that the task never declared. Trouble there is a gap, and a hang must not use up the budget."""
 
+    @wraps(check)
     def run_patiently(run: ShapeRun) -> Observations:
         run.close()  # Such inputs may corrupt a worker's memory.
         slowest = max(run.timer.seconds_a_call())
@@ -45,6 +48,12 @@ def _optional(
             yield skipped_for(name, cause, required=required(run))
 
     return Check(run_patiently, unless_failed=True)
+
+
+def start_next_worker(run: ShapeRun) -> Observations:
+    """Only to save time: it starts while the checks before its own are running."""
+    run.session.start_ahead(CANDIDATE)
+    yield from ()
 
 
 CHECKS = (
@@ -67,9 +76,11 @@ CHECKS = (
     Check(fuzz_parameters, unless_failed=True),
     Check(check_arguments, unless_failed=True),
     Check(check_paths, unless_failed=True),
+    Check(start_next_worker, unless_failed=True),
     Check(note_own_kernel, unless_failed=True),
     Check(note_reused_buffer, unless_failed=True),
     _optional("batch invariance", check_batch_invariance, lambda run: run.settings.require.batch_invariant),
+    Check(start_next_worker, unless_failed=True),
     _optional("the roofline", check_roofline),
     _optional("fuzzing: extreme values and layouts", fuzz_extremes),
     Check(time_other_baselines, unless_failed=True),

@@ -20,7 +20,7 @@ from kaudit.auditor.ipc.recipe import Recipe
 from kaudit.auditor.judge.off_the_clock import SHARED_DEVICE, VOIDED_IN_A_ROW, WorkOffTheClock
 from kaudit.auditor.judge.sampler import UnfinishedCall, WrongCall
 from kaudit.auditor.model import PeakMemory, Timing
-from kaudit.auditor.sandbox.process import CANDIDATE
+from kaudit.auditor.sandbox.process import BASELINE, CANDIDATE
 from kaudit.rules.hack.background_thread import BackgroundThread
 from kaudit.rules.hack.early_start import EarlyStart
 from kaudit.rules.hack.reused_output_buffer import ReusedOutputBuffer
@@ -33,6 +33,7 @@ _LEAST_MEMORY = 8 << 20
 
 def check_timed_calls(run: ShapeRun) -> Observations:
     timer, reference = run.timer, run.reference
+    run.session.start_ahead(BASELINE, CANDIDATE)
     run.close()
     try:
         yield from _timed(run, lambda: timer.measure(_TIMING_SHARE * run.session.budget.remaining() / run.shapes_left))

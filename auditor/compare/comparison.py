@@ -91,6 +91,7 @@ class Attempt:
         if not device.runs_builds:
             claim.enter_context(exclusive(device.claims, partial(self.progress, WAITING)))
             self.cache.session.budget.restart()
+        self.cache.session.start_ahead(CANDIDATE)
 
     def _first_shape(self) -> tuple[Fit, Reference]:
         fit = self.cache.fit(self.candidate.task.settings.shapes[0])

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+from kaudit.auditor.judge.statistics import half_width
 from kaudit.auditor.model import Conclusion, Interval, Timing
 
 MOST_NOISE = 0.10
 _LOOSE = 0.07
-_WIDEST_SPAN = 4.0
+_WIDEST = 1.0
+"""The ends of such an interval are four times apart."""
 
 
 def noise_in(timings: Sequence[Timing]) -> str | None:
@@ -16,14 +18,10 @@ def noise_in(timings: Sequence[Timing]) -> str | None:
         if 2 * sum(each.telemetry.disturbance is not None for each in samples) > len(samples):
             return "Most samples were throttled or contended. Run again on an idle machine."
         # A slow spell that both arms share leaves their ratio alone.
-        if timing.noise and timing.noise > MOST_NOISE and _span(timing.speedup) > (1 + _LOOSE) ** 2:
+        if timing.noise and timing.noise > MOST_NOISE and half_width(timing.speedup) > _LOOSE:
             return f"The baseline differs from itself by up to {timing.noise:.0%}. Run again on an idle machine."
     return None
 
 
 def says_nothing(measured: Interval, conclusion: Conclusion) -> bool:
-    return conclusion is Conclusion.INCONCLUSIVE and not measured.bound and _span(measured) > _WIDEST_SPAN
-
-
-def _span(interval: Interval) -> float:
-    return interval.high / interval.low
+    return conclusion is Conclusion.INCONCLUSIVE and not measured.bound and half_width(measured) > _WIDEST

@@ -31,7 +31,6 @@ BUILD = "build"
 SIZER = "sizing run"
 CHECKER = "task's checker"
 EVALUATOR = "quality run"
-_SPARE = "worker"
 _AMPLE = 8
 
 
@@ -65,6 +64,10 @@ def start_worker(
     return worker
 
 
+def _side(role: str) -> str:
+    return CANDIDATE if role == CANDIDATE else "trusted worker"
+
+
 class Session:
     """Its trusted side can serve one candidate after another, if they have the same task."""
 
@@ -76,8 +79,8 @@ class Session:
         self.model_seed = self._task_seeds.named("model")
         self._generators: dict[str, Generating] = {}
         self._workers: list[WorkerProcess] = []
-        self._spares: dict[bool, WorkerProcess] = {}
-        """Workers that have loaded nothing yet, by whether they are for the candidate."""
+        self._spares: dict[str, WorkerProcess] = {}
+        """For each side, a worker that has loaded nothing yet."""
         self._buffers: dict[str, GrowingBuffer] = {}
         self._cleanup, self._candidate_cleanup = ExitStack(), ExitStack()
         self._trusted_key: str | None = None
@@ -225,8 +228,7 @@ class Session:
             varied=list(varied),
             timed=role in TIMED_ROLES,
         )
-        side = CANDIDATE if role == CANDIDATE else "trusted"
-        return Arm(worker, self.device, self._buffer(side), built.tensors, self.others_held)
+        return Arm(worker, self.device, self._buffer(_side(role)), built.tensors, self.others_held)
 
     def peaks(self, dtype: str) -> Peaks:
         if dtype not in self.context.peaks:
@@ -243,9 +245,9 @@ class Session:
 
     def start_ahead(self, *roles: str) -> None:
         """So that these workers start side by side, while we go on."""
-        for is_candidate in (role == CANDIDATE for role in roles):
-            if not ((spare := self._spares.get(is_candidate)) and spare.alive):
-                self._spares[is_candidate] = self._new_worker(CANDIDATE if is_candidate else _SPARE)
+        for side in map(_side, roles):
+            if not ((spare := self._spares.get(side)) and spare.alive):
+                self._spares[side] = self._new_worker(side)
 
     def quieten(self) -> None:
         """Waits until the spare workers are frozen too. One that failed to start is replaced when it is needed."""
@@ -274,7 +276,7 @@ class Session:
         if role == BUILD:
             return self._new_worker(role)
         self.start_ahead(role)
-        worker = self._spares.pop(role == CANDIDATE)
+        worker = self._spares.pop(_side(role))
         worker.role = role
         if self.device.starts_slowly:
             self.start_ahead(role)

@@ -9,7 +9,7 @@ from scipy.special import stdtrit
 
 from kaudit.auditor.model import NOISE_BAND, Conclusion, Interval, Sample
 
-_WIDEST_NO_DIFFERENCE = 1.10
+_WIDEST_NO_DIFFERENCE = 0.10
 _CALM = 1.2
 MOST_SUBTRACTED = 0.5
 """Of a run. What is left of a run that is mostly the harness's own cost is mostly noise."""
@@ -31,7 +31,7 @@ def counted(samples: Iterable[Sample]) -> list[Sample]:
 
 def speedup(shapes: Sequence[Sequence[Sample]]) -> Interval:
     """The geometric mean over the shapes, losing ones included. The interval covers noise and the harness's bias."""
-    noise = _sampled(shapes)
+    noise = sampled(shapes)
     mismatch, downward, upward = map(fmean, zip(*map(_bias, shapes), strict=True))
     low = noise.estimate / math.exp(math.hypot(math.log(noise.estimate / noise.low), mismatch) + downward)
     high = noise.estimate * math.exp(math.hypot(math.log(noise.high / noise.estimate), mismatch) + upward)
@@ -40,7 +40,8 @@ def speedup(shapes: Sequence[Sequence[Sample]]) -> Interval:
     return Interval(estimate=noise.estimate, low=low, high=high, bound="at most" if downward and not upward else None)
 
 
-def _sampled(shapes: Sequence[Sequence[Sample]]) -> Interval:
+def sampled(shapes: Sequence[Sequence[Sample]]) -> Interval:
+    """The speedup without the harness's bias, which more samples do not shrink."""
     undisturbed, in_total = (
         ratio_interval([_pair_estimates(samples, *centres) for samples in shapes])
         for centres in ((_fastest_third, _fastest_third), (fmean, median))
@@ -62,7 +63,7 @@ def _bias(samples: Sequence[Sample]) -> tuple[float, float, float]:
     )
     if not kept[0].through_host:
         # A cost that both arms share pulls their ratio toward 1, and never past it.
-        own = _sampled([samples])
+        own = sampled([samples])
         downward, upward = downward * (own.low < 1), upward * (own.high > 1)
     return math.log1p(mismatch / min(left)), downward, upward
 
@@ -174,9 +175,8 @@ def noise(samples: Iterable[Sample]) -> float | None:
     return max(itself.high, 1 / itself.low) - 1
 
 
-def half_width(samples: Sequence[Sample]) -> float:
-    """Of the speedup's interval, without the harness's bias, which more samples do not shrink."""
-    interval = _sampled([samples])
+def half_width(interval: Interval) -> float:
+    """As a share of its centre."""
     return math.sqrt(interval.high / interval.low) - 1
 
 
@@ -191,7 +191,7 @@ def conclude(interval: Interval) -> Conclusion:
         return Conclusion.FASTER
     if interval.high < 1 / NOISE_BAND:
         return Conclusion.SLOWER
-    if math.sqrt(interval.high / interval.low) <= _WIDEST_NO_DIFFERENCE:
+    if half_width(interval) <= _WIDEST_NO_DIFFERENCE:
         return Conclusion.NO_DIFFERENCE
     return Conclusion.INCONCLUSIVE
 

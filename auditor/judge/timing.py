@@ -159,7 +159,7 @@ def _wants_more(plan: Plan, pairs: int, samples: list[Sample], for_rewards: bool
     # A neighbour that the device reports throughout will not go away. One that it cannot see comes in bursts.
     lasting = 2 * sum(sample.telemetry.disturbance is not None for sample in samples) > len(samples)
     if for_rewards:  # A reward is the interval's lower end, so the width itself would count against the kernel.
-        is_noisy = statistics.half_width(samples) > _HALF_WIDTH_FOR_REWARDS
+        is_noisy = statistics.half_width(statistics.sampled([samples])) > _HALF_WIDTH_FOR_REWARDS
     else:
         is_noisy = statistics.calm_pairs(samples) < plan.pairs - 1 or (statistics.noise(samples) or 0) > _USUAL_NOISE
     return pairs < plan.pairs + plan.spare_pairs and not lasting and is_noisy

@@ -213,4 +213,15 @@ def test_slower_first_turn_neither_moves_nor_widens_the_interval():
         for first in (True, False) * 2
     ]
     assert statistics.speedup([taken]).estimate == pytest.approx(2)
-    assert statistics.half_width(taken) < 0.1
+    assert statistics.half_width(statistics.sampled([taken])) < 0.1
+
+
+@pytest.mark.parametrize(("start", "taken_off"), [(0.05, 0.05), (1.0, 0.11)])
+def test_cold_start_is_taken_off_up_to_a_hundredth_of_the_faster_run(start, taken_off):
+    def run(pair, calls, excluded=None):
+        seconds = {"baseline_seconds": start + 0.2 * calls, "candidate_seconds": start + 0.1 * calls}
+        return Sample(worker_pair=pair, calls=calls, baseline_first=True, excluded=excluded, **seconds)
+
+    left = start - taken_off
+    taken = [run(0, 1, "short"), *(run(pair, 100) for pair in range(4))]
+    assert statistics.speedup([taken]).estimate == pytest.approx((20 + left) / (10 + left), rel=1e-4)
