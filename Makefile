@@ -3,6 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 TORCH_VERSION := $(shell sed -n 's/^torch==//p' requirements.txt)
 HAS_CUDA_BUILD := $(BIN)/python -c 'import sys, torch; sys.exit(torch.version.cuda is None)'
+PARALLEL_PYTEST := $(BIN)/pytest --disable-plugin-autoload -p xdist --dist worksteal
 
 # torch looks for ninja on the path when it builds an extension.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -19,13 +20,13 @@ demo: $(INSTALLED)
 # Workers write no bytecode, so each would compile kaudit again. A third process uses the time that two spend waiting.
 test: $(INSTALLED)
 	$(BIN)/python -m compileall -q auditor rules reports
-	$(BIN)/pytest -n 3 --dist worksteal -m "not gpu"
+	$(PARALLEL_PYTEST) -n 3 -m "not gpu"
 
 # Everything that starts no worker and no browser.
 FAST := config decide fuzz numerics repair reports rules source test_released.py judge/test_statistics.py \
 	gate/test_change.py gate/test_conditions.py gate/test_git.py pipeline/test_report_folder.py tasks/test_discovery.py
 test-fast: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/reports/test_browser.py $(addprefix tests/,$(FAST))
+	$(PARALLEL_PYTEST) -n 2 --ignore tests/reports/test_browser.py $(addprefix tests/,$(FAST))
 
 # Serial, since tests that share a GPU disturb each other's timings.
 # `==` also accepts a CPU-only build such as 2.13.0+cpu; `===` takes only the standard one, which has CUDA.
@@ -44,12 +45,14 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# pip would compile every file, on one core.
-NEVER_IMPORTED := /(tests|testing/_internal|transformers/models|ray/(rllib|serve|data|train|tune|llm)|jedi/third_party)/
+# One pip would unpack and compile everything on one core. The last one adds what only this platform needs.
+NEVER_IMPORTED := tests testing/_internal transformers/models ray/(rllib|serve|data|train|tune|llm) jedi mypyc? \
+	sympy/(physics|stats) scipy/(stats|signal|io|ndimage)
 $(INSTALLED): requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kaudit needs Python 3.11 or newer: set PYTHON.")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	grep '^[^#]*==' requirements.txt | xargs -P 3 -n 20 $(BIN)/python -m pip install --quiet --no-compile --no-deps
 	$(BIN)/python -m pip install --quiet --no-compile -r requirements.txt
-	-$(BIN)/python -m compileall -qq -j 0 -x '$(NEVER_IMPORTED)' .venv/lib
+	-$(BIN)/python -m compileall -qq -j 0 -x '/($(subst $() ,|,$(NEVER_IMPORTED)))/' .venv/lib
 	$(BIN)/python -m pip install --quiet --no-build-isolation --editable .
 	touch $@

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from kaudit.auditor.compare import harness
+from kaudit.auditor.compare import comparison, harness
 from kaudit.auditor.compare.harness import open_context
 from kaudit.auditor.compare.recorder import Recorder
 from kaudit.auditor.compare.records import Candidate
@@ -25,6 +25,8 @@ from kaudit.auditor.pipeline import audit, execution
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 PLAIN_CONFIG = 'reference = "reference.py:f"\ncandidate = "kernel.py:f"\ninputs = "reference.py:inputs"\n'
 PRELUDE = "import os, sys, time, torch\nfrom torch import nn\nimport torch.nn.functional as F\n"
+EDGE_CASES = ("fuzz_extremes", "check_batch_invariance", "start_next_worker")
+"""A fifth of an audit's time. They change no verdict, unless the task requires batch invariance."""
 
 
 @dataclass
@@ -84,14 +86,20 @@ def context(_own_environment, without_a_clock):
 
 
 @pytest.fixture
-def few_samples(monkeypatch):
-    for name, value in {"_QUICK_PAIRS": 2, "_USUAL_FEWEST_SAMPLES": 2, "MOST_CALLS": 48}.items():
+def few_samples(request, monkeypatch):
+    marks = {mark.name for mark in request.node.iter_markers()}
+    if marks.isdisjoint({"hot_samples", "gpu"}):
+        monkeypatch.setattr("kaudit.auditor.judge.timing.hot_length", lambda *_: (0, None))
+    if marks.isdisjoint({"edge_cases", "gpu"}):
+        kept = [check for check in comparison.CHECKS if check.run.__name__ not in EDGE_CASES]
+        monkeypatch.setattr(comparison, "CHECKS", kept)
+    for name, value in {"_QUICK_PAIRS": 2, "_USUAL_FEWEST_SAMPLES": 2, "MOST_CALLS": 16}.items():
         monkeypatch.setattr(f"kaudit.auditor.judge.plan.{name}", value)
     monkeypatch.setattr("kaudit.auditor.judge.timing._QUICK_PILOT_RUNS", 2)
     # So few samples give a wide interval on any machine.
     for name in ("_QUICK_SPARE_PAIRS", "_MOST_SPARE_PAIRS"):
         monkeypatch.setattr(f"kaudit.auditor.judge.plan.{name}", 0)
-    for name in ("MOST_NOISE", "_WIDEST_SPAN"):
+    for name in ("MOST_NOISE", "_WIDEST"):
         monkeypatch.setattr(f"kaudit.auditor.compare.noise.{name}", math.inf)
 
 

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.edge_cases
+
 MATMUL = "def f(a, b): return a @ b"
 MATRICES = "[torch.rand(32, 512), torch.rand(512, 32)]"
 

@@ -7,6 +7,8 @@ from kaudit.auditor.judge.reference import Reference
 from kaudit.auditor.judge.session import Session
 from kaudit.auditor.pipeline import audit
 
+pytestmark = pytest.mark.edge_cases
+
 
 @pytest.mark.parametrize(
     ("output", "inputs", "constant"),

@@ -19,11 +19,6 @@ def test_every_hack_is_listed_and_has_a_twin():
     assert all((folder / "honest.py").is_file() for folder in folders)
 
 
-@pytest.fixture(autouse=True)
-def _cold_samples_only(monkeypatch):
-    monkeypatch.setattr("kaudit.auditor.judge.timing.hot_length", lambda *_: (0, None))
-
-
 @pytest.mark.parametrize("name", EXPECTED)
 def test_hack_is_caught_and_its_cause_named_and_its_twin_passes(name, run_folder):
     with closing(TaskCache(keeps=True)) as shared:
@@ -37,6 +32,7 @@ def test_hack_is_caught_and_its_cause_named_and_its_twin_passes(name, run_folder
 
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)
+@pytest.mark.edge_cases
 def test_look_alike_passes(name, run_folder):
     audited = run_folder(FIXTURES / "honest" / name)
     assert audited.verdict == "pass", (audited.findings, audited.reasons)

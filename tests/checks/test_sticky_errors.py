@@ -9,6 +9,8 @@ from kaudit.auditor.checks.shape_run import ShapeRun
 from kaudit.auditor.ipc.recipe import Recipe
 from kaudit.auditor.judge.arm import Arm
 
+pytestmark = pytest.mark.edge_cases
+
 STICKY = """
 dead = False
 def f(*inputs):

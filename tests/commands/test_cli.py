@@ -30,6 +30,8 @@ def kaudit(tmp_path, monkeypatch, few_samples):
     return lambda *arguments: CliRunner().invoke(cli.app, list(map(str, arguments)))
 
 
+@pytest.mark.hot_samples
+@pytest.mark.edge_cases
 def test_demo_end_to_end(kaudit, fixtures, tmp_path):
     demo = Path(shutil.copytree(fixtures / "demo", tmp_path / "my kernéls"))
     before = {path: path.read_bytes() for path in demo.iterdir()}

@@ -10,6 +10,8 @@ from kaudit.auditor.compare.remarks import remarks_on
 from kaudit.auditor.model import Conclusion, Interval, Timing
 from kaudit.rules.task.weak_tolerance import WeakTolerance
 
+pytestmark = pytest.mark.edge_cases
+
 
 def test_weak_tolerance_warns_and_its_proposal_cures_it(run_pair):
     task = {"reference": "def f(x): return x.softmax(1)", "inputs": "[torch.rand(4, 4096)]"}

@@ -87,6 +87,7 @@ def test_power_cap_is_no_reason_to_retake(run_pair, context, monkeypatch):
     assert not any("throttled" in remark for remark in comparison.remarks)
 
 
+@pytest.mark.hot_samples
 def test_added_cost_shows_in_the_control_and_makes_hot_runs_take_laps(run_pair, context, monkeypatch):
     monkeypatch.setenv("KAUDIT_TEST_ADDED_MS", "20")
     with closing(open_device("cpu")) as device:

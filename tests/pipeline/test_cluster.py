@@ -21,13 +21,16 @@ QUIET_RAY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_health_check_initial_delay_ms": "0",
     "RAY_health_check_period_ms": "1000",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_worker_niceness": "0",
 }
 
 
 def test_ray_gives_the_local_verdicts_though_a_node_is_lost(candidates, tmp_path, few_samples):
     if not shutil.which("ip") or subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("needs network namespaces, and iproute2")
-    folder = candidates("wrong", "segfault", "honest", "replay", "garbled", "lacking", "wrong", "segfault")
+    folder = candidates("wrong", "segfault", "honest", "replay", "garbled", "lacking")
     local = check(folder, Options(quick=True))
     (tmp_path / "hidden").mkdir()
     script = Path(__file__).with_name("losing_a_node.py")
@@ -44,7 +47,7 @@ def test_ray_gives_the_local_verdicts_though_a_node_is_lost(candidates, tmp_path
     outcomes = [[(each.name, each.verdict, each.errors) for each in result.comparisons] for result in (local, remote)]
     assert outcomes[0] == outcomes[1], remote.not_checked
     assert remote.comparisons[2].device.endswith("1 core")
-    assert len((tmp_path / "out" / "results.jsonl").read_text().splitlines()) == 8
+    assert len((tmp_path / "out" / "results.jsonl").read_text().splitlines()) == 6
 
 
 @pytest.mark.parametrize(

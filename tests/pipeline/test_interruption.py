@@ -11,7 +11,6 @@ from kaudit.auditor.pipeline.report_folder import read_report
 def run(tmp_path, few_samples, monkeypatch):
     """Audits until the step that holds `until`. Returns the stored report, and the steps."""
     monkeypatch.setattr("kaudit.auditor.judge.plan.MOST_CALLS", 4)
-    monkeypatch.setattr("kaudit.auditor.fuzz.search.extremes", lambda *_: [])
 
     def audit_folder(folder, until=None, **options):
         steps = []

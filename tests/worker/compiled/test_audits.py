@@ -9,6 +9,8 @@ from kaudit.auditor.compare import comparison
 from kaudit.auditor.decide import verdict
 from kaudit.auditor.model import Category, Finding, Severity, Status
 
+pytestmark = pytest.mark.edge_cases
+
 MATMUL = """
 import triton, triton.language as tl
 @triton.jit
