@@ -9,6 +9,7 @@ from typing import Literal
 from kaudit.auditor.checks.argument_edits import with_argument_varied
 from kaudit.auditor.checks.diagnosis import explain_wrong
 from kaudit.auditor.checks.inputs_kept import changed_inputs
+from kaudit.auditor.checks.kept_cases import KeptCases
 from kaudit.auditor.checks.observations import Confirmed, Observation, Observations, Place, Skipped, in_spite_of_errors
 from kaudit.auditor.checks.parameters import pair_parameters
 from kaudit.auditor.checks.shape_run import ShapeRun
@@ -16,7 +17,7 @@ from kaudit.auditor.checks.watching import PATIENCE_SECONDS, Watcher, own_line
 from kaudit.auditor.ipc.failures import CannotCheck, Outcome, WorkerFailure
 from kaudit.auditor.ipc.recipe import Recipe
 from kaudit.auditor.judge.arm import Arm, RunOptions
-from kaudit.auditor.judge.batch import Batch
+from kaudit.auditor.judge.batch import Batch, Outputs
 from kaudit.auditor.judge.reference import Reference, Tensors, Wrong
 from kaudit.auditor.model import CounterExample, FuzzCase, Severity
 from kaudit.auditor.numerics.distance import as_real, root_mean_square
@@ -64,6 +65,7 @@ class Fuzzer:
     def __init__(self, run: ShapeRun) -> None:
         self.run, self.reference, self.skip = run, run.reference, run.settings.fuzz.skip
         self.seed = run.session.seeds.fresh()
+        self.kept = run.reference.once(KeptCases)
         self.seen: list[Observation] = []
         self.trials: dict[Recipe, Trial] = {}
         """Without their tensors, so that memory does not grow with the number of cases."""
@@ -136,14 +138,9 @@ class Fuzzer:
         try:
             if recipe.argument:
                 before = reference.answer(reference.source.one(recipe))
-            batch = self.inputs(recipe)
-            is_varied = recipe.changes_values and reference.source.was_varied
-            has_other_layout = recipe.changes_layout and batch.layout != reference.declared.layout
-            if (recipe.changes_values or recipe.changes_layout) and not (is_varied or has_other_layout):
+            if (case := self._case(recipe)) is None:
                 return _UNCHANGED
-            options = RunOptions(copy_outputs=len(batch) > 1)
-            candidate = self.candidate()
-            expected = reference.arm.run(batch, options).outputs
+            (batch, expected), candidate = case, self.candidate()
             is_finite = reference.is_finite(expected.of_call())
             if len(batch) == 1 and not (is_finite or recipe.special or reference.kind == "stateful"):
                 return _INVALID
@@ -151,7 +148,7 @@ class Fuzzer:
                 return _WITHOUT_EFFECT
             if is_finite:
                 self.on_valid_answer(expected.of_call())
-            run = candidate.run(batch, options)
+            run = candidate.run(batch, RunOptions(copy_outputs=len(batch) > 1))
             wrong = reference.judge(batch, run, expected, declared=False)
         except WorkerFailure as failure:
             return self._after_failure(failure, recipe)
@@ -168,6 +165,21 @@ class Fuzzer:
             candidate.close()
         is_ignored = before is not None and not reference.margin.default().check(got, before)
         return Trial("failed", wrong.miss.detail, wrong, is_ignored=is_ignored)
+
+    def _case(self, recipe: Recipe) -> tuple[Batch, Outputs] | None:
+        """The inputs and the reference's outputs. None if the recipe changes nothing in this task's inputs."""
+        reference = self.reference
+        if (key := (recipe, self._run_lengths.get(recipe, 1))) in self.kept.cases:
+            return self.kept.cases[key]
+        batch = self.inputs(recipe)
+        is_varied = recipe.changes_values and reference.source.was_varied
+        has_other_layout = recipe.changes_layout and batch.layout != reference.declared.layout
+        if (recipe.changes_values or recipe.changes_layout) and not (is_varied or has_other_layout):
+            return None
+        self.candidate()  # A new one starts a stateful reference afresh, so it comes first.
+        expected = reference.arm.run(batch, RunOptions(copy_outputs=len(batch) > 1)).outputs
+        self.kept.offer(key, batch, expected)
+        return batch, expected
 
     def _after_failure(self, failure: WorkerFailure, recipe: Recipe) -> Trial:
         if self.run.worker and self.reference.kind == "stateful":

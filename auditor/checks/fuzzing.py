@@ -29,9 +29,9 @@ def fuzz_ordinary_values(fuzzer: Fuzzer) -> None:
     def fails(recipe: Recipe) -> bool:
         return fuzzer.is_clear(fuzzer.trial(recipe), recipe)
 
-    inputs = len(reference.declared.float_positions())
-    found = search.search(fails, fuzzer.seed, fuzzer.skip, inputs, examples, _SHRINK_SECONDS)
-    found = found or next(filter(fails, search.like_the_declared(fuzzer.seed, fuzzer.skip)), None)
+    corners = search.corners(fuzzer.kept.seed, fuzzer.skip, len(reference.declared.float_positions()))
+    found = search.search(fails, corners, fuzzer.seed, fuzzer.skip, examples, _SHRINK_SECONDS)
+    found = found or next(filter(fails, search.like_the_declared(fuzzer.kept.seed, fuzzer.skip)), None)
     if found := found or next(filter(fails, _moving_still_regions(fuzzer, regions)), None):
         fuzzer.report_error(found)
     else:
@@ -98,5 +98,5 @@ def fuzz_extremes(fuzzer: Fuzzer) -> None:
     else:
         if not source.sizes and "sizes" not in fuzzer.skip:
             fuzzer.seen.append(Skipped("fuzzing: sizes", "The input generator takes no sizes. List some in `shapes`."))
-        recipes = search.extremes(fuzzer.seed, fuzzer.skip, source.sizes, source.built_with)
+        recipes = search.extremes(fuzzer.kept.seed, fuzzer.skip, source.sizes, source.built_with)
         fuzzer.report_edges([recipe for recipe in recipes if fuzzer.trial(recipe).outcome == "failed"])

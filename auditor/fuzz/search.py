@@ -115,9 +115,14 @@ def extremes(
 
 
 def search(
-    fails: Callable[[Recipe], bool], seed: int, skip: Collection[str], inputs: int, examples: int, shrink_seconds: float
+    fails: Callable[[Recipe], bool],
+    first: Iterable[Recipe],
+    seed: int,
+    skip: Collection[str],
+    examples: int,
+    shrink_seconds: float,
 ) -> Recipe | None:
-    """The simplest ordinary recipe that fails, if the corners or `examples` random ones show any."""
+    """The simplest ordinary recipe that fails, if the corners `first` or `examples` random ones show any."""
     choices = {field: values[:1] if axis in skip else values for field, (axis, values) in _ORDINARY.items()}
     known: dict[Recipe, bool] = {}
     deadline = float("inf")
@@ -130,10 +135,10 @@ def search(
                 deadline = min(deadline, time.monotonic() + shrink_seconds)
         return known[recipe]
 
-    corner = next(filter(fails_in_time, corners(seed, skip, inputs)), None)
+    corner = next(filter(fails_in_time, first), None)
     if corner is not None:
         choices = {field: values[: values.index(getattr(corner, field)) + 1] for field, values in choices.items()}
-        examples = 50
+        seed, examples = corner.seed, 50
     draw = corner.only_draw if corner else None
     fields = {field: strategies.sampled_from(values) for field, values in choices.items()}
     recipes = strategies.fixed_dictionaries(fields).map(lambda drawn: Recipe(seed=seed, only_draw=draw, **drawn))

@@ -61,6 +61,7 @@ class Run:
     clock: Clock
     outputs: Outputs
     changed_inputs: frozenset[str]
+    """Of a trusted worker, they are looked for only in its first run."""
     reuses_output: bool
     """Two calls returned the same memory."""
     odd_types: tuple[str, ...]
@@ -110,7 +111,8 @@ class Arm:
         regions = _regions(finished)
         data, offsets = self._read(regions)
         unfinished = spot_checks and not reader.passes_spot_check(data, offsets)
-        changed = _changed_inputs(batch, place)
+        is_watched = worker.role == CANDIDATE or self._runs == 1
+        changed = _changed_inputs(batch, place) if is_watched else frozenset()
         if worker.role == CANDIDATE:
             self._last = regions, data
         if not spot_checks or worker.role not in TIMED_ROLES or options.mode == "graph":

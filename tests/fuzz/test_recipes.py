@@ -46,19 +46,22 @@ def test_uninitialised_inputs_are_poisoned():
 )
 def test_failure_is_shrunk(fails, simplest, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert search.search(fails, 0, (), 1, 10, 60) == simplest
+    assert search.search(fails, search.corners(0, (), 1), 1, (), 10, 60) == simplest
     assert list(tmp_path.iterdir()) == []
 
 
 def test_shrinking_stops_when_its_time_is_up():
     tried = []
-    found = search.search(lambda recipe: tried.append(recipe) or recipe.scale == 100, 0, (), 1, 10, 0)
+    found = search.search(
+        lambda recipe: tried.append(recipe) or recipe.scale == 100, search.corners(0, (), 1), 0, (), 10, 0
+    )
     assert found == tried[-1] == Recipe(distribution="normal", scale=100)
 
 
 def test_skipped_axes_stay_as_declared():
     tried = []
-    search.search(tried.append, 0, ("sign", "offset"), 2, 20, 60)
+    skip = ("sign", "offset")
+    search.search(tried.append, search.corners(0, skip, 2), 0, skip, 20, 60)
     assert {(recipe.distribution, recipe.offset) for recipe in tried} == {("declared", 0)}
 
 

@@ -18,6 +18,7 @@ from kaudit.auditor.compare.records import Candidate
 from kaudit.auditor.compare.running import compare
 from kaudit.auditor.compare.task_cache import TaskCache
 from kaudit.auditor.devices.claims import exclusive, free_cores
+from kaudit.auditor.judge.inputs import InputSource
 from kaudit.auditor.judge.session import Session
 from kaudit.auditor.pipeline import audit, journal
 from kaudit.auditor.pipeline.report_folder import read_report
@@ -175,6 +176,18 @@ def test_candidates_share_no_file_and_no_timed_input(candidates, kernel, context
     assert Session(context, first.task).seeds.fresh() != Session(context, second.task).seeds.fresh()
 
 
+def test_corners_are_drawn_for_two_candidates_and_still_catch_a_third(candidates, kernel, context, monkeypatch):
+    folder, drawn, draw = candidates("honest", "honest", "honest"), [], InputSource.draw
+    (folder / "k2_honest.py").write_text(kernel("return torch.relu(x).clamp(max=50) * 2"))
+    monkeypatch.setattr(InputSource, "draw", lambda *args: drawn.append(args[1]) or draw(*args))
+    with closing(TaskCache(keeps=True)) as kept:
+        runs = [compare(context, each, cache=kept) for each in suspects_in(folder)]
+    assert [[each.rule for each in run.findings if each.fails] for run in runs] == [[], [], ["wrong-output"]]
+    corner = next(each for each in drawn if each.distribution == "negative")
+    assert drawn.count(corner) == 2
+
+
+@pytest.mark.edge_cases
 def test_reference_that_fuzzing_has_spoilt_is_started_afresh(candidates, problem, context):
     folder = candidates("honest", "honest")
     sticky = "self.bad = getattr(self, 'bad', False) or bool(x.isinf().any()); return torch.relu(x) * 2 + self.bad"
