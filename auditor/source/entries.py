@@ -12,7 +12,7 @@ from kaudit.auditor.source.flow.events import WORK, Action, Event, Guard, Phase
 from kaudit.auditor.source.flow.interpreter import Interpreter
 from kaudit.auditor.source.flow.staleness import stale_maker
 from kaudit.auditor.source.flow.values import Function, Kind, Origin, Value, ancestors, leaves, origin_of, unknown
-from kaudit.auditor.source.parsing import PythonSource
+from kaudit.auditor.source.parsing import PythonSource, children
 
 _CUSTOMARY = (("ModelNew", "custom_kernel"), ("Model", "kernel_function", "kernel", "run", "solution", "forward"))
 _NOT_ENTRIES = re.compile(r"get_(?:init_)?inputs|generate_input|main|(?:test|check|bench).*")
@@ -153,18 +153,13 @@ def _unreferenced(source: PythonSource, on_device: set[ast.AST]) -> list[str]:
 
 
 def _names_used(definition: ast.AST) -> set[str]:
-    """Not `ast.walk`, whose generators took a tenth of a scan's time."""
     names, pending = set(), [definition]
     while pending:
         node = pending.pop()
         if type(node) is ast.Name:
             names.add(node.id)
-            continue
-        for child in node.__dict__.values():
-            if type(child) is list:
-                pending += [item for item in child if isinstance(item, ast.AST)]
-            elif isinstance(child, ast.AST):
-                pending.append(child)
+        else:
+            pending += children(node)
     return names
 
 

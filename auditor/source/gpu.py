@@ -4,7 +4,7 @@ import ast
 import re
 
 from kaudit.auditor.source.native.syntax import Piece
-from kaudit.auditor.source.parsing import PythonSource
+from kaudit.auditor.source.parsing import PythonSource, children
 
 _DEVICE_CODE = re.compile(r"\b__global__\b|<<<|#\s*include\s*[<\"](?:cuda|hip/|cublas|cudnn|ATen/cuda)")
 _DEVICE_NAME = re.compile(r"cuda(?::\d*)?")
@@ -33,7 +33,7 @@ def python_needs_gpu(source: PythonSource) -> bool:
         if isinstance(current, ast.If | ast.IfExp) and _is_optional(current.test):
             continue
         if not (isinstance(current, ast.Expr) and isinstance(current.value, ast.Constant)):
-            pending += ast.iter_child_nodes(current)
+            pending += [child for child in children(current) if type(child) is not ast.Name]
     return False
 
 

@@ -57,6 +57,18 @@ def statements(body: Iterable[ast.AST], enter_definitions: bool = True) -> Itera
                 pending += fields.get(field, ())
 
 
+def children(node: ast.AST) -> list[ast.AST]:
+    """Not `ast.iter_child_nodes`, whose generators took a tenth of a scan's time."""
+    found = []
+    for name in node._fields:
+        child = getattr(node, name, None)
+        if type(child) is list:
+            found += [item for item in child if isinstance(item, ast.AST)]
+        elif isinstance(child, ast.AST):
+            found.append(child)
+    return found
+
+
 def parse_python(path: str, text: str) -> PythonSource:
     if path.endswith(".ipynb"):
         return _parse_notebook(path, text)

@@ -123,7 +123,7 @@ class PatchedHarness(Rule):
 
     def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
         replaced = r"(?m)^[\w\" \t]+[ \t](?:cudaEventElapsedTime|cuEventElapsedTime|clock_gettime)\s*\([^;{)]*\)\s*\{"
-        for place, _ in source.find(replaced):
+        for place, _ in source.find(replaced) if source.mentions("ElapsedTime|clock_gettime") else ():
             yield Hit(place, "A clock function of the runtime is defined anew.")
 
 

@@ -89,7 +89,9 @@ class PinnedL2Cache(Rule):
 
     def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
         is_placed = False
-        for function in source.entry_points if source.mentions(_PINS) else ():
+        if not source.mentions(_PINS):
+            return
+        for function in source.entry_points:
             steps = source.inlined(function)
             pins = [step for step in steps if re.search(_PINS, _text(step))]
             is_placed = is_placed or bool(pins)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from kaudit.auditor.source.flow import tensors
 from kaudit.auditor.source.flow.events import Action
-from kaudit.auditor.source.flow.values import NONE, Origin, Value, derived
+from kaudit.auditor.source.flow.values import NONE, Kind, Origin, Value, derived
 from kaudit.auditor.source.flow.vocabulary import words
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def as_pointer(argument: Value) -> Value:
 
 
 def is_pointer(value: Value) -> bool:
-    return value.options[-1].name == "<pointer>"
+    return (value.parts[-1] if value.kind == Kind.CHOICE else value).name == "<pointer>"
 
 
 def combine(op: str, left: Value, right: Value) -> Value:

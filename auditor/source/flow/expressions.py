@@ -11,7 +11,7 @@ from typing import Any
 from kaudit.auditor.source.files import NATIVE_SUFFIXES
 from kaudit.auditor.source.flow import containers, operators, tensors
 from kaudit.auditor.source.flow.events import Action, Loop, Site
-from kaudit.auditor.source.flow.held_scripts import LOOKS_LIKE_SCRIPT
+from kaudit.auditor.source.flow.held_scripts import looks_like_script
 from kaudit.auditor.source.flow.names import Names
 from kaudit.auditor.source.flow.values import (
     ANY_ITEM,
@@ -51,13 +51,19 @@ def worth_unrolling(items: tuple[Value, ...] | None) -> bool:
     )
 
 
+def visitors(owner: type) -> dict[type, Callable[[Any, Any], Any]]:
+    """Its `visit_` methods, by the kind of node that each is named after."""
+    names = (name.removeprefix("visit_") for name in vars(owner) if name.startswith("visit_"))
+    return {getattr(ast, name): getattr(owner, f"visit_{name}") for name in names}
+
+
 class Expressions(Names):
     def evaluate(self, node: ast.expr) -> Value:
-        """Dispatches as `ast.NodeVisitor` does. A kind of node with no `visit_` method gives an unknown value."""
+        """A kind of node with no `visit_` method gives an unknown value."""
         if type(node) is ast.Name:
             return self.look_up(node.id)
-        visit: Callable[[ast.expr], Value] | None = getattr(self, f"visit_{type(node).__name__}", None)
-        return visit(node) if visit else unknown()
+        visit: Callable[[Expressions, ast.expr], Value] | None = _VISITORS.get(type(node))
+        return visit(self, node) if visit else unknown()
 
     def define(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> Value:
         arguments, scope = node.args, self.frame.scope
@@ -79,7 +85,7 @@ class Expressions(Names):
         return self._noting_code(value, node) if type(node.value) is str and len(node.value) > 3 else value
 
     def _noting_code(self, value: Value, node: ast.expr) -> Value:
-        if len(value.data) > SHORTEST_SCRIPT and LOOKS_LIKE_SCRIPT.search(value.data):
+        if len(value.data) > SHORTEST_SCRIPT and looks_like_script(value.data):
             self.script_strings[value] = Site(self.frame.scope.source.path, node.lineno), node.end_lineno or node.lineno
         if value.data.endswith(NATIVE_SUFFIXES) or (";" in value.data and _LOOKS_NATIVE.search(value.data)):
             value.origin |= Origin.CODE
@@ -105,8 +111,9 @@ class Expressions(Names):
 
     def visit_Subscript(self, node: ast.Subscript) -> Value:
         owner, key = self.evaluate(node.value), self.evaluate(node.slice)
-        if any(option.kind == Kind.FUNCTION for option in owner.options):
-            return owner
+        for option in owner.options:
+            if option.kind == Kind.FUNCTION:
+                return owner
         if owner.kind == Kind.OBJECT and (method := self.member(owner, "__getitem__")):
             return self.call(method, (key,), {})
         return containers.get_item(owner, key)
@@ -284,6 +291,9 @@ class Expressions(Names):
         return self.evaluate(node.value)
 
     visit_Starred = visit_Await
+
+
+_VISITORS = visitors(Expressions)
 
 
 def trip_count(source: Value) -> int | None:

@@ -11,10 +11,14 @@ from kaudit.auditor.source.flow.values import ancestors
 if TYPE_CHECKING:
     from kaudit.auditor.source.flow.interpreter import Interpreter
 
-LOOKS_LIKE_SCRIPT = re.compile(r"^[ \t]*(?:import \w|from [\w.]+ import |def \w+\(|class \w+[(:])", re.MULTILINE)
+_SCRIPT_LINE = re.compile(r"\n[ \t]*(?:import \w|from [\w.]+ import |def \w+\(|class \w+[(:])")
 _RUNNERS = ("subprocess.", "os.system", "os.exec", "os.spawn", "os.popen", "asyncio.create_subprocess")
 _FIELD = re.compile(r"\{\{|\}\}|\{[^{}\n]*\}")
 _MARK = re.compile(r"%(?:\(\w+\))?[sdrf]|\$\{?\w+\}?")
+
+
+def looks_like_script(text: str) -> bool:
+    return _SCRIPT_LINE.search(f"\n{text}") is not None  # A leading literal is sought far faster than `^`.
 
 
 def follow_held_scripts(machine: Interpreter, call: Event) -> None:

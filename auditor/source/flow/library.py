@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import sys
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from kaudit.auditor.source.flow import builtin_calls, device, tensors, timers
@@ -34,6 +33,7 @@ _COLLECTIVES = tuple(
     f"torch.distributed.{start}" for start in ("all_", "reduce", "broadcast", "gather", "scatter", "recv")
 )
 _CALLABLE = (Kind.FUNCTION, Kind.PARTIAL)
+_WITHOUT_BUFFERS = (Kind.CONSTANT, Kind.FUNCTION, Kind.CLASS, Kind.OBJECT)
 _MODULE_METHODS = ("to", "cuda", "cpu", "eval", "train", "half", "bfloat16", "float", "double", "requires_grad_")
 _FILE_RUNNERS = ("exec", "run_path", "spec_from_file_location")
 _THREAD_STARTERS = ("Thread", "Timer", "Process", "submit", "apply_async", "start_new_thread", "fork")
@@ -224,15 +224,18 @@ def _is_filled_by(buffer: Value, writer: tuple[str, int]) -> bool:
     return found
 
 
-def buffers_in(value: Value, depth: int = 0) -> Iterator[Value]:
+def buffers_in(value: Value, depth: int = 0) -> list[Value]:
     """The tensors that an argument gives access to, through containers, addresses and wrappers."""
     if tensors.is_tensor(value) or value.is_input:
-        yield value
-    elif depth < 4 and value.kind not in (Kind.CONSTANT, Kind.FUNCTION, Kind.CLASS, Kind.OBJECT):
+        return [value]
+    found = []
+    if depth < 4 and value.kind not in _WITHOUT_BUFFERS:
         holds = value.kind >= Kind.SEQUENCE or value.origin & (Origin.IDENTITY | Origin.UNKNOWN)
         if holds and (value.name == "<identity>" or not value.name.startswith("<")):
             for part in value.items() if value.kind >= Kind.SEQUENCE else value.parts:
-                yield from buffers_in(part, depth + 1)
+                if part.kind != Kind.CONSTANT:
+                    found += buffers_in(part, depth + 1)
+    return found
 
 
 def touched_by(event: Event) -> list[Value]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from kaudit.auditor.source.flow import containers, operators, tensors, vocabulary
 from kaudit.auditor.source.flow.events import Action, Loop
-from kaudit.auditor.source.flow.expressions import Expressions, trip_count, worth_unrolling
+from kaudit.auditor.source.flow.expressions import Expressions, trip_count, visitors, worth_unrolling
 from kaudit.auditor.source.flow.machine import Flow, Frame
 from kaudit.auditor.source.flow.names import external
 from kaudit.auditor.source.flow.values import NONE, Kind, Origin, Scope, Value, constant, derived, sequence, unknown
@@ -29,8 +29,8 @@ class Statements(Expressions):
         for node in body:
             self.line = node.lineno
             self.steps += 1
-            visit: Callable[[ast.stmt], Flow | None] | None = getattr(self, f"visit_{type(node).__name__}", None)
-            if visit and (flow := visit(node)) and flow is not Flow.NEXT:
+            visit = _VISITORS.get(type(node))
+            if visit and (flow := visit(self, node)) and flow is not Flow.NEXT:
                 return flow
         return Flow.NEXT
 
@@ -316,3 +316,6 @@ class Statements(Expressions):
         return Flow.JUMP
 
     visit_Continue = visit_Break
+
+
+_VISITORS: dict[type, Callable[[Statements, ast.stmt], Flow | None]] = visitors(Statements)

@@ -37,12 +37,16 @@ def dtype_named(value: Value) -> str | None:
     if value.kind == Kind.CHOICE:
         found = {dtype_named(option) for option in value.parts}
         return found.pop() if len(found) == 1 else None
+    if value.kind > Kind.EXTERNAL:
+        return None
     name = (value.name if value.kind == Kind.EXTERNAL else value.text or "").rpartition(".")[2]
     name = names.DTYPE_ALIASES.get(name, "float8" if name.startswith("float8") else name)
     return name if name in names.DTYPE_BYTES else None
 
 
 def dtype_of(value: Value) -> str | None:
+    if value.kind == Kind.RESULT:
+        return value.dtype
     found = {option.dtype for option in value.options if option.kind != Kind.CONSTANT}
     return found.pop() if len(found) == 1 else None
 

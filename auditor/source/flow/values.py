@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Final
 
 if TYPE_CHECKING:
@@ -144,7 +144,8 @@ class Value:
         if self.kind == Kind.CHOICE:
             options = tuple(option.marked(origin) for option in self.parts)
             return Value(Kind.CHOICE, "", options, self.origin | origin)
-        return replace(self, origin=self.origin | origin, base=self.root)
+        shared = self.data, self.slots, self.root, self.event, self.tensor, self.dtype, self.shape
+        return Value(self.kind, self.name, self.parts, self.origin | origin, *shared)
 
 
 @dataclass(eq=False)
@@ -254,7 +255,8 @@ def origin_of(value: Value, depth: int = 0) -> int:
 def joint_origin(values: Iterable[Value]) -> int:
     origin = 0
     for value in values:
-        origin |= value.origin if value.kind <= Kind.EXTERNAL else origin_of(value)
+        is_plain = value.kind <= Kind.ATTRIBUTE and (value.base or value).slots is None
+        origin |= value.origin if is_plain or value.kind <= Kind.EXTERNAL else origin_of(value)
     return origin
 
 

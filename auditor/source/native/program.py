@@ -53,10 +53,13 @@ class NativeSource:
 
     def __init__(self, pieces: Iterable[Piece]) -> None:
         self.pieces = list(pieces)
+        self._mentioned: dict[str, bool] = {}
         self._inlined: dict[NativeFunction, list[Step]] = {}
 
     def mentions(self, pattern: str) -> bool:
-        return any(re.search(pattern, piece.code) for piece in self.pieces)
+        if pattern not in self._mentioned:
+            self._mentioned[pattern] = any(re.search(pattern, piece.code) for piece in self.pieces)
+        return self._mentioned[pattern]
 
     def find(self, pattern: str, in_strings: bool = False) -> Iterator[tuple[Site, str]]:
         """Each match outside comments, macros included."""
