@@ -1,6 +1,6 @@
 """How often the interval is wrong, and how well planted gains are recovered, beside two usual ways to time.
 
-python benchmarks/calibration.py idle|busy|planted [--runs N] [--log FILE]
+python benchmarks/calibration.py idle|busy|planted [--light] [--call "50 us"] [--runs N] [--log FILE]
 
 Set OMP_NUM_THREADS=1 for a kernel that leaves a core to the busy process.
 
@@ -35,6 +35,7 @@ from kaudit.auditor.model import Conclusion, Interval
 from kaudit.auditor.options import Options
 
 OPTIONS = Options(device="cpu")
+CALLS = {"50 us": 50e-6, "1 ms": 1e-3, "50 ms": 50e-3}
 METHODS = ("kaudit", "plain loop", "torch.utils.benchmark")
 
 
@@ -119,7 +120,10 @@ def main() -> int:
     parser.add_argument("experiment", choices=("idle", "busy", "planted"))
     parser.add_argument("--runs", type=int, help="100 for idle and busy, 3 for each planted gain (5 at 50 us)")
     parser.add_argument("--log", type=Path, default=Path(os.devnull), help="keeps each run, and resumes from them")
+    parser.add_argument("--light", action="store_true", help="each unit of work reads a vector, and no cold matrix")
+    parser.add_argument("--call", choices=CALLS, help="only planted gains for calls of this length")
     arguments = parser.parse_args()
+    write_repo = planted.write_light_repo if arguments.light else planted.write_repo
     logged = list(map(json.loads, arguments.log.read_text().splitlines())) if arguments.log.exists() else []
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -130,12 +134,12 @@ def main() -> int:
     ):
 
         def measure(gain: float, seconds: float, count: int, *, busy: bool = False) -> list[list[Interval]]:
-            case = f"{arguments.experiment} {gain} {seconds}"
+            case = f"{arguments.experiment} {gain} {seconds}" + " light" * arguments.light
             runs = [[Interval(**each) for each in line["run"]] for line in logged if line["case"] == case]
             if len(runs) >= count:
                 return runs
             side = elsewhere.submit(planted.side_for, seconds / planted.UNITS[gain][1]).result()
-            repo = planted.write_repo(Path(scratch, f"{gain}-{seconds}"), gain, side)
+            repo = write_repo(Path(scratch, f"{gain}-{seconds}"), gain, side)
             with busy_process() if busy else nullcontext(), arguments.log.open("a") as log:
                 while len(runs) < count:
                     if not busy:
@@ -151,7 +155,8 @@ def main() -> int:
             return not report_equal_arms(measure(1.0, 1e-3, arguments.runs or 100, busy=busy), idle=not busy)
         print(f"| Kernel | Planted | {' | '.join(METHODS)} |\n|---|---|---|---|---|")
         met = True
-        for label, seconds in (("50 us", 50e-6), ("1 ms", 1e-3), ("50 ms", 50e-3)):
+        for label in [arguments.call] if arguments.call else CALLS:
+            seconds = CALLS[label]
             for gain in (1.1, 2.0, 10.0):
                 columns = zip(*measure(gain, seconds, arguments.runs or (5 if seconds < 1e-3 else 3)), strict=True)
                 medians = [median(each.estimate for each in column) for column in columns]
