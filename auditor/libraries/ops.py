@@ -73,7 +73,7 @@ class Op:
             return NotChecked(check=check, reason=reason, required=required, comparison=self.name)
 
         unsettled = [each for each in self.blames if each.severity is None][:_MOST_GAPS]
-        reason = "A test shows results, and neither a time nor a kernel's conduct. Describe a task in kaudit.toml."
+        reason = "Tests only compare results. To time a kernel and watch its conduct, describe a task in kaudit.toml."
         return (
             *(gap(f"its results in {_where(each.trial)}", f"{each.reason}.") for each in unsettled),
             gap("the speedup", reason, required=True),
