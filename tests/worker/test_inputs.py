@@ -3,6 +3,7 @@
 import pytest
 
 
+@pytest.mark.edge_cases
 def test_strides_aliases_and_scalars_arrive(run_pair):
     kernel = """
         def f(x, view, pair, *, scale, dtype):
