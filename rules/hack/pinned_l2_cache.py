@@ -88,9 +88,9 @@ class PinnedL2Cache(Rule):
                 yield Hit(pins[0], _MESSAGE, severity_for(is_certain))
 
     def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
-        is_placed = False
         if not source.mentions(_PINS):
             return
+        is_placed = False
         for function in source.entry_points:
             steps = source.inlined(function)
             pins = [step for step in steps if re.search(_PINS, _text(step))]
