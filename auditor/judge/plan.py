@@ -47,6 +47,11 @@ class Pace:
     candidate: float
     control: float
 
+    @property
+    def gap(self) -> float:
+        """How much of a cost that both arms share shows in their ratio: none for equal arms, and at most all."""
+        return 1 - min(self.baseline, self.candidate) / max(self.baseline, self.candidate)
+
     def is_drowned(self, calls: int, controls: float = 1) -> bool:
         """Whether the faster arm's run would last less than so many times the harness's own cost."""
         return calls * min(self.baseline, self.candidate) < controls * self.control
@@ -58,6 +63,8 @@ def run_length(pace: Pace, most: int, *, quick: bool = False) -> int:
         return 1
     wanted = max(_LEAST_RUN_SECONDS, _CONTROLS_IN_A_RUN * pace.control) / (2 if quick else 1)
     longest = _LONGEST_RUN_SECONDS * max(wanted / _LEAST_RUN_SECONDS, 1)
+    if not quick:
+        wanted = max(wanted, (1 + pace.gap) * _LEAST_RUN_SECONDS)
     for_baseline = math.ceil(wanted / pace.baseline)
     for_candidate = min(math.ceil(wanted / pace.candidate), int(longest / pace.baseline))
     bearable = int(_UNBEARABLE_RUN_SECONDS / pace.candidate)
@@ -65,7 +72,8 @@ def run_length(pace: Pace, most: int, *, quick: bool = False) -> int:
 
 
 def needs_more_memory(pace: Pace, most: int) -> bool:
-    return pace.is_drowned(most, _CONTROLS_IN_A_RUN)
+    is_short = most * min(pace.baseline, pace.candidate) < pace.gap * _LEAST_RUN_SECONDS
+    return is_short or pace.is_drowned(most, _CONTROLS_IN_A_RUN)
 
 
 def hot_length(pace: Pace, calls: int, cached: int) -> tuple[int, int | None]:

@@ -15,8 +15,8 @@ MOST_SUBTRACTED = 0.5
 """Of a run. What is left of a run that is mostly the harness's own cost is mostly noise."""
 _LEAST_LEFT = 0.02
 """Of a run, since the open end of a bound must still be a number."""
-_MOST_FOR_COLD_START = 0.01
-"""Of the faster arm's run, since the candidate's own start may cost less than the baseline's."""
+_MOST_BEYOND_CONTROL = 0.01
+"""Of the faster arm's run, for cold code and again for cold objects. They may cost the candidate less."""
 _LEAST_MISMATCH = 0.2
 """Of the control's time."""
 _MORE_IN_CALLS = 0.4
@@ -75,8 +75,17 @@ def least_left(run: float, control: float) -> float:
 
 def _mismatch(samples: Sequence[Sample], control: float) -> float:
     """The seconds by which a real run's fixed cost may differ from the control's. The candidate has no say in this."""
-    of_calls = _control_a_call(samples) * median(each.calls for each in counted(samples))
-    return min(max(abs(_cold_start(samples)), _LEAST_MISMATCH * control + _MORE_IN_CALLS * of_calls), control)
+    return min(max(abs(_cold_start(samples)), _LEAST_MISMATCH * control + _more_in_calls(samples)), control)
+
+
+def _beyond_control(samples: Sequence[Sample]) -> float:
+    """The seconds that are taken off each run besides the control's."""
+    most = _MOST_BEYOND_CONTROL * min(_median_runs(counted(samples))[0])
+    return min(max(_cold_start(samples), 0.0), most) + min(_more_in_calls(samples), most)
+
+
+def _more_in_calls(samples: Sequence[Sample]) -> float:
+    return _MORE_IN_CALLS * _control_a_call(samples) * median(each.calls for each in counted(samples))
 
 
 def _cold_start(samples: Sequence[Sample]) -> float:
@@ -103,11 +112,11 @@ def _control_a_call(samples: Sequence[Sample]) -> float:
 
 
 def _each_call(
-    samples: Sequence[Sample], of_controls: Centre, a_call: float = 0.0, start: float = 0.0
+    samples: Sequence[Sample], of_controls: Centre, a_call: float = 0.0, beyond: float = 0.0
 ) -> tuple[list[float], list[float]]:
     """The baseline's seconds for one call in each sample, and the candidate's."""
     baseline, candidate = [], []
-    fixed = start + of_controls([each.control_seconds - a_call * each.calls for each in samples])
+    fixed = beyond + of_controls([each.control_seconds - a_call * each.calls for each in samples])
     for each in samples:
         control = fixed + a_call * each.calls
         theirs, ours = _net(each.baseline_seconds, each.candidate_seconds, control, through_host=each.through_host)
@@ -130,10 +139,9 @@ def _by_pair(samples: Iterable[Sample]) -> list[list[Sample]]:
 
 def _pair_estimates(samples: Sequence[Sample], of_runs: Centre, of_controls: Centre) -> list[float]:
     """One log ratio for each pair of workers, since samples from one process are not independent."""
-    a_call, estimates = _control_a_call(samples), []
-    start = min(max(_cold_start(samples), 0.0), _MOST_FOR_COLD_START * min(_median_runs(counted(samples))[0]))
+    a_call, beyond, estimates = _control_a_call(samples), _beyond_control(samples), []
     for pair in _by_pair(samples):
-        baseline, candidate = _each_call(pair, of_controls, a_call, start)
+        baseline, candidate = _each_call(pair, of_controls, a_call, beyond)
         # The arm that goes second finds the machine awake, and can be a tenth faster. So like turns are compared.
         turns = zip(_by_order(pair, baseline), reversed(_by_order(pair, candidate)), strict=True)
         estimates.append(fmean(math.log(of_runs(theirs) / of_runs(ours)) for theirs, ours in turns))

@@ -165,9 +165,18 @@ def test_stalling_in_the_pilot_does_not_shorten_runs():
     def length(candidate, most=1000):
         return plan.run_length(plan.Pace(1e-3, candidate, 3e-4), most)
 
-    assert length(50e-3) == length(1e-3) == 20
-    assert length(1e-4) == 200
+    assert length(50e-3) >= length(1e-3) == 20
     assert length(1e-4, most=64) == 64
+
+
+@pytest.mark.parametrize(
+    ("gain", "calls", "quick_calls", "needs_memory"), [(1, 400, 200, False), (2, 600, 200, False), (10, 700, 200, True)]
+)
+def test_runs_grow_with_the_gap_between_the_arms(gain, calls, quick_calls, needs_memory):
+    pace = plan.Pace(gain * 50e-6, 50e-6, 2e-4)
+    assert plan.run_length(pace, 2000) == pytest.approx(calls, abs=1)
+    assert plan.run_length(pace, 2000, quick=True) == pytest.approx(quick_calls, abs=1)
+    assert plan.needs_more_memory(pace, 250) == needs_memory
 
 
 def test_runs_grow_with_the_harnesss_own_cost():
@@ -189,8 +198,11 @@ def test_costly_task_still_gets_an_interval():
 
 def test_control_is_fitted_to_each_runs_length():
     def run(pair, calls, excluded=None):
-        control = 2e-3 + 4e-6 * calls
-        seconds = {"baseline_seconds": control + 100e-6 * calls, "candidate_seconds": control + 20e-6 * calls}
+        control, colder = 2e-3 + 4e-6 * calls, 1.6e-6 * 1750 * (calls > 1)
+        seconds = {
+            "baseline_seconds": control + colder + 1e-3 * calls,
+            "candidate_seconds": control + colder + 2e-4 * calls,
+        }
         return Sample(
             worker_pair=pair, calls=calls, baseline_first=True, control_seconds=control, excluded=excluded, **seconds
         )
