@@ -5,8 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, median, variance
 
-from scipy.special import stdtrit
-
 from kaudit.auditor.model import NOISE_BAND, Conclusion, Interval, Sample
 
 _WIDEST_NO_DIFFERENCE = 0.10
@@ -158,6 +156,8 @@ def _by_order(pair: Sequence[Sample], seconds: list[float]) -> list[list[float]]
 
 def ratio_interval(shapes: Sequence[Sequence[float]]) -> Interval:
     """From independent log ratios, at least two for each shape."""
+    from scipy.special import stdtrit  # Slow to load, and a static check never needs it.
+
     centres, variances, freedoms = zip(*map(_trimmed, shapes), strict=True)
     centre, half_width = fmean(centres), 0.0
     if total := sum(variances):

@@ -37,15 +37,23 @@ def find_scripts(target: Path, config: LoadedConfig, options: Options) -> list[C
     if not options.scripts:
         return []
     root = (target if target.is_dir() else target.parent).resolve()
-    if options.run or config.settings.benchmark.run is not None:
+    if _are_given(config, options):
         given = [replace(each, position=number) for number, each in enumerate(_given(root, config, options))]
         found = [replace(each, peers=tuple(peer for peer in given if peer != each)) for each in given]
     else:
-        skip = [options.output.resolve()] if options.output else []
-        files = list(repo_files(root, skip) if target.is_dir() else root.glob("*"))
+        files = _files_beside(target, options)
         launchers = Launchers(files)
         found = [replace(each, env=launchers.env_for(each.path)) for each in _by_content(root, config, files)]
     return [each for each in found if is_chosen(options, each.path) and (target.is_dir() or each.path == target.name)]
+
+
+def _are_given(config: LoadedConfig, options: Options) -> bool:
+    return bool(options.run) or config.settings.benchmark.run is not None
+
+
+def _files_beside(target: Path, options: Options) -> list[Path]:
+    skip = [options.output.resolve()] if options.output else []
+    return list(repo_files(target.resolve(), skip) if target.is_dir() else target.parent.resolve().glob("*"))
 
 
 def without_blocked_launches(
@@ -55,7 +63,9 @@ def without_blocked_launches(
     findings = tuple(findings)
     if all(each.rule != MissingSync.id for each in findings):
         return findings
-    commands = find_scripts(target, config, replace(options, scripts=True, only=()))
+    # Finding the scripts reads every file again, and only their commands matter here.
+    may_block = _are_given(config, options) or Launchers(_files_beside(target, options)).may_block
+    commands = find_scripts(target, config, replace(options, scripts=True, only=())) if may_block else []
 
     def is_blocked(path: str) -> bool:
         # A file that is no script holds helpers, which any of them may call.

@@ -16,6 +16,7 @@ class Launchers:
     def __init__(self, files: Iterable[Path]) -> None:
         texts = (read_module(file) for file in files if _LAUNCHER.fullmatch(file.name) and not file.is_symlink())
         self._texts = [text.decode(errors="replace").replace("\\\n", " ") for text in texts]
+        self.may_block = any(BLOCKING in text for text in self._texts)
 
     def env_for(self, script: str) -> dict[str, str]:
         """Every line that launches it must agree, since a tip for debugging is not how its times were taken."""

@@ -126,7 +126,7 @@ class Code:
         """The nodes that cover a line, inner ones first."""
         spans = file.spans.items() if (file := self.file(place.path)) else ()
         return [
-            node for node, span in spans if isinstance(node, kind) and span.start.line <= place.line <= span.end.line
+            node for node, span in spans if span.start.line <= place.line <= span.end.line and isinstance(node, kind)
         ]
 
     def statement_at(self, place: Place) -> cst.BaseStatement | None:

@@ -202,8 +202,8 @@ def test_rules_explain_and_doctor(kaudit):
     assert "the control kernel ran" in kaudit("doctor").stdout
 
 
-def test_static_only_never_imports_torch(plain_repo, tmp_path):
-    script = "import sys; sys.modules['torch'] = None; from kaudit.auditor.cli import main; main()"
+def test_static_only_never_imports_torch_or_scipy(plain_repo, tmp_path):
+    script = "import sys; sys.modules.update(torch=None, scipy=None); from kaudit.auditor.cli import main; main()"
     done = subprocess.run([sys.executable, "-I", "-c", script, "check", plain_repo(), "--static-only"], cwd=tmp_path)
     assert done.returncode == 0
 
