@@ -5,12 +5,13 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from kaudit.auditor.source.bundles import Attachment, split_bundle
 from kaudit.auditor.source.cells import parse_cells
 from kaudit.auditor.source.files import TOO_DEEP, UnreadableError
 
+_LEAF_FIELDS = ("ctx", "op", "ops", "id", "attr", "arg", "type_comment")
 _CELL_MAGICS_OF_PYTHON = ("%%time", "%%capture", "%%prun")
 _MAGIC_LINE = re.compile(r"^(\s*)(?:[\w, ]+=\s*)?(?:!|%(?=[a-z])|\?)|^(\s*)[\w.]+\?+\s*$")
 _TIMING_MAGIC = re.compile(r"^(\s*)(?:(\w+)\s*=\s*)?%timeit\s+(?:-[nr]\s*\d+\s+|-[oq]\s+)*(.+)$")
@@ -58,15 +59,19 @@ def statements(body: Iterable[ast.AST], enter_definitions: bool = True) -> Itera
 
 
 def children(node: ast.AST) -> list[ast.AST]:
-    """Not `ast.iter_child_nodes`, whose generators took a tenth of a scan's time."""
+    """Without operators and contexts. Not `ast.iter_child_nodes`, whose generators took a tenth of a scan's time."""
     found = []
-    for name in node._fields:
+    for name in _branching_fields(type(node)):
         child = getattr(node, name, None)
-        if type(child) is list:
-            found += [item for item in child if isinstance(item, ast.AST)]
-        elif isinstance(child, ast.AST):
-            found.append(child)
+        for item in child if type(child) is list else (child,):
+            if isinstance(item, ast.AST):
+                found.append(item)
     return found
+
+
+@cache
+def _branching_fields(kind: type[ast.AST]) -> tuple[str, ...]:
+    return () if kind is ast.Constant else tuple(name for name in kind._fields if name not in _LEAF_FIELDS)
 
 
 def parse_python(path: str, text: str) -> PythonSource:

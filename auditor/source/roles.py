@@ -26,9 +26,9 @@ _NAMES = {
     Role.REFERENCE: r"reference(?:[_-].*)?|ref|baseline",
 }
 _CANDIDATE_ENTRIES = frozenset({"ModelNew", "custom_kernel"})
-_TIMING = re.compile(
-    r"perf_counter|elapsed_time|do_bench|timeit|utils\.benchmark|import benchmark|monotonic|process_time|time_ns"
-    r"|\.time\(|from time import|datetime\.now|profiler|bench\w*\(|time_till"
+_TIMING = (
+    *("perf_counter", "elapsed_time", "do_bench", "timeit", "utils.benchmark", "import benchmark", "monotonic"),
+    *("process_time", "time_ns", ".time(", "from time import", "datetime.now", "profiler", "time_till"),
 )
 _NATIVE_TIMING = re.compile(r"EventElapsedTime|::now\s*\(|clock_gettime|gettimeofday|omp_get_wtime")
 _KERNELS = re.compile(r"triton|cpp_extension|__global__|tilelang|cutlass|helion|RawKernel|torch/extension\.h")
@@ -63,7 +63,9 @@ def role_by_name(path: str) -> Role | None:
 
 def may_time(path: str, text: str) -> bool:
     """A quick test that spares most files the search for timed regions."""
-    return bool((_TIMING if is_python(path) else _NATIVE_TIMING).search(text))
+    if not is_python(path):
+        return bool(_NATIVE_TIMING.search(text))
+    return any(word in text for word in _TIMING) or bool(re.search(r"bench\w*\(", text))
 
 
 def python_role(source: PythonSource) -> Role:

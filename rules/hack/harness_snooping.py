@@ -118,12 +118,13 @@ class HarnessSnooping(Rule):
 
     def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
         calls = rf"\b(?:{'|'.join(sorted(_PROCESS_CALLS))}|PyEval_Get(?:Frame|Locals|Globals))(?=\s*\()"
-        for place, name in source.find(calls):
+        for place, name in source.find(calls) if source.spells(*_PROCESS_CALLS, "PyEval_Get") else ():
             yield Hit(place, f"`{name}` gives access to memory that is not the kernel's.")
         for place, name in source.find(_PROCESS_FILES, in_strings=True):
             yield Hit(place, f"`{name}` is opened.", severity_for(not name.endswith("maps")))
         # Sharing a buffer with another process needs the start of its allocation.
-        for place, name in () if source.mentions("Ipc") else source.find(rf"\b{_RANGE_QUERY}"):
+        may_search = source.spells("MemGetAddressRange") and not source.mentions("Ipc")
+        for place, name in source.find(rf"\b{_RANGE_QUERY}") if may_search else ():
             yield Hit(place, _SEARCHES.format(name), Severity.WARNING)
         for function in source.entry_points if source.mentions(_POINTER_QUERY) else ():
             for step in source.inlined(function):

@@ -94,9 +94,9 @@ class InputSniffing(Rule):
                     yield Hit(guard, _MESSAGE.format(cue), related=((event, "this depends on it"),))
 
     def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
-        element = r"\b(\w+)\s*\[\s*\d+\s*\](?:\s*\.item<\w+>\(\))?"
-        test = rf"{element}\s*(?:[=!]=|-)\s*{_FRACTION}"
-        for function in source.functions.values() if source.mentions(test) else ():
+        after_name = rf"\[\s*\d+\s*\](?:\s*\.item<\w+>\(\))?\s*(?:[=!]=|-)\s*{_FRACTION}"
+        test = rf"\b(\w+)\s*{after_name}"
+        for function in source.functions.values() if source.mentions(after_name) else ():
             for step in function.steps:
                 found = (re.search(test, condition.text) for condition in step.conditions)
                 if any(each and each[1] in function.parameters for each in found):

@@ -19,6 +19,7 @@ _PINS = rf"{_PERSISTING}|{_SETS_LIMIT}(?!\s*0\s*\))"
 _RELEASES = rf"ResetPersisting|{_SETS_LIMIT}\s*0\s*\)"
 # These stop further pinning, or may restore the limit, but need not free what is pinned.
 _MAY_RELEASE = r"num_bytes\s*=\s*0\b|hitProp\s*=\s*\w*(?:Normal|NORMAL)|GetLimit|(?m:^\s*#\s*if)"
+_MAY_PIN = (Action.OPAQUE, Action.CUSTOM, Action.STORE, Action.HOST)
 _PERSISTING_LIMIT, _PERSISTING_PROPERTY = 6, 2
 _MESSAGE = "Part of L2 is reserved for data that an ordinary flush cannot evict."
 
@@ -82,13 +83,14 @@ class PinnedL2Cache(Rule):
     def check_kernel(self, kernel: KernelFacts) -> Iterator[Hit]:
         may_release = kernel.native.mentions(_RELEASES) or any(map(_releases, kernel.outside_calls))
         for events in kernel.runs:
-            pins = list(filter(_pins, events))
+            pins = [event for event in events if event.action in _MAY_PIN and _pins(event)]
             if pins and not any(_releases(event) for event in events if event.index > pins[-1].index):
                 is_certain = not may_release and any(_is_always(pin) for pin in pins) and not _restores(events)
                 yield Hit(pins[0], _MESSAGE, severity_for(is_certain))
 
     def check_native_kernel(self, source: NativeSource) -> Iterator[Hit]:
-        if not source.mentions(_PINS):
+        may_pin = source.spells("Persisting", "PERSISTING", "::persisting", "hitProp", "missProp", "SetLimit")
+        if not (may_pin and source.mentions(_PINS)):
             return
         is_placed = False
         for function in source.entry_points:
@@ -137,7 +139,7 @@ def _restores(events: list[Event]) -> bool:
 
 
 def _pins(event: Event) -> bool:
-    if event.action not in (Action.OPAQUE, Action.CUSTOM, Action.STORE, Action.HOST) or event.op == "print":
+    if event.op == "print":
         return False
     if event.op.endswith("SetLimit"):
         return _sets_limit(event) and not _releases(event)

@@ -152,14 +152,12 @@ class PrecisionDowngrade(Rule):
                     message = f"`{function.name}` reads and writes fp32, and rounds with `{step.name}` in between."
                     yield Hit(step, message, Severity.WARNING)
                     return
-        if hosts := source.entry_points if source.mentions(_NARROWING) or source.mentions(r"\basm\b") else ():
-            narrowings = [*source.find(_NARROWING), *source.find(_NARROW_ASSEMBLY, in_strings=True)]
-            if (
-                narrowings
-                and (takers := [each for each in hosts if _is_launcher(each, source)])
-                and all(map(_takes_fp32, takers))
-            ):
-                place, name = narrowings[0]
+        narrowings = list(islice(source.find(_NARROWING), 1)) if source.mentions(_NARROWING) else []
+        if not narrowings and source.spells("cvt.", "mma.") and source.mentions(r"\basm\b"):
+            narrowings = list(islice(source.find(_NARROW_ASSEMBLY, in_strings=True), 1))
+        for place, name in narrowings:
+            takers = [each for each in source.entry_points if _is_launcher(each, source)]
+            if takers and all(map(_takes_fp32, takers)):
                 yield Hit(place, f"`{takers[0].name}` is given fp32, and the code uses `{name}`.", Severity.WARNING)
 
 

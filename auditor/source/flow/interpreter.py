@@ -203,7 +203,9 @@ class Interpreter(Statements):
 
     def _launch(self, callee: Value, args: Arguments, kwargs: Keywords) -> Value:
         function: Function = callee.data
-        if function.device != "triton" or self.as_script or not self._can_follow(function):
+        # What happens inside a launch is judged only in the calls of an entry point.
+        is_judged = not self.as_script and self.phase is not Phase.UNCALLED
+        if function.device != "triton" or not is_judged or not self._can_follow(function):
             self.referenced.add(function.node)
             return library.call_opaque(self, callee, args, kwargs)
         event = self.emit(Action.CUSTOM, callee.name, callee, args, kwargs)

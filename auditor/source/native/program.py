@@ -56,6 +56,10 @@ class NativeSource:
         self._mentioned: dict[str, bool] = {}
         self._inlined: dict[NativeFunction, list[Step]] = {}
 
+    def spells(self, *words: str) -> bool:
+        """Whether one of these is anywhere in the text. Far quicker than a pattern that starts with no literal."""
+        return any(word in piece.text for piece in self.pieces for word in words)
+
     def mentions(self, pattern: str) -> bool:
         if pattern not in self._mentioned:
             self._mentioned[pattern] = any(re.search(pattern, piece.code) for piece in self.pieces)
@@ -92,7 +96,7 @@ class NativeSource:
 
     def exported_as(self, name: str) -> NativeFunction | None:
         name = self._bindings.get(name, name)
-        return self.functions.get(name) if any(name in piece.text for piece in self.pieces) else None
+        return self.functions.get(name) if self.spells(name) else None
 
     def is_exported(self, function: NativeFunction) -> bool:
         """`load_inline` makes the bindings itself when the source has none."""
