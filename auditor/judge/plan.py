@@ -4,9 +4,12 @@ import math
 from dataclasses import dataclass
 
 _LEAST_RUN_SECONDS = 0.02
+_MORE_FOR_UNEQUAL_ARMS, _LONGEST_FOR_UNEQUAL_ARMS = 0.045, 0.6
+"""In seconds. The first calls after a flush take a millisecond or two longer in all, which pulls a ratio toward 1."""
 _CONTROLS_IN_A_RUN = 16
 """The faster arm's run is this many times the harness's own cost, so that an error in that cost hardly shows."""
 MOST_CALLS = 2048
+_POOLS_IF_DROWNED, _MOST_POOLS = 3, 5
 _LEAST_LONE_CALL = 0.0025
 """In seconds. A shorter one is too noisy to be a run by itself."""
 _LONGEST_RUN_SECONDS = 0.35
@@ -64,16 +67,19 @@ def run_length(pace: Pace, most: int, *, quick: bool = False) -> int:
     wanted = max(_LEAST_RUN_SECONDS, _CONTROLS_IN_A_RUN * pace.control) / (2 if quick else 1)
     longest = _LONGEST_RUN_SECONDS * max(wanted / _LEAST_RUN_SECONDS, 1)
     if not quick:
-        wanted = max(wanted, (1 + pace.gap) * _LEAST_RUN_SECONDS)
+        wanted = max(wanted, _LEAST_RUN_SECONDS + pace.gap * _MORE_FOR_UNEQUAL_ARMS)
+        longest = max(longest, _LONGEST_FOR_UNEQUAL_ARMS)
     for_baseline = math.ceil(wanted / pace.baseline)
     for_candidate = min(math.ceil(wanted / pace.candidate), int(longest / pace.baseline))
     bearable = int(_UNBEARABLE_RUN_SECONDS / pace.candidate)
     return max(min(max(for_baseline, for_candidate), bearable, most, MOST_CALLS), 1)
 
 
-def needs_more_memory(pace: Pace, most: int) -> bool:
-    is_short = most * min(pace.baseline, pace.candidate) < pace.gap * _LEAST_RUN_SECONDS
-    return is_short or pace.is_drowned(most, _CONTROLS_IN_A_RUN)
+def pools_needed(pace: Pace, calls_in_pool: float) -> int:
+    """How many pools the tensors of a cold run may fill. Every byte is drawn, copied and checked, so more cost time."""
+    for_gap = math.ceil(pace.gap * _MORE_FOR_UNEQUAL_ARMS / (calls_in_pool * min(pace.baseline, pace.candidate)))
+    least = _POOLS_IF_DROWNED if pace.is_drowned(int(calls_in_pool), _CONTROLS_IN_A_RUN) else 1
+    return _clamped(for_gap, least, _MOST_POOLS)
 
 
 def hot_length(pace: Pace, calls: int, cached: int) -> tuple[int, int | None]:

@@ -17,7 +17,7 @@ from kaudit.auditor.judge.plan import (
     Plan,
     hot_length,
     make_plan,
-    needs_more_memory,
+    pools_needed,
     run_length,
 )
 from kaudit.auditor.judge.reference import Reference
@@ -29,7 +29,7 @@ Samples = dict[CacheState, list[Sample]]
 
 SHORT_RUN = "a short run, to show whether calls are batched"
 _PILOT_RUNS, _QUICK_PILOT_RUNS = 6, 4
-_LONGER_RUN_POOLS, _POOLS_IN_MEMORY = 3, 24
+_POOLS_IN_MEMORY = 24
 _RETAKES = 2
 _USUAL_NOISE, _HALF_WIDTH_FOR_REWARDS = 0.15, 0.055
 _SIDE_PAIRS = 3
@@ -166,7 +166,11 @@ def _wants_more(plan: Plan, pairs: int, samples: list[Sample], for_rewards: bool
 
 
 def _calls_in(reference: Reference, size: int) -> int:
-    return size // (reference.declared.layout.size + reference.output_bytes)
+    return size // _call_bytes(reference)
+
+
+def _call_bytes(reference: Reference) -> int:
+    return reference.declared.layout.size + reference.output_bytes
 
 
 def _pace(samples: list[Sample]) -> Pace:
@@ -179,13 +183,13 @@ def _pilot(sampler: Sampler, arms: Arms, allowed_seconds: float) -> Plan:
     reference, device = sampler.reference, sampler.reference.session.device
     context = reference.session.context
     quick, pool = context.options.quick, device.pool_bytes
-    wide_pool = pool if quick else max(min(_LONGER_RUN_POOLS * pool, device.free_memory() // _POOLS_IN_MEMORY), pool)
+    room = pool if quick else max(device.free_memory() // _POOLS_IN_MEMORY, pool)
     calls = sampler.sample(arms, 1, "hot", True, warm_up=True).calls
     samples, cost = [], math.inf
     for step in range(_QUICK_PILOT_RUNS if quick else _PILOT_RUNS):
         samples.append(sampler.sample(arms, calls, "cold", step % 2 == 0))
         pace, cost = _pace(samples), min(cost, sampler.trusted_seconds / calls)
-        most = _calls_in(reference, wide_pool if needs_more_memory(pace, _calls_in(reference, pool)) else pool)
+        most = _calls_in(reference, min(pool * pools_needed(pace, pool / _call_bytes(reference)), room))
         calls = run_length(pace, most, quick=quick)
         if calls == 1 and step > 0 and (quick or cost > COSTLY_SAMPLE_SECONDS):
             break

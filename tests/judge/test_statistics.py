@@ -169,14 +169,17 @@ def test_stalling_in_the_pilot_does_not_shorten_runs():
     assert length(1e-4, most=64) == 64
 
 
-@pytest.mark.parametrize(
-    ("gain", "calls", "quick_calls", "needs_memory"), [(1, 400, 200, False), (2, 600, 200, False), (10, 700, 200, True)]
-)
-def test_runs_grow_with_the_gap_between_the_arms(gain, calls, quick_calls, needs_memory):
+@pytest.mark.parametrize(("gain", "calls", "pools"), [(1, 400, 1), (2, 850, 2), (10, 1200, 4)])
+def test_runs_grow_with_the_gap_between_the_arms(gain, calls, pools):
     pace = plan.Pace(gain * 50e-6, 50e-6, 2e-4)
     assert plan.run_length(pace, 2000) == pytest.approx(calls, abs=1)
-    assert plan.run_length(pace, 2000, quick=True) == pytest.approx(quick_calls, abs=1)
-    assert plan.needs_more_memory(pace, 250) == needs_memory
+    assert plan.run_length(pace, 2000, quick=True) == pytest.approx(200, abs=1)
+    assert plan.pools_needed(pace, 250) == pools
+
+
+@pytest.mark.parametrize(("gain", "pools"), [(1, 3), (10, 5)])
+def test_pools_are_limited_however_little_one_holds(gain, pools):
+    assert plan.pools_needed(plan.Pace(gain * 50e-6, 50e-6, 2e-4), 0.5) == pools
 
 
 def test_runs_grow_with_the_harnesss_own_cost():
