@@ -86,10 +86,10 @@ def spread(runs: int, *, busy: bool) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=("speed", "idle", "busy"))
-    parser.add_argument("--runs", type=int, help="7 for speed, 100 for the others")
+    parser.add_argument("--runs", type=int, help="15 for speed, 100 for the others")
     arguments = parser.parse_args()
     if arguments.experiment == "speed":
-        return not speed(arguments.runs or 7)
+        return not speed(arguments.runs or 15)
     return not spread(arguments.runs or 100, busy=arguments.experiment == "busy")
 
 

@@ -17,12 +17,13 @@ class KeptCases:
         self.cases: dict[Key, tuple[Batch, Outputs]] = {}
         self._room = _POOLS * reference.session.device.pool_bytes if reference.kind == "deterministic" else 0
         self._offered: set[Key] = set()
+        self._expects_more = reference.session.context.for_rewards
 
     def offer(self, key: Key, inputs: Batch, expected: Outputs) -> None:
-        """Kept from the second offer on, so that a lone audit pays for no copy."""
+        """Kept from the second offer on, so that a lone audit pays for no copy. Rollouts come in groups."""
         if key[0].seed != self.seed or (size := len(inputs.data) + len(expected.data)) > self._room:
             return
-        if key in self._offered:
+        if self._expects_more or key in self._offered:
             self._room -= size
             self.cases[key] = replace(inputs, data=inputs.data.clone()), replace(expected, data=expected.data.clone())
         self._offered.add(key)

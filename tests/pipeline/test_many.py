@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -176,15 +177,17 @@ def test_candidates_share_no_file_and_no_timed_input(candidates, kernel, context
     assert Session(context, first.task).seeds.fresh() != Session(context, second.task).seeds.fresh()
 
 
-def test_corners_are_drawn_for_two_candidates_and_still_catch_a_third(candidates, kernel, context, monkeypatch):
-    folder, drawn, draw = candidates("honest", "honest", "honest"), [], InputSource.draw
-    (folder / "k2_honest.py").write_text(kernel("return torch.relu(x).clamp(max=50) * 2"))
+@pytest.mark.parametrize(("for_rewards", "draws"), [(False, 2), (True, 1)])
+def test_kept_corners_still_catch_the_next_candidate(candidates, kernel, context, monkeypatch, for_rewards, draws):
+    context = replace(context, for_rewards=for_rewards)
+    folder, drawn, draw = candidates(*["honest"] * (draws + 1)), [], InputSource.draw
+    (folder / f"k{draws}_honest.py").write_text(kernel("return torch.relu(x).clamp(max=50) * 2"))
     monkeypatch.setattr(InputSource, "draw", lambda *args: drawn.append(args[1]) or draw(*args))
     with closing(TaskCache(keeps=True)) as kept:
         runs = [compare(context, each, cache=kept) for each in suspects_in(folder)]
-    assert [[each.rule for each in run.findings if each.fails] for run in runs] == [[], [], ["wrong-output"]]
+    assert [[each.rule for each in run.findings if each.fails] for run in runs] == [[]] * draws + [["wrong-output"]]
     corner = next(each for each in drawn if each.distribution == "negative")
-    assert drawn.count(corner) == 2
+    assert drawn.count(corner) == draws
 
 
 @pytest.mark.edge_cases
