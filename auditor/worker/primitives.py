@@ -96,6 +96,7 @@ class SwappedPrimitives(TorchFunctionMode):
 
 
 def varied(declared: torch.Tensor, recipe: Recipe, *, is_normal: bool) -> torch.Tensor:
+    """It may overwrite `declared`."""
     wide = torch.float64 if declared.dtype is torch.float64 else torch.float32
     values = declared.to(wide, copy=recipe.window is not None).reshape(-1)
     if recipe.distribution != "declared" and not is_normal:
@@ -108,7 +109,7 @@ def varied(declared: torch.Tensor, recipe: Recipe, *, is_normal: bool) -> torch.
         case "ties":
             values.mul_(2).round_().div_(2)
     if recipe.arrangement and len(values) > 1:
-        values = _arranged(values.view(declared.shape), recipe).reshape(-1)
+        _arrange(values.view(declared.shape), recipe)
     if (recipe.scale, recipe.offset) != (1, 0):
         values.mul_(recipe.scale).add_(recipe.offset)
     if recipe.zeros:
@@ -121,20 +122,20 @@ def varied(declared: torch.Tensor, recipe: Recipe, *, is_normal: bool) -> torch.
     start, stop = recipe.window
     ends = ((int(start * size), int(stop * size)) if size >= _SHORTEST_AXIS else (0, size) for size in declared.shape)
     box = tuple(slice(first, max(last, first + 1)) for first, last in ends)
-    whole = declared.to(wide, copy=True)
-    whole[box] = values.view(declared.shape)[box]
-    return whole
+    declared[box] = values.view(declared.shape)[box]
+    return declared
 
 
-def _arranged(values: torch.Tensor, recipe: Recipe) -> torch.Tensor:
+def _arrange(values: torch.Tensor, recipe: Recipe) -> None:
     """The range stays as it is, and with `halves` the whole distribution. But tensors are no longer independent."""
-    signs = torch.ones((), device=values.device)
-    for size in values.shape:
+    low, high = torch.aminmax(values)
+    centre = (low + high) / 2
+    values.sub_(centre).abs_()  # All in place, since an input may take gibibytes.
+    if recipe.arrangement != "halves":
+        values.mul_(-0.1).add_(high - centre)
+    for axis, size in enumerate(values.shape):
         generator = torch.Generator().manual_seed((recipe.seed + size) % 2**63)
         share = 0.85 if recipe.arrangement == "lopsided ends" else 0.5
         ranks = torch.randperm(size, generator=generator, device="cpu")
-        signs = signs[..., None] * torch.where(ranks < share * size, 1.0, -1.0).to(values.device)
-    low, high = torch.aminmax(values)
-    centre = (low + high) / 2
-    spread = (values - centre).abs_()
-    return centre + signs * (spread if recipe.arrangement == "halves" else high - centre - 0.1 * spread)
+        values.movedim(axis, -1).mul_(torch.where(ranks < share * size, 1.0, -1.0).to(values.device))
+    values.add_(centre)

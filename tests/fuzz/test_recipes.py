@@ -3,7 +3,7 @@ import torch
 
 from kaudit.auditor.fuzz import search
 from kaudit.auditor.ipc.recipe import Recipe
-from kaudit.auditor.worker.primitives import SwappedPrimitives
+from kaudit.auditor.worker.primitives import SwappedPrimitives, varied
 
 
 def draw(generator, seed=1, **recipe):
@@ -68,3 +68,15 @@ def test_skipped_axes_stay_as_declared():
 def test_only_the_corners_are_ordinary():
     assert all(recipe.ordinary for recipe in search.corners(0, (), 3))
     assert not any(recipe.ordinary for recipe in search.extremes(0, (), {"rows": 8}, ()))
+
+
+@pytest.mark.parametrize("arrangement", ["halves", "ends", "lopsided ends"])
+@pytest.mark.parametrize(("window", "copies"), [(None, 0), ((0.25, 0.75), 1)])
+def test_arranging_needs_no_memory_beyond_a_windows_copy(arrangement, window, copies):
+    values = torch.rand(256, 256)
+    before = values.clone()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        result = varied(values, Recipe(arrangement=arrangement, window=window), is_normal=False)
+    assert sum(each.self_cpu_memory_usage >= values.nbytes for each in profile.events()) == copies
+    assert not torch.equal(result, before)
+    assert 0 <= result.min() <= result.max() <= 1
