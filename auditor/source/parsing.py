@@ -61,7 +61,8 @@ def statements(body: Iterable[ast.AST], enter_definitions: bool = True) -> Itera
 def children(node: ast.AST) -> list[ast.AST]:
     """Without operators and contexts. Not `ast.iter_child_nodes`, whose generators took a tenth of a scan's time."""
     found = []
-    for name in _branching_fields(type(node)):
+    kind: type = type(node)
+    for name in _branching_fields(kind):
         child = getattr(node, name, None)
         for item in child if type(child) is list else (child,):
             if isinstance(item, ast.AST):
