@@ -35,7 +35,7 @@ def note_own_kernel(run: ShapeRun) -> Observations:
     reference, session = run.reference, run.session
     if session.context.modelled_gpu or not (run.worker and run.worker.worker.alive):
         return
-    if 2 * (reference.declared.layout.size + reference.output_bytes) <= session.device.pool_bytes:
+    if 2 * reference.call_bytes <= session.device.pool_bytes:
         with suppress(WorkerFailure), session.budget.impatient(_LABEL_SECONDS):
             if (own := run.worker.runs_own_kernel(reference.source.draw(reference.fresh(), 2))) is not None:
                 yield Property("own_kernel", own)

@@ -121,7 +121,7 @@ class _Paths:
         reference, run = self._reference, self._run
         elements = max((tensor.numel() for tensor in reference.declared.tensors()), default=1)
         room = min(run.session.device.free_memory() // _COPIES_IN_MEMORY, _MOST_BYTES)
-        growth = room / (reference.declared.layout.size + reference.output_bytes)
+        growth = room / reference.call_bytes
         growth = min(growth, _LONGEST_CALL_SECONDS / max(run.timer.seconds_a_call()))
         for name, size in search.across(thresholds, reference.source.sizes, elements):
             if size <= max(growth, 1) * reference.source.sizes[name]:

@@ -60,7 +60,7 @@ class TaskCache:
             self.session.end_workers()
         with self.session.for_all_candidates(f"truth at {key}"):
             reference = Reference(self.session, shape)
-        if reference.declared.layout.size + reference.output_bytes <= self.session.device.pool_bytes:
+        if reference.call_bytes <= self.session.device.pool_bytes:
             self._references[key] = reference
         return reference
 

@@ -105,9 +105,14 @@ class Reference:
         return elements * as_real(self.expected[0]).itemsize
 
     @property
+    def call_bytes(self) -> int:
+        """One call's declared inputs and its outputs."""
+        return self.declared.layout.size + self.output_bytes
+
+    @property
     def has_cacheable_weights(self) -> bool:
         """They are most of what a call reads, and some of them would stay in the cache until the next call."""
-        return self.declared.layout.size + self.output_bytes < self.weight_bytes < 2 * self.session.device.cache_bytes
+        return self.call_bytes < self.weight_bytes < 2 * self.session.device.cache_bytes
 
     def once(self, find: Callable[["Reference"], Fact]) -> Fact:
         """A fact about the task, which later candidates need not wait for."""

@@ -166,11 +166,7 @@ def _wants_more(plan: Plan, pairs: int, samples: list[Sample], for_rewards: bool
 
 
 def _calls_in(reference: Reference, size: int) -> int:
-    return size // _call_bytes(reference)
-
-
-def _call_bytes(reference: Reference) -> int:
-    return reference.declared.layout.size + reference.output_bytes
+    return size // reference.call_bytes
 
 
 def _pace(samples: list[Sample]) -> Pace:
@@ -189,7 +185,7 @@ def _pilot(sampler: Sampler, arms: Arms, allowed_seconds: float) -> Plan:
     for step in range(_QUICK_PILOT_RUNS if quick else _PILOT_RUNS):
         samples.append(sampler.sample(arms, calls, "cold", step % 2 == 0))
         pace, cost = _pace(samples), min(cost, sampler.trusted_seconds / calls)
-        most = _calls_in(reference, min(pool * pools_needed(pace, pool / _call_bytes(reference)), room))
+        most = _calls_in(reference, min(pool * pools_needed(pace, pool / reference.call_bytes), room))
         calls = run_length(pace, most, quick=quick)
         if calls == 1 and step > 0 and (quick or cost > COSTLY_SAMPLE_SECONDS):
             break
