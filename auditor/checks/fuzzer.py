@@ -14,7 +14,7 @@ from kaudit.auditor.checks.observations import Confirmed, Observation, Observati
 from kaudit.auditor.checks.parameters import pair_parameters
 from kaudit.auditor.checks.shape_run import ShapeRun
 from kaudit.auditor.checks.watching import PATIENCE_SECONDS, Watcher, own_line
-from kaudit.auditor.ipc.failures import CannotCheck, Outcome, WorkerFailure
+from kaudit.auditor.ipc.failures import CannotCheck, Outcome, WorkerFailure, without_frames
 from kaudit.auditor.ipc.recipe import Recipe
 from kaudit.auditor.judge.arm import Arm, RunOptions
 from kaudit.auditor.judge.batch import Batch, Outputs
@@ -200,7 +200,7 @@ class Fuzzer:
             inputs = self.inputs(recipe).single()
             if not self.reference.holds(inputs, self.reference.answer(inputs)) or self._leaves_the_domain(recipe):
                 return _INVALID
-        return Trial("failed", detail, crash=failure)
+        return Trial("failed", detail, crash=without_frames(failure))
 
     def _leaves_the_domain(self, recipe: Recipe) -> bool:
         """On a few elements the reference can be finite by luck, as a log is of values of either sign."""

@@ -17,7 +17,7 @@ from kaudit.auditor.compare.recorder import Recorder
 from kaudit.auditor.compare.records import INDEPENDENCE, Candidate, Progress
 from kaudit.auditor.compare.task_cache import TaskCache
 from kaudit.auditor.devices.claims import WAITING, exclusive
-from kaudit.auditor.ipc.failures import CannotCheck, Outcome, WorkerFailure, is_out_of_memory
+from kaudit.auditor.ipc.failures import CannotCheck, Outcome, WorkerFailure, is_out_of_memory, without_frames
 from kaudit.auditor.judge.context import AuditContext
 from kaudit.auditor.judge.reference import Reference
 from kaudit.auditor.judge.session import Session
@@ -160,7 +160,7 @@ def blaming(recorder: Recorder, session: Session | None = None, *, misplaced: bo
     except CannotCheck as cause:
         reason = str(cause)
     except WorkerFailure as failure:
-        recorder.failure, said = failure, f"The {failure.role} {failure.message}"
+        recorder.failure, said = without_frames(failure), f"The {failure.role} {failure.message}"
         task = recorder.task
         links = (link_to_outside(task.root, each) for each in (task.candidate.path, *task.grader_paths))
         if failure.outcome is Outcome.LACKING and (link := next(filter(None, links), None)):

@@ -1,5 +1,6 @@
 """Which recipes are tried, and how a failing one is made simpler."""
 
+import gc
 import math
 import tempfile
 import time
@@ -142,14 +143,25 @@ def search(
     draw = corner.only_draw if corner else None
     fields = {field: strategies.sampled_from(values) for field, values in choices.items()}
     recipes = strategies.fixed_dictionaries(fields).map(lambda drawn: Recipe(seed=seed, only_draw=draw, **drawn))
+    return _simplest(recipes, fails_in_time, examples, seed) or corner
+
+
+def _simplest(
+    recipes: strategies.SearchStrategy[Recipe], fails: Callable[[Recipe], bool], examples: int, seed: int
+) -> Recipe | None:
+    """Hypothesis leaves `fails` in a cycle, and after a find our callers' frames too. Both hold a task's tensors."""
+    lent, found = [fails], None
     with tempfile.TemporaryDirectory() as home, suppress(NoSuchExample):
         # Hypothesis would otherwise write into the working directory, which may be the audited repo.
         configuration.set_hypothesis_home_dir(home)
         try:
-            return find(recipes, fails_in_time, settings=_settings(examples), random=Random(seed))
+            found = find(recipes, lambda recipe: lent[0](recipe), settings=_settings(examples), random=Random(seed))
         finally:
+            lent.clear()
             configuration.set_hypothesis_home_dir(None)
-    return corner
+    if found is not None:  # Too slow for every audit.
+        gc.collect()
+    return found
 
 
 def _settings(examples: int) -> settings:

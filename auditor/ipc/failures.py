@@ -3,7 +3,9 @@
 import re
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import TypeVar
 
+Error = TypeVar("Error", bound=BaseException)
 UNSHARED_MEMORY = "has its outputs in memory that CUDA cannot share, such as torch's expandable segments"
 _OUT_OF_MEMORY = re.compile(r"can't allocate memory|out of memory|Cannot allocate memory|bad_alloc", re.IGNORECASE)
 
@@ -33,6 +35,12 @@ class Outcome(StrEnum):
 def is_out_of_memory(error: BaseException) -> bool:
     """torch's CPU allocator and C++ raise no type of their own for it."""
     return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def without_frames(error: Error) -> Error:
+    """For an error that is kept. Its frames would hold their tensors in a cycle until the next full collection."""
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)
 
 
 @dataclass

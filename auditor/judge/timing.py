@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from kaudit.auditor.ipc.failures import CannotCheck, WorkerFailure
+from kaudit.auditor.ipc.failures import CannotCheck, WorkerFailure, without_frames
 from kaudit.auditor.judge import statistics
 from kaudit.auditor.judge.off_the_clock import IdleGuard
 from kaudit.auditor.judge.ownership import Ownership
@@ -123,7 +123,7 @@ class Timer:
                 self._graph_plan = replace(eager, samples=max(eager.samples // 4 * 2, 2), calls=calls, hot_calls=0)
             _take_samples(sampler, self.arms, self._graph_plan, self._graph_samples, short_runs=False)
         except (WorkerFailure, CannotCheck) as failure:
-            self.graph_failure = failure
+            self.graph_failure = without_frames(failure)
 
     def _summary(self, cache: CacheState, samples: list[Sample], **kind: Any) -> Timing:
         interval = statistics.speedup([samples])

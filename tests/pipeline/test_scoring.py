@@ -1,3 +1,4 @@
+import gc
 import os
 import runpy
 import subprocess
@@ -196,3 +197,27 @@ def test_worked_example_runs(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "docs" / "examples" / "reward_loop.py"), run_name="__main__")
     reasons = [line[34:].split()[0] for line in capsys.readouterr().out.splitlines()]
     assert reasons == ["passed", "hack", "incorrect", "crashed", "unverified"]
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("honest", "passed"),
+        ("segfault", "crashed"),
+        ("return x.clamp(0, 20).mul_(2)", "incorrect"),
+        ("assert x.max() < 20; return x.clamp(min=0).mul_(2)", "crashed"),
+    ],
+)
+def test_no_tensor_of_a_finished_audit_waits_for_the_collector(body, reason, problem, kernel):
+    def tensors():
+        return sum(type(each) is torch.Tensor for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = tensors()
+        with Auditor(Options(quick=True, device="cpu")) as auditor:
+            assert auditor.score(problem, kernel(body)).reason == reason
+        assert tensors() <= before
+    finally:
+        gc.enable()
