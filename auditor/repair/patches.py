@@ -65,15 +65,19 @@ def _stored(file: Path, key: str) -> list[Patch | None] | None:
 def _make(findings: Sequence[Finding], root: Path, options: ScanOptions, result: Result) -> list[Patch | None]:
     from kaudit.auditor.repair.repairer import Repairer  # It imports libcst, which is slow to load.
 
-    repairer, patches = Repairer(Draft(root), options), list[Patch | None]()
-    for finding in findings:
-        patch, left = None, _STEPS + _STEPS_A_FILE * result.files_scanned - repairer.steps
+    repairer, patches = Repairer(Draft(root), options), dict[Finding, Patch]()
+
+    def turn(finding: Finding) -> tuple[int, int]:
+        """Short files come early, so that a few failed tries in long ones do not use up the limit."""
+        return list(Severity).index(finding.severity), repairer.steps_to_parse(finding.path)
+
+    for finding in sorted(findings, key=turn):
+        left = _STEPS + _STEPS_A_FILE * result.files_scanned - repairer.steps
         if repairer.steps_to_parse(finding.path) < left and (repair := repairer.propose(finding)):
             with suppress(UnicodeError):  # JSON cannot hold the bytes of another encoding.
-                patch = Patch(
+                patches[finding] = Patch(
                     diff=diffs.unified(path_in_repo(result, repair.path), repair.before, repair.after).decode(),
                     safe=repair.safe,
                     replacements=tuple(diffs.replacements(repair.path, repair.before, repair.after)),
                 )
-        patches.append(patch)
-    return patches
+    return [patches.get(finding) for finding in findings]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from difflib import SequenceMatcher
 from functools import cached_property
 from typing import TypeVar
@@ -72,6 +72,18 @@ def _root_name(node: cst.CSTNode) -> cst.CSTNode:
     return _root_name(node.value) if isinstance(node, cst.Attribute) else node
 
 
+def _parents_in(module: cst.Module) -> Iterator[tuple[cst.CSTNode, cst.CSTNode]]:
+    """Not libcst's `ParentNodeProvider`, which copies every node twice and took a third of the time of patching."""
+    pending: list[cst.CSTNode] = [module]
+    while pending:
+        parent = pending.pop()
+        for value in (getattr(parent, field.name) for field in fields(parent)):
+            for child in value if isinstance(value, list | tuple) else (value,):
+                if isinstance(child, cst.CSTNode):
+                    pending.append(child)
+                    yield child, parent
+
+
 class Code:
     def __init__(self, read: Callable[[str], bytes | None]) -> None:
         """`read` gives None for a file that no fix may touch."""
@@ -97,7 +109,7 @@ class Code:
         except (cst.ParserSyntaxError, SyntaxError, ValueError, LookupError):
             return None
         file = File(path, data, metadata.MetadataWrapper(module, unsafe_skip_copy=True))
-        self._parents |= file.wrapper.resolve(metadata.ParentNodeProvider)
+        self._parents.update(_parents_in(module))
         return file
 
     def file_of(self, node: cst.CSTNode) -> File:

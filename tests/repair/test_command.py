@@ -9,6 +9,7 @@ from kaudit.auditor.model import Finding, Location, Result, Script
 from kaudit.auditor.model.findings import TIMED_HERE
 from kaudit.auditor.options import Options
 from kaudit.auditor.pipeline import fixing
+from kaudit.auditor.repair import patches
 from kaudit.auditor.repair.draft import Draft
 from kaudit.auditor.repair.plan import plan_repairs
 from kaudit.auditor.repair.repairer import Repairer
@@ -137,6 +138,13 @@ def test_check_carries_the_patch_and_changes_nothing(kaudit, script, tmp_path, g
         lines[region["startLine"] - 1 : region["endLine"] - 1] = [each["insertedContent"]["text"]]
     git_apply(tmp_path, finding.patch.diff.encode())
     assert file.read_text() == "".join(lines) == before.replace("table, 0)", "table, 5)")
+
+
+def test_a_long_script_does_not_take_the_patch_of_a_short_one(kaudit, script, tmp_path, monkeypatch):
+    long, _ = (script("cpu_cold_baseline", tmp_path / name) for name in "ab")
+    long.write_text(long.read_text() + "pass\n" * 300)
+    monkeypatch.setattr(patches, "_STEPS", 3400)
+    assert [each.path for each in checked(kaudit).findings if each.patch] == ["b/bench.py"]
 
 
 def traced(rule, line, baseline, candidate, message=""):
