@@ -35,7 +35,8 @@ class Fingerprints:
     def at(self, rule: str, path: str, line: int) -> str:
         """By the text of the line, and by how often that text has occurred above it."""
         if path not in self._code:
-            self._code[path] = ["".join(INLINE_SUPPRESSION.sub("", each).split()) for each in self.lines(path)]
+            bare = (INLINE_SUPPRESSION.sub("", each) if "kaudit:" in each else each for each in self.lines(path))
+            self._code[path] = ["".join(each.split()) for each in bare]
         above, text = self._code[path][: line - 1], "".join(self._code[path][line - 1 : line])
         return _digest(rule, path, text, above.count(text))
 
