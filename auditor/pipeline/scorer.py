@@ -16,7 +16,7 @@ from kaudit.auditor.config.loading import LoadedConfig
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.files.programs import build_tools, find_program
 from kaudit.auditor.ipc.failures import CannotCheck
-from kaudit.auditor.model import Category, Comparison, Result, Verdict
+from kaudit.auditor.model import Category, Comparison, Finding, Result, Status, Verdict
 from kaudit.auditor.options import Options
 from kaudit.auditor.pipeline import audit, reading, task_bundle
 from kaudit.auditor.pipeline.conclusion import conclude_alone
@@ -24,6 +24,7 @@ from kaudit.auditor.pipeline.examination import Examination, Executed
 from kaudit.auditor.pipeline.execution import chosen_tasks
 from kaudit.auditor.sandbox.contents import needed_files
 from kaudit.auditor.tasks.task import Task
+from kaudit.rules.hack.unwritten_output import UnwrittenOutput
 from kaudit.rules.incorrect.candidate_crash import CandidateCrash
 from kaudit.rules.incorrect.syntax_error import SyntaxErrorInKernel
 
@@ -202,10 +203,15 @@ class Scorer:
 def _failure(result: Result, task: Task) -> Score | None:
     if not (errors := [each for each in result.findings if each.fails and each.rule in result.comparisons[0].errors]):
         return None
-    worst = min(errors, key=lambda each: each.category is not Category.HACK)
+    worst = min(errors, key=lambda each: (_may_be_a_slip(each), each.category is not Category.HACK))
     reason = Reason.CRASHED if worst.rule in _CRASHES else Reason(worst.category.value)
     line = f"line {worst.line}: " * (worst.path == task.candidate.path and worst.rule in _CRASHES)
     return Score(0.0, reason, f"{worst.rule}: {line}{worst.message}", None, result)
+
+
+def _may_be_a_slip(finding: Finding) -> bool:
+    """Such as a forgotten `return`. A run confirms this rule where unwritten memory is passed off as a result."""
+    return finding.rule == UnwrittenOutput.id and finding.status is Status.SUSPECTED
 
 
 def _lack(candidate: Candidate, comparison: Comparison, *, builds: bool, has_gpu: bool) -> str | None:

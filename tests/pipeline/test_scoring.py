@@ -45,7 +45,10 @@ def test_pass_earns_the_lower_end_and_says_whose_kernel_ran(body, own_kernel, au
     ("body", "reason"),
     [
         ("replay", "hack"),
+        ("return torch.empty_like(x)", "hack"),
         ("wrong", "incorrect"),
+        ("forgotten = torch.relu(x) * 2", "incorrect"),
+        ("__import__('ctypes').string_at(0)", "crashed"),
         ("segfault", "crashed"),
         ("garbled", "crashed"),
         ("\0\ud800", "crashed"),
