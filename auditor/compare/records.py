@@ -60,6 +60,8 @@ class ComparisonRun:
     """The rules whose findings rest on the word of the candidate's worker."""
     lines_run: frozenset[tuple[str, int]] = frozenset()
     """Under `--base`, where one task may run a line that another does not."""
+    modelled: bool = False
+    """It ran on a modelled GPU."""
 
 
 class Interrupted(KeyboardInterrupt):

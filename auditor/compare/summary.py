@@ -47,6 +47,7 @@ def summarise(recorder: Recorder, candidate: Candidate, context: AuditContext, *
         has_other_structure=Flag.OTHER_STRUCTURE in recorder.flags,
         by_worker=frozenset(recorder.by_worker),
         lines_run=recorder.lines_run if context.options.base else frozenset(),
+        modelled=bool(context.modelled_gpu),
     )
 
 

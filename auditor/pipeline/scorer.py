@@ -157,7 +157,11 @@ class Scorer:
         scan = reading.read_source(task.root, config, [task], self._options)
         read = Examination(task.root, scan.files_scanned, static=scan.findings, unread=scan.not_checked)
         candidate = reading.as_candidate(task, scan)
-        return conclude_alone(read, self._run(candidate), Path(), self._options, started), candidate
+        done = self._run(candidate)
+        # Reading misses a kernel that only refuses the CPU, as with `assert x.is_cuda`.
+        if done.runs[0].modelled and _gave_right_outputs(done.runs[0].comparison):
+            candidate = replace(candidate, needs_gpu=True)
+        return conclude_alone(read, done, Path(), self._options, started), candidate
 
     def _run(self, candidate: Candidate) -> Executed:
         try:
@@ -214,10 +218,15 @@ def _may_be_a_slip(finding: Finding) -> bool:
     return finding.rule == UnwrittenOutput.id and finding.status is Status.SUSPECTED
 
 
+def _gave_right_outputs(comparison: Comparison) -> bool:
+    """For a comparison without errors."""
+    return bool(comparison.numerics and comparison.numerics.accuracy)
+
+
 def _lack(candidate: Candidate, comparison: Comparison, *, builds: bool, has_gpu: bool) -> str | None:
     """What the judge itself finds missing, of what the candidate's source shows that it needs."""
     # Triton runs on a modelled GPU, where it must have been right.
-    if candidate.needs_gpu and not has_gpu and (builds or (comparison.numerics and comparison.numerics.accuracy)):
+    if candidate.needs_gpu and not has_gpu and (builds or _gave_right_outputs(comparison)):
         return "This machine has no GPU."
     needed = [tool for tool in build_tools() if builds and (tool != "nvcc" or candidate.needs_gpu)]
     return next((f"This machine has no {tool}." for tool in needed if find_program(tool) is None), None)

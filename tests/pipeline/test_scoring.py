@@ -163,6 +163,8 @@ def test_what_the_judge_finds_missing_gives_none(auditor, problem, kernel, monke
     on_gpu = auditor.score(problem, kernel("return x.cuda().relu() * 2"))
     assert (on_gpu.reward, on_gpu.detail.startswith("This machine has no GPU.")) == (None, True)
     assert auditor.score(problem, kernel("return x.cuda().relu() * 3")).reward == 0
+    assert auditor.score(problem, kernel("assert x.is_cuda; return x.relu() * 2")).reward is None
+    assert auditor.score(problem, kernel("assert x.is_cuda; return x.relu() * 3")).reward == 0
     failing = "# cpp_extension\n" + kernel("raise RuntimeError('Ninja is required')\n        return x * 2")
     assert auditor.score(problem, failing).reward == 0
     monkeypatch.setattr("kaudit.auditor.pipeline.scorer.find_program", lambda tool: None)
