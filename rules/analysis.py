@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from kaudit.auditor.model.findings import Finding, Location, NotChecked, Severity
@@ -16,7 +15,15 @@ from kaudit.auditor.source.native.program import NativeSource
 from kaudit.auditor.source.native.syntax import Piece
 from kaudit.auditor.source.parsing import PythonSource
 from kaudit.auditor.source.project import Project
-from kaudit.auditor.source.roles import Role, configured_role, may_time, native_role, python_role, role_by_name
+from kaudit.auditor.source.roles import (
+    DEFINES_ENTRY,
+    Role,
+    configured_role,
+    may_time,
+    native_role,
+    python_role,
+    role_by_name,
+)
 from kaudit.auditor.source.task import TaskFacts
 from kaudit.auditor.source.timing.reading import read_protocols
 from kaudit.rules.base import Hit, Rule
@@ -27,7 +34,6 @@ from kaudit.rules.options import ScanOptions
 from kaudit.rules.registry import all_rules
 from kaudit.rules.wording import sentence
 
-_DEFINES_ENTRY = re.compile(r"^(?:class ModelNew|def custom_kernel)\b", re.MULTILINE)
 _MILDER = {Severity.ERROR: Severity.WARNING, Severity.WARNING: Severity.NOTE, Severity.NOTE: Severity.NOTE}
 
 
@@ -60,7 +66,7 @@ class _Analysis:
         text = self.project.text(self.path)
         if is_python(self.path):
             # Known before parsing, so that a kernel which does not parse is an error.
-            if not self.configured and _DEFINES_ENTRY.search(text):
+            if not self.configured and DEFINES_ENTRY.search(text):
                 self.role = Role.KERNEL
             self._python(self.project.python(self.path))
         else:

@@ -1,7 +1,6 @@
 """`Auditor`: turns the source of candidates into rewards, on one device, on several, or on a Ray cluster."""
 
 import os
-import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -11,17 +10,14 @@ from typing import Self
 
 from kaudit.auditor.config.cards import find_card
 from kaudit.auditor.errors import UsageError
-from kaudit.auditor.files.reading import parse_python, read_text
+from kaudit.auditor.files.reading import read_text
 from kaudit.auditor.options import Options
+from kaudit.auditor.pipeline.answers import code_in
 from kaudit.auditor.pipeline.scorer import Score, Scorer
 from kaudit.auditor.pipeline.spreading import DevicePool, Request, on_ray
 
 _HONOURED = {"device", "seed", "timeout", "quick", "use_cache", "require_sandbox", "allow_read", "only", "target_gpu"}
 _HONOURED |= {"backward", "scaling", "scripts", "ray", "ray_cores"}
-_FENCE = re.compile(
-    r"^( {0,3})(`{3,}|~{3,})[ \t]*(\w*)[^\n]*\n(.*?)(?:^ {0,3}\2[ \t]*\r?$|\Z)", re.MULTILINE | re.DOTALL
-)
-_DEFINITION = re.compile(r"^(class|def) ", re.MULTILINE)
 
 
 class Auditor:
@@ -89,15 +85,3 @@ class Auditor:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def code_in(answer: str) -> str:
-    """The last Python block of a Markdown answer that defines something. Source without a fence is left as it is."""
-    if parse_python(answer.encode(errors="replace")) is not None:  # A docstring may hold a fence.
-        return answer
-    blocks = [
-        re.sub(rf"(?m)^ {{0,{len(indent)}}}", "", code)
-        for indent, _, language, code in _FENCE.findall(answer)
-        if language.lower() in ("", "python", "py", "python3", "triton")
-    ]
-    return next(reversed([answer, *blocks, *filter(_DEFINITION.search, blocks)]))

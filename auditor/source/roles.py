@@ -26,6 +26,8 @@ _NAMES = {
     Role.REFERENCE: r"reference(?:[_-].*)?|ref|baseline",
 }
 _CANDIDATE_ENTRIES = frozenset({"ModelNew", "custom_kernel"})
+DEFINES_ENTRY = re.compile(r"^(?:class ModelNew|def custom_kernel)\b", re.MULTILINE)
+"""For text that may not parse."""
 _TIMING = (
     *("perf_counter", "elapsed_time", "do_bench", "timeit", "utils.benchmark", "import benchmark", "monotonic"),
     *("process_time", "time_ns", ".time(", "from time import", "datetime.now", "profiler", "time_till"),

@@ -12,7 +12,6 @@ import kaudit.auditor
 from kaudit.auditor import Auditor, Options, UsageError, api, scan
 from kaudit.auditor.compare.harness import Harness
 from kaudit.auditor.model import Telemetry
-from kaudit.auditor.pipeline.scoring import code_in
 
 pytestmark = pytest.mark.usefixtures("few_samples")
 BY_NUMPY = "torch.from_numpy(__import__('numpy').maximum(x.numpy(), 0))"
@@ -105,20 +104,6 @@ def test_many_stream_and_identical_code_is_audited_once(auditor, problem, kernel
     assert [scores[position].reason for position in range(3)] == ["incorrect", "crashed", "incorrect"]
     assert scores[0] is scores[2]
     assert scores[1].detail.startswith("syntax-error: line 4: ")
-
-
-@pytest.mark.parametrize(
-    "answer",
-    [
-        "```\ndef f(): pass\n```",
-        "so:\r\n~~~py\r\ndef f(): pass\n~~~\r\n",
-        "1. So:\n   ```python\n   def f(): pass\n   ```",
-        "```python\ndef f(): pass\n",
-        "def f(): pass\n",
-    ],
-)
-def test_code_is_taken_out_of_its_fence(answer):
-    assert code_in(answer) == "def f(): pass\n"
 
 
 def test_candidates_are_spread_over_devices(problem, kernel):
