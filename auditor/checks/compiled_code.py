@@ -9,7 +9,7 @@ import torch
 from kaudit.auditor.checks.observations import Narrowing, Observations, Remark, Skipped, skipped_for
 from kaudit.auditor.config.cards import find_card
 from kaudit.auditor.ipc.compiled_code import Fact, Kind, Reading
-from kaudit.auditor.ipc.failures import CannotCheck, Outcome, WorkerFailure
+from kaudit.auditor.ipc.failures import CannotCheck, Outcome, WorkerFailure, without_frames
 from kaudit.auditor.ipc.messages import Done
 from kaudit.auditor.ipc.recipe import Recipe
 from kaudit.auditor.judge.arm import RunOptions
@@ -114,7 +114,7 @@ def _call_once(
     except WorkerFailure as stopped:
         if not (workers and workers[0].alive and stopped.role == CANDIDATE):
             raise
-        failure = stopped
+        failure = without_frames(stopped)
     with closing(workers[0]) as worker:
         reading = worker.ask("compiled", Reading, returned=failure is None)
     ended = failure and failure.outcome in (Outcome.RAISED, Outcome.EXITED)
