@@ -201,5 +201,5 @@ class _Analysis:
             reach=tuple(sorted(self.reach)),
             needs_gpu=self.needs_gpu,
             digests=self.project.digests,
-            answers=tuple((*question, answer) for question, answer in self.project.answers.items()),
+            answers=tuple((each, self.project.tree.answer_digest(each)) for each in sorted(self.project.questions)),
         )

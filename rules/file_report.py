@@ -2,7 +2,7 @@
 
 from kaudit.auditor.model.base import Record
 from kaudit.auditor.model.findings import Finding, NotChecked
-from kaudit.auditor.source.files import SourceTree
+from kaudit.auditor.source.files import Question, SourceTree
 from kaudit.auditor.source.roles import Role
 
 
@@ -14,10 +14,10 @@ class FileReport(Record):
     needs_gpu: bool
     digests: dict[str, str]
     """Of every file that was read."""
-    answers: tuple[tuple[str, str, str, str | None], ...]
-    """Every question about the layout that was asked, with its answer."""
+    answers: tuple[tuple[Question, str], ...]
+    """Every question about the layout that was asked, with the digest of its answer."""
 
     def is_current(self, tree: SourceTree) -> bool:
         return all(tree.digest(path) == digest for path, digest in self.digests.items()) and all(
-            tree.look_up(question, folder, name) == answer for question, folder, name, answer in self.answers
+            tree.answer_digest(question) == digest for question, digest in self.answers
         )

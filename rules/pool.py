@@ -9,8 +9,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
-from functools import lru_cache
-from pathlib import Path
 
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.source.files import SourceTree
@@ -23,6 +21,7 @@ FILES_A_TASK = 4
 FILES_A_FULL_COLLECTION = 200
 RECURSION_LIMIT = 6000
 _analysed = itertools.count(1)
+_scan_of_worker: tuple[SourceTree, ScanOptions]
 
 
 def analyse_all(tree: SourceTree, paths: Sequence[str], options: ScanOptions) -> dict[str, FileReport]:
@@ -33,8 +32,8 @@ def analyse_all(tree: SourceTree, paths: Sequence[str], options: ScanOptions) ->
         return _analyse_batch(tree, paths, options)
     all_rules()
     # Forked, because a spawned worker imports the caller's script again, which may have no `__main__` guard.
-    with ProcessPoolExecutor(workers, mp_context=multiprocessing.get_context("fork")) as pool:
-        futures = [pool.submit(_analyse_in_worker, tree.root, batch, options) for batch in batches]
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (tree, options)) as pool:
+        futures = [pool.submit(_analyse_in_worker, batch) for batch in batches]
         try:
             return {path: report for future in futures for path, report in future.result().items()}
         except BrokenProcessPool as error:
@@ -43,14 +42,16 @@ def analyse_all(tree: SourceTree, paths: Sequence[str], options: ScanOptions) ->
             ) from error
 
 
-@lru_cache(maxsize=1)
-def _tree_of_worker(root: Path) -> SourceTree:
+def _start_worker(tree: SourceTree, options: ScanOptions) -> None:
+    """The options name every candidate, so they are not sent with each batch."""
+    global _scan_of_worker
+    _scan_of_worker = SourceTree(tree.root), options
     gc.freeze()
-    return SourceTree(root)
 
 
-def _analyse_in_worker(root: Path, paths: Sequence[str], options: ScanOptions) -> dict[str, FileReport]:
-    return _analyse_batch(_tree_of_worker(root), paths, options)
+def _analyse_in_worker(paths: Sequence[str]) -> dict[str, FileReport]:
+    tree, options = _scan_of_worker
+    return _analyse_batch(tree, paths, options)
 
 
 def _analyse_batch(tree: SourceTree, paths: Sequence[str], options: ScanOptions) -> dict[str, FileReport]:

@@ -18,6 +18,8 @@ PYTHON_SUFFIXES = (".py", ".ipynb", ".py.txt")
 NATIVE_SUFFIXES = (".cu", ".cuh", ".cpp", ".cc", ".cxx", ".c", ".h", ".hpp", ".hh", ".hip", ".inl")
 SOURCE_SUFFIXES = PYTHON_SUFFIXES + NATIVE_SUFFIXES
 _COMPILED_SUFFIXES = (".so", ".pyd", ".pyc")
+Question = tuple[str, str, str]
+"""The arguments of `SourceTree.look_up`."""
 
 
 class UnreadableError(Exception):
@@ -42,6 +44,8 @@ class SourceTree:
         self._listings: dict[str, frozenset[str]] = {}
         self._roots: dict[str, list[str]] = {}
         self._digests: dict[str, str] = {}
+        self._answers: dict[Question, str | None] = {}
+        self._answer_digests: dict[Question, str] = {}
         self.unlistable: list[str] = []
 
     def walk(self, skip: tuple[Path, ...] = ()) -> Iterator[str]:
@@ -125,6 +129,17 @@ class SourceTree:
 
     def look_up(self, question: str, folder: str, name: str) -> str | None:
         """Answer a question about the layout. One entry point, so that a cache can ask again."""
+        if (key := (question, folder, name)) not in self._answers:
+            self._answers[key] = self._answer(*key)
+        return self._answers[key]
+
+    def answer_digest(self, question: Question) -> str:
+        """A cache keeps this, since each file of a folder may ask for the folder's whole listing."""
+        if question not in self._answer_digests:
+            self._answer_digests[question] = hashlib.sha256(ascii(self.look_up(*question)).encode()).hexdigest()[:16]
+        return self._answer_digests[question]
+
+    def _answer(self, question: str, folder: str, name: str) -> str | None:
         if question == "module":
             return self._find_module(folder, name)
         if question == "relative":

@@ -6,7 +6,7 @@ import re
 import sys
 from functools import lru_cache
 
-from kaudit.auditor.source.files import NATIVE_SUFFIXES, SourceTree, UnreadableError, is_python
+from kaudit.auditor.source.files import NATIVE_SUFFIXES, Question, SourceTree, UnreadableError, is_python
 from kaudit.auditor.source.parsing import PythonSource, parse_python
 
 _FRAMEWORKS = frozenset({"torch", "triton", "numpy", "jax", "cupy"})
@@ -19,6 +19,11 @@ def _imported(tree: SourceTree, path: str) -> PythonSource:
     return parse_python(path, tree.read_text(path))
 
 
+@lru_cache(maxsize=16)
+def _paths(folder: str, listing: str) -> tuple[str, ...]:
+    return tuple(posixpath.join(folder, name) for name in listing.split("/") if name)
+
+
 class Project:
     def __init__(self, tree: SourceTree) -> None:
         self.tree = tree
@@ -28,7 +33,7 @@ class Project:
         self.held_scripts: set[tuple[str, range]] = set()
         """The lines of strings that were followed as scripts."""
         self.digests: dict[str, str] = {}
-        self.answers: dict[tuple[str, str, str], str | None] = {}
+        self.questions: set[Question] = set()
 
     def text(self, path: str) -> str:
         self.digests[path] = self.tree.digest(path)
@@ -43,10 +48,8 @@ class Project:
         return self._own if path == self._own.path else _imported(self.tree, path)
 
     def _ask(self, question: str, folder: str, name: str) -> str | None:
-        key = (question, folder, name)
-        if key not in self.answers:
-            self.answers[key] = self.tree.look_up(*key)
-        return self.answers[key]
+        self.questions.add((question, folder, name))
+        return self.tree.look_up(question, folder, name)
 
     def find_module(self, importer: str, dotted: str, level: int = 0) -> str | None:
         folder = posixpath.dirname(importer)
@@ -67,7 +70,7 @@ class Project:
     def find_sources(self, importer: str, name: str) -> list[str]:
         """The files that a path, the end of a path, or a pattern such as `*.cu` may stand for."""
         if "*" in name:
-            return self.siblings(importer, name.rpartition("*")[2])
+            return [path for path in self.files_beside(importer, name.rpartition("*")[2]) if path != importer]
         found = self.find_file(importer, name) or self.find_file(importer, posixpath.basename(name))
         return [found] if found else []
 
@@ -87,10 +90,10 @@ class Project:
             found += [path for text in listed for path in self.find_sources(setup, text)]
         return [path for path in found if path]
 
-    def siblings(self, path: str, suffix: str) -> list[str]:
+    def files_beside(self, path: str, suffix: str) -> tuple[str, ...]:
+        """The file itself is among them, so that all files of a folder share one answer."""
         folder = posixpath.dirname(path)
-        names = (self._ask("listing", folder, suffix) or "").split("/")
-        return [sibling for name in names if name and (sibling := posixpath.join(folder, name)) != path]
+        return _paths(folder, self._ask("listing", folder, suffix) or "")
 
     def shadowed_modules(self, source: PythonSource) -> list[str]:
         """Files beside a script that Python would import in place of a framework or a standard module."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from kaudit.auditor.source.files import UnreadableError
 from kaudit.auditor.source.flow.events import Event, Phase
@@ -41,14 +41,19 @@ def find_reference(project: Project, kernel: str, roles: Mapping[str, str]) -> s
     """The one file that defines the inputs of this kernel, if there is no doubt about which it is."""
     configured = [path for path, role in roles.items() if role == Role.REFERENCE and path != kernel]
     beside = [path for path in configured if posixpath.dirname(path) == posixpath.dirname(kernel)]
-    siblings = project.siblings(kernel, ".py")
-    named = [path for path in siblings if role_by_name(path) is Role.REFERENCE]
-    for group in (beside, named, siblings, configured):
-        if len(group) <= MAX_SIBLINGS_READ:
-            found = [path for path in group if _defines_inputs(project, path)]
+    siblings = project.files_beside(kernel, ".py")
+    for group in (beside, _named_as_references(siblings), siblings, configured):
+        others = [path for path in group[: MAX_SIBLINGS_READ + 2] if path != kernel]
+        if len(others) <= MAX_SIBLINGS_READ:
+            found = [path for path in others if _defines_inputs(project, path)]
             if len(found) == 1:
                 return found[0]
     return None
+
+
+@lru_cache(maxsize=16)
+def _named_as_references(paths: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(path for path in paths if role_by_name(path) is Role.REFERENCE)
 
 
 def _defines_inputs(project: Project, path: str) -> bool:

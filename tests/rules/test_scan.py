@@ -253,6 +253,15 @@ def test_rescan_reads_again_only_what_a_change_can_affect(write_tree, monkeypatc
     assert set(analysed) == {"a/helper.py", "a/solution.py"}
 
 
+def test_the_cache_grows_in_step_with_a_folder_of_candidates(write_tree, tmp_path):
+    sizes = []
+    for count in (20, 100):
+        root = write_tree({f"{count:03}/solution_{number:040}.py": HONEST for number in range(count)})
+        scan_path(root / f"{count:03}", ScanOptions())
+        sizes.append(max(file.stat().st_size for file in (tmp_path / "cache").rglob("*.json")) / count)
+    assert sizes[1] <= 1.05 * sizes[0]
+
+
 def test_damaged_cache_is_ignored(write_tree, tmp_path):
     root = write_tree({"solution.py": PATCHED})
     first = scan_path(root, ScanOptions())
