@@ -89,13 +89,13 @@ def context(_own_environment, without_a_clock):
 def few_samples(request, monkeypatch):
     marks = {mark.name for mark in request.node.iter_markers()}
     if marks.isdisjoint({"hot_samples", "gpu"}):
-        monkeypatch.setattr("kaudit.auditor.judge.timing.hot_length", lambda *_: (0, None))
+        monkeypatch.setattr("kaudit.auditor.judge.pilot.hot_length", lambda *_: (0, None))
     if marks.isdisjoint({"edge_cases", "gpu"}):
         kept = [check for check in comparison.CHECKS if check.run.__name__ not in EDGE_CASES]
         monkeypatch.setattr(comparison, "CHECKS", kept)
     for name, value in {"_QUICK_PAIRS": 2, "_USUAL_FEWEST_SAMPLES": 2, "MOST_CALLS": 16}.items():
         monkeypatch.setattr(f"kaudit.auditor.judge.plan.{name}", value)
-    monkeypatch.setattr("kaudit.auditor.judge.timing._QUICK_PILOT_RUNS", 2)
+    monkeypatch.setattr("kaudit.auditor.judge.pilot._QUICK_RUNS", 2)
     # So few samples give a wide interval on any machine.
     for name in ("_QUICK_SPARE_PAIRS", "_MOST_SPARE_PAIRS"):
         monkeypatch.setattr(f"kaudit.auditor.judge.plan.{name}", 0)

@@ -55,6 +55,12 @@ class Pace:
         """How much of a cost that both arms share shows in their ratio: none for equal arms, and at most all."""
         return 1 - min(self.baseline, self.candidate) / max(self.baseline, self.candidate)
 
+    @property
+    def at_best(self) -> "Pace":
+        """If noise alone made one arm slower than the other, and the harness cost anything."""
+        faster = min(self.baseline, self.candidate)
+        return Pace(faster, faster, 0.0)
+
     def is_drowned(self, calls: int, controls: float = 1) -> bool:
         """Whether the faster arm's run would last less than so many times the harness's own cost."""
         return calls * min(self.baseline, self.candidate) < controls * self.control

@@ -1,6 +1,5 @@
 """Times one shape: a discarded pilot, then fresh pairs of workers in balanced order."""
 
-import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,15 +10,8 @@ from kaudit.auditor.ipc.failures import CannotCheck, WorkerFailure, without_fram
 from kaudit.auditor.judge import statistics
 from kaudit.auditor.judge.off_the_clock import IdleGuard
 from kaudit.auditor.judge.ownership import Ownership
-from kaudit.auditor.judge.plan import (
-    COSTLY_SAMPLE_SECONDS,
-    Pace,
-    Plan,
-    hot_length,
-    make_plan,
-    pools_needed,
-    run_length,
-)
+from kaudit.auditor.judge.pilot import calls_in, pace_of, run_pilot
+from kaudit.auditor.judge.plan import Plan, run_length
 from kaudit.auditor.judge.reference import Reference
 from kaudit.auditor.judge.sampler import Arms, Sampler, Tally
 from kaudit.auditor.model import CacheState, Interval, Sample, Timing
@@ -28,8 +20,6 @@ from kaudit.auditor.sandbox.process import BASELINE, CANDIDATE
 Samples = dict[CacheState, list[Sample]]
 
 SHORT_RUN = "a short run, to show whether calls are batched"
-_PILOT_RUNS, _QUICK_PILOT_RUNS = 6, 4
-_POOLS_IN_MEMORY = 24
 _RETAKES = 2
 _USUAL_NOISE, _HALF_WIDTH_FOR_REWARDS = 0.15, 0.055
 _SIDE_PAIRS = 3
@@ -60,7 +50,7 @@ class Timer:
         sampler, session = self.sampler, self._reference.session
         self._start_pair(sampler, 0)
         plan = self.plan = (
-            _ONLY_TO_CHECK if session.context.modelled_gpu else _pilot(sampler, self.arms, allowed_seconds)
+            _ONLY_TO_CHECK if session.context.modelled_gpu else run_pilot(sampler, self.arms, allowed_seconds)
         )
         self.peaks = self.arms.baseline.first_peak, self.arms.candidate.first_peak
         for pairs in count(1):
@@ -97,7 +87,7 @@ class Timer:
     @property
     def calls_in_a_row(self) -> int:
         """More than one even where a timed run is one call, since a kernel may be wrong only right after another."""
-        fitting = _calls_in(self._reference, self._reference.session.device.pool_bytes)
+        fitting = calls_in(self._reference, self._reference.session.device.pool_bytes)
         return max(self.plan.calls, min(fitting, 2))
 
     def seconds_a_call(self) -> tuple[float, float]:
@@ -118,8 +108,8 @@ class Timer:
         sampler.copy_outputs = self.sampler.copy_outputs
         try:
             if self._graph_plan is None:  # Without their launches, small kernels need many more calls.
-                pace = _pace([sampler.sample(self.arms, eager.calls, "cold", True)])
-                calls = run_length(pace, _calls_in(reference, reference.session.device.pool_bytes), quick=True)
+                pace = pace_of([sampler.sample(self.arms, eager.calls, "cold", True)])
+                calls = run_length(pace, calls_in(reference, reference.session.device.pool_bytes), quick=True)
                 self._graph_plan = replace(eager, samples=max(eager.samples // 4 * 2, 2), calls=calls, hot_calls=0)
             _take_samples(sampler, self.arms, self._graph_plan, self._graph_samples, short_runs=False)
         except (WorkerFailure, CannotCheck) as failure:
@@ -163,42 +153,6 @@ def _wants_more(plan: Plan, pairs: int, samples: list[Sample], for_rewards: bool
     else:
         is_noisy = statistics.calm_pairs(samples) < plan.pairs - 1 or (statistics.noise(samples) or 0) > _USUAL_NOISE
     return pairs < plan.pairs + plan.spare_pairs and not lasting and is_noisy
-
-
-def _calls_in(reference: Reference, size: int) -> int:
-    return size // reference.call_bytes
-
-
-def _pace(samples: list[Sample]) -> Pace:
-    """A first, short run is mostly the harness's own cost. Noise only adds time, so the least counts."""
-    baseline, candidate = map(min, zip(*(statistics.seconds_a_call([each]) for each in samples), strict=True))
-    return Pace(baseline, candidate, min(each.control_seconds for each in samples))
-
-
-def _pilot(sampler: Sampler, arms: Arms, allowed_seconds: float) -> Plan:
-    reference, device = sampler.reference, sampler.reference.session.device
-    context = reference.session.context
-    quick, pool = context.options.quick, device.pool_bytes
-    room = pool if quick else max(device.free_memory() // _POOLS_IN_MEMORY, pool)
-    calls = sampler.sample(arms, 1, "hot", True, warm_up=True).calls
-    samples, cost = [], math.inf
-    for step in range(_QUICK_PILOT_RUNS if quick else _PILOT_RUNS):
-        samples.append(sampler.sample(arms, calls, "cold", step % 2 == 0))
-        pace, cost = _pace(samples), min(cost, sampler.trusted_seconds / calls)
-        most = _calls_in(reference, min(pool * pools_needed(pace, pool / reference.call_bytes), room))
-        calls = run_length(pace, most, quick=quick)
-        if calls == 1 and step > 0 and (quick or cost > COSTLY_SAMPLE_SECONDS):
-            break
-    times_hot = not (device.through_host or context.for_rewards)
-    hot = hot_length(pace, calls, _calls_in(reference, device.cache_bytes // 2) if times_hot else 0)
-    calls = 1 if _would_keep_weights_hot(reference, pace) else calls
-    return make_plan(calls, hot, cost * calls, allowed_seconds, quick=quick, for_rewards=context.for_rewards)
-
-
-def _would_keep_weights_hot(reference: Reference, pace: Pace) -> bool:
-    """Only the judge can flush, and only between runs. So where weights would stay in the cache, a run is one call."""
-    lone_call = max(pace.baseline, reference.weight_bytes / reference.session.device.nominal_rates.moved)
-    return reference.has_cacheable_weights and lone_call > pace.control
 
 
 def _take_samples(sampler: Sampler, arms: Arms, plan: Plan, samples: Samples, *, short_runs: bool = True) -> None:
