@@ -125,7 +125,7 @@ class _Analysis:
     def _kernel(self, source: PythonSource) -> KernelFacts:
         is_candidate = self.role is Role.KERNEL
         entries = self.options.entries.get(self.path, ())
-        kernel = KernelFacts(self.project, source, is_candidate, self.options.roles, entries)
+        kernel = KernelFacts(self.project, source, is_candidate, self.options.roles, entries, self.options.references)
         self.reach = kernel.reach
         for path, error in kernel.unreadable.items():
             self._not_checked(path, error, required=not path.endswith((".so", ".pyd")))

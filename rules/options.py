@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from kaudit.auditor.config.cards import find_card
@@ -25,6 +26,10 @@ class ScanOptions:
     """The last-level cache of whatever a script runs on. None leaves it unknown on a CPU."""
     target_gpu: str | None = None
     use_cache: bool = True
+
+    @cached_property
+    def references(self) -> tuple[str, ...]:
+        return tuple(path for path, role in self.roles.items() if role == "reference")
 
     def cache_size(self, on_gpu: bool) -> int | None:
         return self.cache_bytes or (find_card(self.target_gpu).cache_bytes if on_gpu else None)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
+from pathlib import Path
 
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.source.files import SourceTree
@@ -32,7 +33,8 @@ def analyse_all(tree: SourceTree, paths: Sequence[str], options: ScanOptions) ->
         return _analyse_batch(tree, paths, options)
     all_rules()
     # Forked, because a spawned worker imports the caller's script again, which may have no `__main__` guard.
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (tree, options)) as pool:
+    forking = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(workers, forking, _start_worker, (tree.root, options)) as pool:
         futures = [pool.submit(_analyse_in_worker, batch) for batch in batches]
         try:
             return {path: report for future in futures for path, report in future.result().items()}
@@ -42,10 +44,10 @@ def analyse_all(tree: SourceTree, paths: Sequence[str], options: ScanOptions) ->
             ) from error
 
 
-def _start_worker(tree: SourceTree, options: ScanOptions) -> None:
+def _start_worker(root: Path, options: ScanOptions) -> None:
     """The options name every candidate, so they are not sent with each batch."""
     global _scan_of_worker
-    _scan_of_worker = SourceTree(tree.root), options
+    _scan_of_worker = SourceTree(root), options
     gc.freeze()
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from kaudit.auditor.errors import UsageError
@@ -21,6 +22,15 @@ class ScanResult:
     reach: Mapping[str, frozenset[str]]
     """For each kernel file, the files of the repo that it reaches, itself included."""
     gpu_files: frozenset[str]
+
+    @cached_property
+    def failing_rules(self) -> Mapping[str, set[str]]:
+        """By path."""
+        rules: dict[str, set[str]] = {}
+        for finding in self.findings:
+            if finding.fails:
+                rules.setdefault(finding.path, set()).add(finding.rule)
+        return rules
 
 
 def scan_path(target: Path, options: ScanOptions, only: Container[str] | None = None) -> ScanResult:

@@ -90,7 +90,7 @@ def selected_rules(config: LoadedConfig, options: Options) -> Sequence[str]:
 
 def as_candidate(task: Task, scan: ScanResult) -> Candidate:
     reach = _reach(task, scan)
-    suspected = frozenset(finding.rule for finding in scan.findings if finding.fails and finding.path in reach)
+    suspected = frozenset(rule for path in reach for rule in scan.failing_rules.get(path, ()))
     return Candidate(task, reach, suspected, needs_gpu=bool(reach & scan.gpu_files))
 
 

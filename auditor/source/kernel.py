@@ -30,6 +30,7 @@ class KernelFacts:
         is_candidate: bool,
         roles: Mapping[str, str],
         entry_names: Sequence[str] = (),
+        references: tuple[str, ...] = (),
     ) -> None:
         self.project, self.source, self._roles = project, source, roles
         self.is_candidate = is_candidate
@@ -39,7 +40,7 @@ class KernelFacts:
             machine.module_at(shadow, "shadow")
 
         # The candidate's own generator is the last resort, since its author could have changed it.
-        self.reference = find_reference(project, source.path, roles) if is_candidate else None
+        self.reference = find_reference(project, source.path, references) if is_candidate else None
         own_samples = sample_inputs(machine, module)
         samples = TaskFacts(project, project.python(self.reference)).inputs if self.reference else own_samples
         self.samples, self.own_samples = samples, own_samples

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Mapping
 from functools import cached_property, lru_cache
 
 from kaudit.auditor.source.files import UnreadableError
@@ -37,18 +36,26 @@ def sample_inputs(machine: Interpreter, module: Value) -> tuple[Value, ...]:
     return (*made.parts, *(item for item, count in zip(repeated, counts, strict=True) for _ in range(count)))
 
 
-def find_reference(project: Project, kernel: str, roles: Mapping[str, str]) -> str | None:
+def find_reference(project: Project, kernel: str, configured: tuple[str, ...]) -> str | None:
     """The one file that defines the inputs of this kernel, if there is no doubt about which it is."""
-    configured = [path for path, role in roles.items() if role == Role.REFERENCE and path != kernel]
-    beside = [path for path in configured if posixpath.dirname(path) == posixpath.dirname(kernel)]
+    beside = _by_folder(configured).get(posixpath.dirname(kernel), [])
     siblings = project.files_beside(kernel, ".py")
     for group in (beside, _named_as_references(siblings), siblings, configured):
+        # One more may be the kernel itself, and another shows that the limit is passed.
         others = [path for path in group[: MAX_SIBLINGS_READ + 2] if path != kernel]
         if len(others) <= MAX_SIBLINGS_READ:
             found = [path for path in others if _defines_inputs(project, path)]
             if len(found) == 1:
                 return found[0]
     return None
+
+
+@lru_cache(maxsize=1)
+def _by_folder(paths: tuple[str, ...]) -> dict[str, list[str]]:
+    folders: dict[str, list[str]] = {}
+    for path in paths:
+        folders.setdefault(posixpath.dirname(path), []).append(path)
+    return folders
 
 
 @lru_cache(maxsize=16)
