@@ -89,7 +89,9 @@ def _more_in_calls(samples: Sequence[Sample]) -> float:
 def _cold_start(samples: Sequence[Sample]) -> float:
     """What the first call of a run costs the baseline more than a later one."""
     call = seconds_a_call(counted(samples))[0]
-    lone = [each for each in samples if each.calls == 1 and each.excluded]
+    # Where every run is one call, the excluded ones are those that were disturbed.
+    shortest = min(each.calls for each in counted(samples))
+    lone = [each for each in samples if each.calls == 1 < shortest]
     return median(each.baseline_seconds - each.control_seconds - call for each in lone) if lone else 0.0
 
 

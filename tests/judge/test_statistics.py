@@ -240,3 +240,9 @@ def test_cold_start_is_taken_off_up_to_a_hundredth_of_the_faster_run(start, take
     left = start - taken_off
     taken = [run(0, 1, "short"), *(run(pair, 100) for pair in range(4))]
     assert statistics.speedup([taken]).estimate == pytest.approx((20 + left) / (10 + left), rel=1e-4)
+
+
+def test_retaken_sample_of_one_call_is_not_read_as_a_cold_start():
+    taken = [each.model_copy(update={"control_seconds": 0.1}) for each in samples(1, random.Random(0), 0)]
+    retaken = taken[0].model_copy(update={"baseline_seconds": 2, "excluded": "retaken"})
+    assert statistics.speedup([[*taken, retaken]]) == statistics.speedup([taken])
