@@ -27,6 +27,7 @@ from kaudit.auditor.judge import statistics
 from kaudit.auditor.judge.arm import Arm, Run, RunOptions
 from kaudit.auditor.judge.batch import Batch
 from kaudit.auditor.judge.buffers import GrowingBuffer
+from kaudit.auditor.judge.intervals import ratio_interval
 from kaudit.auditor.judge.reference import Reference
 from kaudit.auditor.judge.session import EVALUATOR
 from kaudit.auditor.model import Interval, Quality, Severity
@@ -199,7 +200,7 @@ class _Relay:
         for pair in self._seconds.values():
             theirs, ours, controls = zip(*pair, strict=True)
             means.append([statistics.least_left(fmean(arm), median(controls)) for arm in (theirs, ours)])
-        interval = statistics.ratio_interval([[math.log((other + theirs) / (other + ours)) for theirs, ours in means]])
+        interval = ratio_interval([[math.log((other + theirs) / (other + ours)) for theirs, ours in means]])
         baseline = fmean(theirs for theirs, _ in means)
         return interval, baseline / (other + baseline)
 

@@ -3,8 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from statistics import fmean, median, variance
+from statistics import covariance, fmean, median
 
+from kaudit.auditor.judge.intervals import blended, grouped_interval, ratio_interval
 from kaudit.auditor.model import NOISE_BAND, Conclusion, Interval, Sample
 
 _WIDEST_NO_DIFFERENCE = 0.10
@@ -44,6 +45,9 @@ def sampled(shapes: Sequence[Sequence[Sample]]) -> Interval:
         ratio_interval([_pair_estimates(samples, *centres) for samples in shapes])
         for centres in ((_fastest_third, _fastest_third), (fmean, median))
     )
+    # A spike spares the fastest runs. A slow spell may not, but it hits both runs of a sample and spares their ratio.
+    if sum(map(_shared_variance, shapes)) > 0:
+        undisturbed = blended(undisturbed, grouped_interval([_sample_ratios(samples) for samples in shapes]))
     # Slow runs that come in pair after pair are the candidate's own, and count against it.
     return in_total if in_total.high < undisturbed.low else undisturbed
 
@@ -148,32 +152,26 @@ def _pair_estimates(samples: Sequence[Sample], of_runs: Centre, of_controls: Cen
     return estimates
 
 
+def _shared_variance(samples: Sequence[Sample]) -> float:
+    """Positive if the arms' runs are slow together."""
+    return covariance(*([math.log(each) for each in arm] for arm in _each_call(counted(samples), median)))
+
+
+def _sample_ratios(samples: Sequence[Sample]) -> list[list[float]]:
+    """The log ratio of each sample's two runs, grouped by pair of workers."""
+    a_call, beyond = _control_a_call(samples), _beyond_control(samples)
+    return [
+        [math.log(theirs / ours) for theirs, ours in zip(*_each_call(pair, median, a_call, beyond), strict=True)]
+        for pair in _by_pair(samples)
+    ]
+
+
 def _by_order(pair: Sequence[Sample], seconds: list[float]) -> list[list[float]]:
     """The seconds of the samples in which the baseline went first, and of the others. A lone order is one list."""
     orders = sorted({each.baseline_first for each in pair}, reverse=True)
     return [
         [time for each, time in zip(pair, seconds, strict=True) if each.baseline_first is order] for order in orders
     ]
-
-
-def ratio_interval(shapes: Sequence[Sequence[float]]) -> Interval:
-    """From independent log ratios, at least two for each shape."""
-    from scipy.special import stdtrit  # Slow to load, and a static check never needs it.
-
-    centres, variances, freedoms = zip(*map(_trimmed, shapes), strict=True)
-    centre, half_width = fmean(centres), 0.0
-    if total := sum(variances):
-        freedom = total**2 / sum(one**2 / each for one, each in zip(variances, freedoms, strict=True))
-        half_width = float(stdtrit(freedom, 0.975)) * math.sqrt(total) / len(shapes)
-    return Interval(estimate=math.exp(centre), low=math.exp(centre - half_width), high=math.exp(centre + half_width))
-
-
-def _trimmed(values: Sequence[float]) -> tuple[float, float, int]:
-    """Yuen's trimmed mean, its variance and its degrees of freedom. A whole pair can be disturbed."""
-    cut = (len(values) - 1) // 5
-    kept = sorted(values)[cut : len(values) - cut]
-    squares = variance([*kept, *[kept[0], kept[-1]] * cut]) * (len(values) - 1)
-    return fmean(kept), squares / (len(kept) * (len(kept) - 1)), len(kept) - 1
 
 
 def noise(samples: Iterable[Sample]) -> float | None:

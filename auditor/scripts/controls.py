@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from kaudit.auditor.ipc.traces import Call, Ending, Remedies
-from kaudit.auditor.judge.statistics import ratio_interval
+from kaudit.auditor.judge.intervals import ratio_interval
 from kaudit.auditor.model import Control, Interval
 from kaudit.auditor.scripts.launching import OUT_OF_TIME, ScriptRunner
 from kaudit.auditor.scripts.pairing import Pair

@@ -9,7 +9,7 @@ from itertools import pairwise
 from kaudit.auditor.devices.torch_settings import backend_flags
 from kaudit.auditor.ipc.recovery_plans import RecoveryPlan
 from kaudit.auditor.ipc.traces import Trace
-from kaudit.auditor.judge.statistics import ratio_interval
+from kaudit.auditor.judge.intervals import ratio_interval
 from kaudit.auditor.model import Control, Finding, Interval, Location, ScriptPair, Severity, Status, WorkingSetPoint
 from kaudit.auditor.model.findings import TIMED_HERE
 from kaudit.auditor.scripts.biases import Bias, evicted, find_biases

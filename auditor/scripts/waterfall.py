@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean, median
 
 from kaudit.auditor.ipc.traces import Remedies, Repeat
-from kaudit.auditor.judge.statistics import ratio_interval
+from kaudit.auditor.judge.intervals import ratio_interval
 from kaudit.auditor.model import Interval, WaterfallStep
 from kaudit.auditor.scripts.biases import Remedy
 from kaudit.auditor.scripts.figures import MEDIAN

@@ -246,3 +246,27 @@ def test_retaken_sample_of_one_call_is_not_read_as_a_cold_start():
     taken = [each.model_copy(update={"control_seconds": 0.1}) for each in samples(1, random.Random(0), 0)]
     retaken = taken[0].model_copy(update={"baseline_seconds": 2, "excluded": "retaken"})
     assert statistics.speedup([[*taken, retaken]]) == statistics.speedup([taken])
+
+
+def on_a_changing_host(chance, pairs):
+    """The host's speed changes in spells, which end between samples and now and then between the two runs of one."""
+    taken, is_slow = [], False
+    for pair in range(pairs):
+        for first in (True, False) * 2:
+            is_slow ^= chance.random() < 0.3
+            runs = []
+            for _ in range(2):
+                is_slow ^= chance.random() < 0.08
+                runs.append((1.7 if is_slow else 1) * math.exp(chance.gauss(0, 0.02)))
+            theirs, ours = runs if first else reversed(runs)
+            seconds = {"baseline_seconds": 2 * theirs, "candidate_seconds": ours}
+            taken.append(Sample(worker_pair=pair, calls=1, baseline_first=first, **seconds))
+    return taken
+
+
+@pytest.mark.parametrize(("pairs", "widest"), [(4, 0.04), (8, 0.016)])
+def test_slow_spells_that_both_arms_share_leave_the_interval_tight(pairs, widest):
+    chance = random.Random(0)
+    intervals = [statistics.speedup([on_a_changing_host(chance, pairs)]) for _ in range(300)]
+    assert median(map(statistics.half_width, intervals)) < widest
+    assert sum(each.low <= 2 <= each.high for each in intervals) >= 0.93 * 300
