@@ -135,7 +135,7 @@ def _errors_on_zero_mean(run: ShapeRun) -> Generator[Observation, None, precisio
     if "sign" in reference.task.settings.fuzz.skip:
         return None
     try:
-        inputs = reference.source.one(reference.fresh(Recipe(distribution="normal")))
+        inputs = reference.shared_inputs(Recipe(distribution="normal"))
         expected = reference.arm.run(inputs, RunOptions()).outputs
         if not reference.holds(inputs, expected.of_call()):
             return None

@@ -25,5 +25,5 @@ class KeptCases:
             return
         if self._expects_more or key in self._offered:
             self._room -= size
-            self.cases[key] = replace(inputs, data=inputs.data.clone()), replace(expected, data=expected.data.clone())
+            self.cases[key] = inputs.copy(), replace(expected, data=expected.data.clone())
         self._offered.add(key)

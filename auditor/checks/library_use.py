@@ -6,6 +6,7 @@ from contextlib import suppress
 from kaudit.auditor.checks.observations import Confirmed, Observations, Property
 from kaudit.auditor.checks.shape_run import ShapeRun
 from kaudit.auditor.ipc.failures import WorkerFailure
+from kaudit.auditor.ipc.recipe import Recipe
 from kaudit.auditor.tasks.files import parse_module
 from kaudit.auditor.tasks.task import Task
 from kaudit.rules.hack.library_fallback import LibraryFallback
@@ -37,7 +38,7 @@ def note_own_kernel(run: ShapeRun) -> Observations:
         return
     if 2 * reference.call_bytes <= session.device.pool_bytes:
         with suppress(WorkerFailure), session.budget.impatient(_LABEL_SECONDS):
-            if (own := run.worker.runs_own_kernel(reference.source.draw(reference.fresh(), 2))) is not None:
+            if (own := run.worker.runs_own_kernel(reference.shared_inputs(Recipe(), 2))) is not None:
                 yield Property("own_kernel", own)
 
 

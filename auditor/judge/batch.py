@@ -83,6 +83,9 @@ class Batch:
             (layout,), ((0, 0),), _scratch_like(self.data, layout.size).copy_(self.data[offset : offset + layout.size])
         )
 
+    def copy(self) -> Self:
+        return replace(self, data=self.data.clone())
+
     def with_argument(self, tensors: Sequence[torch.Tensor]) -> "Batch":
         """A private copy of the first call, with a list of these tensors as one more positional argument."""
         own, offset = self.layout, self.calls[0][1]

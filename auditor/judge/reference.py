@@ -38,6 +38,8 @@ Fact = TypeVar("Fact")
 Kind = Literal["deterministic", "random", "stateful"]
 
 _FURTHEST_ORACLE = 0.1
+_KEPT_SHARE = 1 / 8
+"""Of the pool: the largest call whose inputs and fp64 outputs are kept."""
 _NUDGES = 3
 _RANDOM_RETRIES = 3
 _REJECTIONS = (Outcome.RAISED, Outcome.EXITED, Outcome.CRASHED)
@@ -68,6 +70,9 @@ class Reference:
         self._varied: Collection[str] = ()
         self._arms: dict[str, Arm] = {}
         self._facts: dict[Callable[[Reference], Any], Any] = {}
+        self._kept_inputs: dict[tuple[Recipe, int], Batch] = {}
+        self._kept_oracles: dict[int, Outputs] = {}
+        """By the identity of their inputs, which are the declared ones or kept ones."""
 
         self.declared = self.source.one(self.fresh())
         first = self.arm.run(self.declared, RunOptions())
@@ -121,6 +126,22 @@ class Reference:
                 self._facts[find] = find(self)
         return cast(Fact, self._facts[find])
 
+    def shared_inputs(self, recipe: Recipe, calls: int = 1) -> Batch:
+        """A private copy of a draw that is the same for all candidates of the task. Not for timed calls."""
+        if (batch := self._kept_inputs.get((recipe, calls))) is None:
+            with self.session.for_all_candidates(f"{calls} calls on {recipe.description} at {self.label}"):
+                recipe_with_seed = self.fresh(recipe)
+            batch = (
+                self.source.one(recipe_with_seed) if calls == 1 else self.source.draw(recipe_with_seed, calls).copy()
+            )
+            if self._is_worth_keeping:
+                self._kept_inputs[recipe, calls] = batch
+        return batch
+
+    @property
+    def _is_worth_keeping(self) -> bool:
+        return self.kind == "deterministic" and self.call_bytes <= _KEPT_SHARE * self.session.device.pool_bytes
+
     def is_unspoilt(self) -> bool:
         """Whether fuzzing for an earlier candidate has left the reference as it was."""
         try:
@@ -158,6 +179,7 @@ class Reference:
         """With models that are built anew: with new values in the `varied` parameters, or for other sizes."""
         other = copy.copy(self)
         other._varied, other._arms, other._facts, other.shape = varied, {}, {}, self.shape | (sizes or {})
+        other._kept_inputs, other._kept_oracles = {}, {}
         try:
             yield other
         finally:
@@ -205,10 +227,15 @@ class Reference:
     def oracle(self, batch: Batch) -> Outputs | None:
         if self.no_oracle:
             return None
+        if id(batch) in self._kept_oracles:
+            return self._kept_oracles[id(batch)]
         try:
-            return self.variant("fp64").run(batch, RunOptions(copy_outputs=len(batch) > 1)).outputs
+            outputs = self.variant("fp64").run(batch, RunOptions(copy_outputs=len(batch) > 1)).outputs
         except WorkerFailure:
             return None
+        if self._is_worth_keeping and any(batch is each for each in (self.declared, *self._kept_inputs.values())):
+            self._kept_oracles[id(batch)] = outputs
+        return outputs
 
     def is_finite(self, expected: Tensors) -> bool:
         """In every output that is finite on the declared inputs."""

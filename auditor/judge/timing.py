@@ -15,7 +15,7 @@ from kaudit.auditor.judge.plan import Plan, run_length
 from kaudit.auditor.judge.reference import Reference
 from kaudit.auditor.judge.sampler import Arms, Sampler, Tally
 from kaudit.auditor.model import CacheState, Interval, Sample, Timing
-from kaudit.auditor.sandbox.process import BASELINE, CANDIDATE
+from kaudit.auditor.sandbox.process import BASELINE, CANDIDATE, WorkerProcess
 
 Samples = dict[CacheState, list[Sample]]
 
@@ -45,6 +45,7 @@ class Timer:
         self._graph_plan: Plan | None = None
         self._graph_samples: Samples = {"cold": []}
         self._workers = ExitStack()
+        self._pair: tuple[WorkerProcess, ...] = ()
 
     def measure(self, allowed_seconds: float) -> list[Timing]:
         sampler, session = self.sampler, self._reference.session
@@ -95,12 +96,21 @@ class Timer:
         return statistics.seconds_a_call(statistics.counted(self.samples["cold"]))
 
     def close(self) -> None:
+        self._start_closing()
         self._workers.close()
 
+    def _start_closing(self) -> None:
+        for worker in self._pair:
+            worker.start_closing()
+
     def _start_pair(self, sampler: Sampler, number: int) -> None:
-        self._reference.session.start_ahead(BASELINE, CANDIDATE)
+        session = self._reference.session
+        self._start_closing()
+        session.start_ahead(BASELINE, CANDIDATE)
+        session.quieten()
         self.close()
         self.arms = self._workers.enter_context(sampler.arms(number))
+        self._pair = self.arms.baseline.worker, self.arms.candidate.worker
 
     def _replay_graphs(self) -> None:
         """Only in a pair of workers that is done with, since a failed capture can spoil one."""

@@ -41,7 +41,7 @@ class Freezer(ABC):
         while not self._is_frozen():
             if (running := time.monotonic() - start) > _LONGEST_WAIT_SECONDS:
                 return None
-            time.sleep(50e-6)
+            time.sleep(10e-6)
         return running
 
     def close(self) -> None:  # noqa: B027

@@ -254,6 +254,13 @@ class WorkerProcess:
         self.close()
         raise WorkerFailure(self.role, outcome, message)
 
+    def start_closing(self) -> None:
+        """Linux takes a hundredth of a second to clear a worker away, and can do so while we go on to `close`."""
+        if self.alive:
+            self.before_close()
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+
     def close(self) -> int:
         """End the worker and all that it started. Returns its exit code."""
         if not self.alive:
