@@ -39,7 +39,8 @@ def _optional(
 
     @wraps(check)
     def run_patiently(run: ShapeRun) -> Observations:
-        run.close()  # Such inputs may corrupt a worker's memory.
+        run.session.change_over()  # Such inputs may corrupt a worker's memory.
+        run.close()
         slowest = max(run.timer.seconds_a_call())
         try:
             with run.session.budget.impatient(max(_LEAST_PATIENCE_SECONDS, 50 * slowest)):

@@ -33,7 +33,7 @@ _LEAST_MEMORY = 8 << 20
 
 def check_timed_calls(run: ShapeRun) -> Observations:
     timer, reference = run.timer, run.reference
-    run.session.start_ahead(BASELINE, CANDIDATE)
+    run.session.change_over(BASELINE, CANDIDATE)
     run.close()
     try:
         yield from _timed(run, lambda: timer.measure(_TIMING_SHARE * run.session.budget.remaining() / run.shapes_left))

@@ -1,4 +1,4 @@
-"""The runs that are thrown away, and from which the plan is made."""
+"""The first runs, from which the plan is made."""
 
 import math
 
@@ -20,7 +20,8 @@ _RUNS, _QUICK_RUNS = 6, 4
 _POOLS_IN_MEMORY = 24
 
 
-def run_pilot(sampler: Sampler, arms: Arms, allowed_seconds: float) -> Plan:
+def run_pilot(sampler: Sampler, arms: Arms, allowed_seconds: float) -> tuple[Plan, list[Sample]]:
+    """Also gives the samples that may count: one in each order, if they are just what the plan would take."""
     reference, device = sampler.reference, sampler.reference.session.device
     context = reference.session.context
     quick, pool = context.options.quick, device.pool_bytes
@@ -44,7 +45,10 @@ def run_pilot(sampler: Sampler, arms: Arms, allowed_seconds: float) -> Plan:
     times_hot = not (device.through_host or context.for_rewards)
     hot = hot_length(pace, calls, calls_in(reference, device.cache_bytes // 2) if times_hot else 0)
     calls = 1 if _would_keep_weights_hot(reference, pace) else calls
-    return make_plan(calls, hot, cost * calls, allowed_seconds, quick=quick, for_rewards=context.for_rewards)
+    plan = make_plan(calls, hot, cost * calls, allowed_seconds, quick=quick, for_rewards=context.for_rewards)
+    # Always the first two, since a choice by their figures would bias the speedup.
+    as_planned = all(each.calls == calls == 1 and not each.telemetry.disturbance for each in samples[:2])
+    return plan, samples[:2] if as_planned else []
 
 
 def calls_in(reference: Reference, size: int) -> int:

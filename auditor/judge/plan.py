@@ -1,4 +1,4 @@
-"""How much is measured. Fixed from a discarded pilot: stopping once an interval looks tight costs coverage."""
+"""How much is measured. Fixed from a pilot: stopping once an interval looks tight costs coverage."""
 
 import math
 from dataclasses import dataclass

@@ -249,6 +249,16 @@ class Session:
             if not ((spare := self._spares.get(side)) and spare.alive):
                 self._spares[side] = self._new_worker(side)
 
+    def change_over(self, *roles: str) -> None:
+        """Ends the workers of both arms while the spares start, with those for `roles`. Both are mostly waiting."""
+        spares = self._spares.values()
+        with ExitStack() as ending:
+            for worker in [each for each in self._workers if each.role in TIMED_ROLES and each not in spares]:
+                ending.callback(worker.close)
+                worker.start_closing()
+            self.start_ahead(*roles)
+            self.quieten()
+
     def quieten(self) -> None:
         """Waits until the spare workers are frozen too. One that failed to start is replaced when it is needed."""
         for worker in self._spares.values():

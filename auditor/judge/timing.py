@@ -1,4 +1,4 @@
-"""Times one shape: a discarded pilot, then fresh pairs of workers in balanced order."""
+"""Times one shape: a pilot, then fresh pairs of workers in balanced order."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -15,7 +15,7 @@ from kaudit.auditor.judge.plan import Plan, run_length
 from kaudit.auditor.judge.reference import Reference
 from kaudit.auditor.judge.sampler import Arms, Sampler, Tally
 from kaudit.auditor.model import CacheState, Interval, Sample, Timing
-from kaudit.auditor.sandbox.process import BASELINE, CANDIDATE, WorkerProcess
+from kaudit.auditor.sandbox.process import BASELINE, CANDIDATE
 
 Samples = dict[CacheState, list[Sample]]
 
@@ -45,14 +45,14 @@ class Timer:
         self._graph_plan: Plan | None = None
         self._graph_samples: Samples = {"cold": []}
         self._workers = ExitStack()
-        self._pair: tuple[WorkerProcess, ...] = ()
 
     def measure(self, allowed_seconds: float) -> list[Timing]:
         sampler, session = self.sampler, self._reference.session
         self._start_pair(sampler, 0)
-        plan = self.plan = (
-            _ONLY_TO_CHECK if session.context.modelled_gpu else run_pilot(sampler, self.arms, allowed_seconds)
+        plan, self.samples["cold"] = (
+            (_ONLY_TO_CHECK, []) if session.context.modelled_gpu else run_pilot(sampler, self.arms, allowed_seconds)
         )
+        self.plan = plan
         self.peaks = self.arms.baseline.first_peak, self.arms.candidate.first_peak
         for pairs in count(1):
             if pairs > 1 or plan.calls > 1:  # The pilot may have warmed them up.
@@ -96,21 +96,12 @@ class Timer:
         return statistics.seconds_a_call(statistics.counted(self.samples["cold"]))
 
     def close(self) -> None:
-        self._start_closing()
         self._workers.close()
 
-    def _start_closing(self) -> None:
-        for worker in self._pair:
-            worker.start_closing()
-
     def _start_pair(self, sampler: Sampler, number: int) -> None:
-        session = self._reference.session
-        self._start_closing()
-        session.start_ahead(BASELINE, CANDIDATE)
-        session.quieten()
+        self._reference.session.change_over(BASELINE, CANDIDATE)
         self.close()
         self.arms = self._workers.enter_context(sampler.arms(number))
-        self._pair = self.arms.baseline.worker, self.arms.candidate.worker
 
     def _replay_graphs(self) -> None:
         """Only in a pair of workers that is done with, since a failed capture can spoil one."""
@@ -167,8 +158,9 @@ def _wants_more(plan: Plan, pairs: int, samples: list[Sample], for_rewards: bool
 
 def _take_samples(sampler: Sampler, arms: Arms, plan: Plan, samples: Samples, *, short_runs: bool = True) -> None:
     chance = sampler.random
+    from_pilot = sum(each.worker_pair == arms.number for each in samples["cold"])
     wanted: list[tuple[CacheState, int, int, int | None]] = [
-        ("cold", plan.samples, plan.calls, None),
+        ("cold", plan.samples - from_pilot, plan.calls, None),
         ("hot", plan.hot_samples, plan.hot_calls, plan.lap),
     ]
     for cache, number, calls, lap in wanted:

@@ -110,9 +110,10 @@ class InputMaker:
         self._ahead = recipe, ready
         while True:
             call, pieces = self._one_call(self._shape, recipe, seeds.getrandbits(62))
-            # Copied, since a generator may use its tensors again.
-            ready.append((call, [torch.from_numpy(piece.numpy().copy()) for piece in pieces]))
+            ready.append((call, pieces))
             yield
+            # Only now, since a generator may use its tensors again in its next call.
+            ready[-1] = call, [torch.from_numpy(piece.numpy().copy()) for piece in pieces]
 
     @contextmanager
     def _resized(self, sizes: dict[str, int]) -> Iterator[dict[str, Any]]:

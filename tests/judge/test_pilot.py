@@ -29,7 +29,7 @@ class Scripted:
         )
         self.seconds_a_call = dict(zip(TIMES, (gain * call, call, 0), strict=True))
         self.control, self.slowed, self.lengths = control, slowed, []
-        self.plan = run_pilot(self, None, 100)
+        self.plan, self.counted = run_pilot(self, None, 100)
 
     def sample(self, arms, calls, cache, baseline_first, warm_up=False):
         times = {
@@ -59,3 +59,13 @@ def test_a_lasting_cost_or_gap_does_lengthen_the_runs(gain, control, calls):
 
 def test_a_calm_quick_pilot_repeats_no_sample():
     assert Scripted(1.1e-3, 2 << 20, quick=True).lengths == [1, 10, 10, 10]
+
+
+@pytest.mark.parametrize("slowed", [(None, None), (0, "baseline_seconds"), (1, "candidate_seconds")])
+def test_first_two_samples_count_whatever_their_figures_if_runs_stay_one_call(slowed):
+    counted = Scripted(9e-3, 2 << 20, quick=True, slowed=slowed).counted
+    assert [(each.calls, each.baseline_first) for each in counted] == [(1, True), (1, False)]
+
+
+def test_samples_of_another_length_do_not_count():
+    assert Scripted(1.1e-3, 2 << 20, quick=True).counted == []
