@@ -39,10 +39,10 @@ def _optional(
 
     @wraps(check)
     def run_patiently(run: ShapeRun) -> Observations:
-        run.session.change_over()  # Such inputs may corrupt a worker's memory.
-        run.close()
         slowest = max(run.timer.seconds_a_call())
         try:
+            run.session.change_over()  # Such inputs may corrupt a worker's memory.
+            run.close()
             with run.session.budget.impatient(max(_LEAST_PATIENCE_SECONDS, 50 * slowest)):
                 yield from check(run)
         except (WorkerFailure, CannotCheck) as cause:
