@@ -111,7 +111,11 @@ def endure(scratch: Path, count: int) -> Endured:
     first, whole = run(kill_at=count // 4), run(kill_at=count + 1)
     each = (time.perf_counter() - start) / count
     lines = [json.loads(line) for line in whole.splitlines()]
-    wrong = [line["name"] for line in lines if line["verdict"] != _KINDS[line["name"].partition("_")[2]][1]]
+    wrong = [
+        (line["name"], line["verdict"], line["errors"])
+        for line in lines
+        if line["verdict"] != _KINDS[line["name"].partition("_")[2]][1]
+    ]
     kept = [json.loads(line) for line in first.splitlines(keepends=True) if line.endswith("\n")]
     redone = [line["name"] for line in kept if line["verdict"] != "incomplete" and line not in lines]
     strays = [pid for pid, since in started if identity(pid) == (pid, since)]
