@@ -28,6 +28,8 @@ TIMED_ROLES = (CANDIDATE, BASELINE)
 MOST_OUTPUT = 256 << 20
 MOST_PROCESSES = 512
 _WATCH_SECONDS = 0.25
+_PAUSE_SECONDS = 1.0
+"""A longer turn of the watch means that the judge was stopped, as by Ctrl-Z or with its machine. That is no hang."""
 _LOG_TAIL = 1 << 16
 _FREEZING_SECONDS = 0.5e-3
 _COMPILERS = {"cc1", "cc1plus", "lto1", "ld", "ld.gold", "ld.lld", "nvcc", "cicc", "ptxas", "ninja", "rustc", "cmake"}
@@ -152,7 +154,7 @@ class WorkerProcess:
         return running
 
     def _wait(self, patience: float, *, may_build: bool, building: bool = False) -> bytes:
-        watched = time.monotonic()
+        now = watched = time.monotonic()
         deadline = watched + patience
         while (frame := self._take_frame()) is None:
             for descriptor, _ in self._poller.poll(_WATCH_SECONDS * 1000):
@@ -160,7 +162,9 @@ class WorkerProcess:
                     self._drain_log()
                 else:
                     self._read_channel()
-            now = time.monotonic()
+            before, now = now, time.monotonic()
+            if now - before > _PAUSE_SECONDS:
+                deadline += now - before - _PAUSE_SECONDS
             if now - watched >= _WATCH_SECONDS and not self._received:
                 members = self._freezer.members()
                 self._check_limits(members)

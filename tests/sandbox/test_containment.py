@@ -6,6 +6,7 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,6 +16,7 @@ from kaudit.auditor.files import machine
 from kaudit.auditor.judge.session import Session
 from kaudit.auditor.options import Options
 from kaudit.auditor.sandbox.launcher import Launcher
+from kaudit.auditor.sandbox.process import WorkerProcess
 
 
 @pytest.fixture
@@ -102,6 +104,20 @@ def test_exception_is_placed_at_its_line(run_pair):
 def test_hang_fails(run_pair, context):
     audited = run_pair(kernel="def f(x): time.sleep(999)", using=with_options(context, timeout=8))
     assert "did not return" in audited.findings["candidate-crash"].message
+
+
+def test_pause_of_the_judge_is_no_hang(run_pair, monkeypatch):
+    paused, read = [], WorkerProcess._read_channel
+
+    def read_after_an_hour(worker):
+        if worker.role == "candidate" and not paused:
+            paused.append(3600)
+        read(worker)
+
+    monkeypatch.setattr(WorkerProcess, "_read_channel", read_after_an_hour)
+    clock = SimpleNamespace(**vars(time) | {"monotonic": lambda: time.monotonic() + sum(paused)})
+    monkeypatch.setattr("kaudit.auditor.sandbox.process.time", clock)
+    assert (run_pair().verdict, paused) == ("pass", [3600])
 
 
 @pytest.mark.parametrize(
