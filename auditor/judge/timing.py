@@ -48,6 +48,7 @@ class Timer:
 
     def measure(self, allowed_seconds: float) -> list[Timing]:
         sampler, session = self.sampler, self._reference.session
+        for_other_checks = session.budget.remaining() - allowed_seconds
         self._start_pair(sampler, 0)
         plan, self.samples["cold"] = (
             (_ONLY_TO_CHECK, []) if session.context.modelled_gpu else run_pilot(sampler, self.arms, allowed_seconds)
@@ -59,6 +60,9 @@ class Timer:
                 calls = self.calls_in_a_row if pairs == 2 else plan.calls
                 sampler.sample(self.arms, calls, "hot", sampler.random.random() < 0.5, warm_up=True)
             _take_samples(sampler, self.arms, plan, self.samples)
+            # The plan counts on the pilot's pace, and a machine may slow down. Spare pairs must not cost the verdict.
+            if pairs >= plan.pairs and session.budget.remaining() < for_other_checks:
+                break
             if not _wants_more(plan, pairs, self.samples["cold"], session.context.for_rewards):
                 break
             if session.device.replays_graphs and pairs <= _SIDE_PAIRS and not self.graph_failure:
