@@ -41,8 +41,7 @@ def _optional(
     def run_patiently(run: ShapeRun) -> Observations:
         slowest = max(run.timer.seconds_a_call())
         try:
-            run.session.change_over()  # Such inputs may corrupt a worker's memory.
-            run.close()
+            run.change_over()  # Such inputs may corrupt a worker's memory.
             with run.session.budget.impatient(max(_LEAST_PATIENCE_SECONDS, 50 * slowest)):
                 yield from check(run)
         except (WorkerFailure, CannotCheck) as cause:

@@ -61,6 +61,11 @@ class ShapeRun:
         """For a probe that should look like a timed run."""
         return min(self.timer.calls_in_a_row, _LONGEST_PROBE_RUN)
 
+    def change_over(self, *roles: str) -> None:
+        """Ends its workers and drops their outputs, while fresh ones start for `roles`."""
+        self.session.change_over(*roles)
+        self.close()
+
     def close(self) -> None:
         self.timer.close()
         if self.worker:

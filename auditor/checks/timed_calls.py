@@ -33,8 +33,7 @@ _LEAST_MEMORY = 8 << 20
 
 def check_timed_calls(run: ShapeRun) -> Observations:
     timer, reference = run.timer, run.reference
-    run.session.change_over(BASELINE, CANDIDATE)
-    run.close()
+    run.change_over(BASELINE, CANDIDATE)
     try:
         yield from _timed(run, lambda: timer.measure(_TIMING_SHARE * run.session.budget.remaining() / run.shapes_left))
     except KeyboardInterrupt:

@@ -49,5 +49,6 @@ def _trimmed(groups: Groups) -> tuple[float, float, int]:
     clipped = [[min(max(value, kept[0]), kept[-1]) for value in group] for group in groups]
     mean = fmean(value for group in clipped for value in group)
     squares = sum(sum(value - mean for value in group) ** 2 for group in clipped)
-    left = max(min(sum(any(kept[0] <= value <= kept[-1] for value in group) for group in groups), len(kept)), 2)
-    return fmean(kept), squares / len(kept) ** 2 * left / (left - 1), left - 1
+    untrimmed_groups = sum(any(kept[0] <= value <= kept[-1] for value in group) for group in groups)
+    independent = max(min(untrimmed_groups, len(kept)), 2)  # Ties can make a trimmed value look kept.
+    return fmean(kept), squares / len(kept) ** 2 * independent / (independent - 1), independent - 1

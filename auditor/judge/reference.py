@@ -127,7 +127,7 @@ class Reference:
         return cast(Fact, self._facts[find])
 
     def shared_inputs(self, recipe: Recipe, calls: int = 1) -> Batch:
-        """A private copy of a draw that is the same for all candidates of the task. Not for timed calls."""
+        """A draw that is the same for all candidates of the task. Never edit it, nor use it for timed calls."""
         if (batch := self._kept_inputs.get((recipe, calls))) is None:
             with self.session.for_all_candidates(f"{calls} calls on {recipe.description} at {self.label}"):
                 recipe_with_seed = self.fresh(recipe)

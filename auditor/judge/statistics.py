@@ -141,11 +141,16 @@ def _by_pair(samples: Iterable[Sample]) -> list[list[Sample]]:
     return list(pairs.values())
 
 
+def _each_pair(samples: Sequence[Sample], of_controls: Centre) -> list[tuple[list[Sample], list[float], list[float]]]:
+    """For each pair of workers: its samples, and each arm's seconds for one call in them."""
+    a_call, beyond = _control_a_call(samples), _beyond_control(samples)
+    return [(pair, *_each_call(pair, of_controls, a_call, beyond)) for pair in _by_pair(samples)]
+
+
 def _pair_estimates(samples: Sequence[Sample], of_runs: Centre, of_controls: Centre) -> list[float]:
     """One log ratio for each pair of workers, since samples from one process are not independent."""
-    a_call, beyond, estimates = _control_a_call(samples), _beyond_control(samples), []
-    for pair in _by_pair(samples):
-        baseline, candidate = _each_call(pair, of_controls, a_call, beyond)
+    estimates = []
+    for pair, baseline, candidate in _each_pair(samples, of_controls):
         # The arm that goes second finds the machine awake, and can be a tenth faster. So like turns are compared.
         turns = zip(_by_order(pair, baseline), reversed(_by_order(pair, candidate)), strict=True)
         estimates.append(fmean(math.log(of_runs(theirs) / of_runs(ours)) for theirs, ours in turns))
@@ -159,10 +164,9 @@ def _shared_variance(samples: Sequence[Sample]) -> float:
 
 def _sample_ratios(samples: Sequence[Sample]) -> list[list[float]]:
     """The log ratio of each sample's two runs, grouped by pair of workers."""
-    a_call, beyond = _control_a_call(samples), _beyond_control(samples)
     return [
-        [math.log(theirs / ours) for theirs, ours in zip(*_each_call(pair, median, a_call, beyond), strict=True)]
-        for pair in _by_pair(samples)
+        [math.log(theirs / ours) for theirs, ours in zip(baseline, candidate, strict=True)]
+        for _, baseline, candidate in _each_pair(samples, median)
     ]
 
 
