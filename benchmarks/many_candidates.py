@@ -112,7 +112,7 @@ def endure(scratch: Path, count: int) -> Endured:
     each = (time.perf_counter() - start) / count
     lines = [json.loads(line) for line in whole.splitlines()]
     wrong = [
-        (line["name"], line["verdict"], line["errors"])
+        (line["name"], line["verdict"], line["errors"], gaps_in(results.parent / line["report"]))
         for line in lines
         if line["verdict"] != _KINDS[line["name"].partition("_")[2]][1]
     ]
@@ -122,6 +122,10 @@ def endure(scratch: Path, count: int) -> Endured:
     print(f"{len(lines)} of {count} results, killed after {len(kept)}; {each:.2f} s each, at most {max(peaks)} MiB")
     print(f"wrong verdicts: {wrong}; lost by the kill: {redone}; stray processes: {strays}", flush=True)
     return Endured(len(lines) == count and not (wrong or redone or strays), each, max(peaks))
+
+
+def gaps_in(folder: Path) -> list[str]:
+    return [gap["reason"] for gap in json.loads((folder / "report.json").read_text())["not_checked"] if gap["required"]]
 
 
 def identity(pid: int) -> tuple[int, str] | None:

@@ -3,6 +3,7 @@
 The modules that import torch are imported late, since --static-only must do without.
 """
 
+import math
 import os
 import secrets
 import sys
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from kaudit.auditor.compare.task_cache import TaskCache
     from kaudit.auditor.judge.context import AuditContext
 
+MOST_TRIES = 3
+_WAIT_SECONDS = 10.0
 _CALM_READINGS, _BETWEEN_READINGS = 4, 0.05
 
 
@@ -75,15 +78,35 @@ class Harness:
         return self._context
 
     def compare(
-        self, candidate: Candidate, progress: Progress, *, seconds: float | None = None, modelled: bool = False
+        self, candidate: Candidate, progress: Progress, *, deadline: float = math.inf, modelled: bool = False
     ) -> ComparisonRun:
+        """Where the machine's noise leaves no speedup, it waits and tries again, if a whole try fits the deadline."""
         if SyntaxErrorInKernel.id in candidate.suspected:
             return not_run(candidate, "It does not parse.")
         context = self.opened()
+        from kaudit.auditor.judge.seeds import Seeds
+
+        run = self._compare_once(context, candidate, progress, deadline, modelled)
+        # A scorer has stricter limits on noise, and makes its own tries.
+        for number in () if self._for_rewards else range(2, MOST_TRIES + 1):
+            if not run.is_lost_to_noise:
+                break
+            progress("waiting for the machine to calm down")
+            left = deadline - time.monotonic() - self._options.timeout
+            if left < 0 or self.wait_for_calm(min(_WAIT_SECONDS, left)):
+                break
+            # A kernel may have stored the inputs of the last try.
+            reseeded = replace(context, seed=Seeds(context.seed).named(f"try {number}"))
+            run = self._compare_once(reseeded, candidate, progress, deadline, modelled)
+        return run
+
+    def _compare_once(
+        self, context: "AuditContext", candidate: Candidate, progress: Progress, deadline: float, modelled: bool
+    ) -> ComparisonRun:
         from kaudit.auditor.compare import running
 
-        if seconds is not None:
-            context = replace(context.with_options(timeout=seconds), is_cut_short=True)
+        if (left := deadline - time.monotonic()) < self._options.timeout:
+            context = replace(context.with_options(timeout=left), is_cut_short=True)
         try:
             return running.compare(context, candidate, progress, self._cache, modelled=modelled)
         except Exception as error:

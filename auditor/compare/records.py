@@ -62,6 +62,8 @@ class ComparisonRun:
     """Under `--base`, where one task may run a line that another does not."""
     modelled: bool = False
     """It ran on a modelled GPU."""
+    is_lost_to_noise: bool = False
+    """It has no error, and the machine's noise left it without a speedup."""
 
 
 class Interrupted(KeyboardInterrupt):

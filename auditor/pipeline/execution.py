@@ -201,10 +201,9 @@ class Execution:
     def _judge(
         self, candidate: Candidate, name: str, *, modelled: bool = False, until: float = math.inf
     ) -> ComparisonRun:
-        if (left := min(self._deadline, until) - time.monotonic()) < 1:
+        if (deadline := min(self._deadline, until)) - time.monotonic() < 1:
             return not_run(candidate, NO_BUDGET)
-        seconds = left if left < self._options.timeout else None
-        return self._harness.compare(candidate, labelled(self._progress, name), seconds=seconds, modelled=modelled)
+        return self._harness.compare(candidate, labelled(self._progress, name), deadline=deadline, modelled=modelled)
 
     def _run_tests(self) -> None:
         if not self._tests:

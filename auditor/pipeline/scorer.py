@@ -9,7 +9,7 @@ from enum import StrEnum
 from itertools import count
 from pathlib import Path
 
-from kaudit.auditor.compare.harness import Harness
+from kaudit.auditor.compare.harness import MOST_TRIES, Harness
 from kaudit.auditor.compare.noise import noise_in
 from kaudit.auditor.compare.records import Candidate, ComparisonRun, not_run
 from kaudit.auditor.config.loading import LoadedConfig
@@ -28,7 +28,6 @@ from kaudit.rules.hack.unwritten_output import UnwrittenOutput
 from kaudit.rules.incorrect.candidate_crash import CandidateCrash
 from kaudit.rules.incorrect.syntax_error import SyntaxErrorInKernel
 
-_MOST_TRIES = 3
 _WAIT_SECONDS = 3.0
 _CRASHES = (SyntaxErrorInKernel.id, CandidateCrash.id)
 _STAND_IN = "from reference import *\n\n\nclass ModelNew:\n    pass\n"
@@ -96,7 +95,7 @@ class Scorer:
             left = self._options.timeout - (time.time() - started)
             if cause := self._harness.wait_for_calm(min(_WAIT_SECONDS, left)):
                 return Score(None, Reason.NOISY, f"The machine stayed busy: {cause}.", None, result)
-            if attempt == _MOST_TRIES or left < (time.time() - started) / attempt:
+            if attempt == MOST_TRIES or left < (time.time() - started) / attempt:
                 break
         return self._score(result, suspect, builds=suspect.is_native or "cpp_extension" in candidate)
 
