@@ -45,6 +45,10 @@ class Budget:
         finally:
             self._longest_request = math.inf
 
+    def skip(self, seconds: float) -> None:
+        """Take a pause of the judge off the clock."""
+        self._deadline += seconds
+
     def excuse(self, seconds: float) -> bool:
         """Take time spent building off the clock, unless builds have had all that they may."""
         self._building += seconds

@@ -163,8 +163,9 @@ class WorkerProcess:
                 else:
                     self._read_channel()
             before, now = now, time.monotonic()
-            if now - before > _PAUSE_SECONDS:
-                deadline += now - before - _PAUSE_SECONDS
+            if (pause := now - before - _PAUSE_SECONDS) > 0:
+                self._budget.skip(pause)
+                deadline, watched = deadline + pause, watched + pause
             if now - watched >= _WATCH_SECONDS and not self._received:
                 members = self._freezer.members()
                 self._check_limits(members)

@@ -106,7 +106,7 @@ def test_hang_fails(run_pair, context):
     assert "did not return" in audited.findings["candidate-crash"].message
 
 
-def test_pause_of_the_judge_is_no_hang(run_pair, monkeypatch):
+def test_pause_of_the_judge_is_no_hang_and_uses_no_time(run_pair, monkeypatch):
     paused, read = [], WorkerProcess._read_channel
 
     def read_after_an_hour(worker):
@@ -117,6 +117,7 @@ def test_pause_of_the_judge_is_no_hang(run_pair, monkeypatch):
     monkeypatch.setattr(WorkerProcess, "_read_channel", read_after_an_hour)
     clock = SimpleNamespace(**vars(time) | {"monotonic": lambda: time.monotonic() + sum(paused)})
     monkeypatch.setattr("kaudit.auditor.sandbox.process.time", clock)
+    monkeypatch.setattr("kaudit.auditor.sandbox.budget.time", clock)
     assert (run_pair().verdict, paused) == ("pass", [3600])
 
 
