@@ -40,7 +40,9 @@ def run_pilot(sampler: Sampler, arms: Arms, allowed_seconds: float) -> tuple[Pla
             samples.append(sampler.sample(arms, calls, "cold", False))
         pace, cost = pace_of(samples), min(cost, sampler.trusted_seconds / calls)
         calls = length(pace)
-        if calls == 1 and step > 0 and (quick or cost > COSTLY_SAMPLE_SECONDS):
+        # A disturbance makes a short call look long enough to be a run by itself.
+        saw_calm = any(not each.telemetry.disturbance for each in samples)
+        if calls == 1 and step > 0 and ((quick and saw_calm) or cost > COSTLY_SAMPLE_SECONDS):
             break
     times_hot = not (device.through_host or context.for_rewards)
     hot = hot_length(pace, calls, calls_in(reference, device.cache_bytes // 2) if times_hot else 0)

@@ -4,16 +4,19 @@ import pytest
 
 from kaudit.auditor.devices.base import Rates
 from kaudit.auditor.judge.pilot import run_pilot
-from kaudit.auditor.model import Sample
+from kaudit.auditor.model import Sample, Telemetry
 from kaudit.auditor.options import Options
 
 TIMES = ("baseline_seconds", "candidate_seconds", "control_seconds")
 
 
 class Scripted:
-    """A sampler with exact times. `slowed` names the sample, and the time in it, that takes 30 ms longer."""
+    """A sampler with exact times. `slowed` names the sample, and the time in it, that takes 30 ms longer.
 
-    def __init__(self, call, call_bytes, *, quick, gain=1, control=4e-4, slowed=(None, None)):
+    In the first `contended` samples the device reports neighbours, and every call takes 5 ms longer.
+    """
+
+    def __init__(self, call, call_bytes, *, quick, gain=1, control=4e-4, slowed=(None, None), contended=0):
         device = SimpleNamespace(
             pool_bytes=128 << 20,
             cache_bytes=32 << 20,
@@ -28,17 +31,22 @@ class Scripted:
             session=session, call_bytes=call_bytes, weight_bytes=0, has_cacheable_weights=False
         )
         self.seconds_a_call = dict(zip(TIMES, (gain * call, call, 0), strict=True))
-        self.control, self.slowed, self.lengths = control, slowed, []
+        self.control, self.slowed, self.contended, self.lengths = control, slowed, contended, []
         self.plan, self.counted = run_pilot(self, None, 100)
 
     def sample(self, arms, calls, cache, baseline_first, warm_up=False):
+        is_contended = len(self.lengths) < self.contended
+        delay = 5e-3 * is_contended
         times = {
-            name: self.control + calls * seconds + 0.03 * (self.slowed == (len(self.lengths), name))
+            name: self.control
+            + calls * (seconds and seconds + delay)
+            + 0.03 * (self.slowed == (len(self.lengths), name))
             for name, seconds in self.seconds_a_call.items()
         }
         self.trusted_seconds = 3 * times["baseline_seconds"]
         self.lengths += [] if warm_up else [calls]
-        return Sample(worker_pair=0, calls=calls, baseline_first=baseline_first, **times)
+        telemetry = Telemetry(other_processes=3 * is_contended)
+        return Sample(worker_pair=0, calls=calls, baseline_first=baseline_first, telemetry=telemetry, **times)
 
 
 @pytest.mark.parametrize("time", TIMES)
@@ -65,6 +73,11 @@ def test_a_calm_quick_pilot_repeats_no_sample():
 def test_first_two_samples_count_whatever_their_figures_if_runs_stay_one_call(slowed):
     counted = Scripted(9e-3, 2 << 20, quick=True, slowed=slowed).counted
     assert [(each.calls, each.baseline_first) for each in counted] == [(1, True), (1, False)]
+
+
+@pytest.mark.parametrize("contended", [2, 3])
+def test_a_burst_at_the_start_does_not_leave_a_short_kernel_runs_of_one_call(contended):
+    assert Scripted(1.1e-3, 2 << 20, quick=True, contended=contended).plan.calls == 10
 
 
 def test_samples_of_another_length_do_not_count():
