@@ -60,10 +60,8 @@ class Timer:
                 calls = self.calls_in_a_row if pairs == 2 else plan.calls
                 sampler.sample(self.arms, calls, "hot", sampler.random.random() < 0.5, warm_up=True)
             _take_samples(sampler, self.arms, plan, self.samples)
-            # The plan counts on the pilot's pace, and a machine may slow down. Spare pairs must not cost the verdict.
-            if pairs >= plan.pairs and session.budget.remaining() < for_other_checks:
-                break
-            if not _wants_more(plan, pairs, self.samples["cold"], session.context.for_rewards):
+            time_left = session.budget.remaining() - for_other_checks
+            if not _wants_more(plan, pairs, self.samples["cold"], time_left, session.context.for_rewards):
                 break
             if session.device.replays_graphs and pairs <= _SIDE_PAIRS and not self.graph_failure:
                 self._replay_graphs()
@@ -148,16 +146,19 @@ def overall(timings: Sequence[Timing], cache: CacheState, shapes: int, launch: s
     return statistics.speedup([each.samples for each in chosen]) if len(chosen) == shapes else None
 
 
-def _wants_more(plan: Plan, pairs: int, samples: list[Sample], for_rewards: bool) -> bool:
+def _wants_more(plan: Plan, pairs: int, samples: list[Sample], time_left: float, for_rewards: bool) -> bool:
     if pairs < plan.pairs:
         return True
+    # The plan counts on the pilot's pace, and a machine may slow down. Spare pairs must not cost the verdict.
+    if time_left < 0 or pairs >= plan.pairs + plan.spare_pairs:
+        return False
     # A neighbour that the device reports throughout will not go away. One that it cannot see comes in bursts.
     lasting = 2 * sum(sample.telemetry.disturbance is not None for sample in samples) > len(samples)
     if for_rewards:  # A reward is the interval's lower end, so the width itself would count against the kernel.
         is_noisy = statistics.half_width(statistics.sampled([samples])) > _HALF_WIDTH_FOR_REWARDS
     else:
         is_noisy = statistics.calm_pairs(samples) < plan.pairs - 1 or (statistics.noise(samples) or 0) > _USUAL_NOISE
-    return pairs < plan.pairs + plan.spare_pairs and not lasting and is_noisy
+    return is_noisy and not lasting
 
 
 def _take_samples(sampler: Sampler, arms: Arms, plan: Plan, samples: Samples, *, short_runs: bool = True) -> None:
