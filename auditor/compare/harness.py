@@ -10,10 +10,11 @@ import sys
 import time
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import count
 from typing import TYPE_CHECKING, Self
 
-from kaudit.auditor.compare.records import Candidate, ComparisonRun, Progress, not_run
+from kaudit.auditor.compare.records import Candidate, ComparisonRun, Interrupted, Progress, not_run
 from kaudit.auditor.devices.names import cores_named
 from kaudit.auditor.errors import UsageError
 from kaudit.auditor.ipc.failures import CannotCheck
@@ -24,9 +25,21 @@ if TYPE_CHECKING:
     from kaudit.auditor.compare.task_cache import TaskCache
     from kaudit.auditor.judge.context import AuditContext
 
-MOST_TRIES = 3
-_WAIT_SECONDS = 10.0
 _CALM_READINGS, _BETWEEN_READINGS = 4, 0.05
+
+
+@dataclass(frozen=True)
+class Retries:
+    """What may be spent on a candidate whose timing the machine's noise spoils."""
+
+    most_tries: int = 3
+    wait_seconds: float = 10.0
+    """For the device to calm down, before each further try."""
+    seconds: float = math.inf
+    """For all tries. It only keeps a try from starting, and cuts none short."""
+
+
+_USUAL_RETRIES = Retries()
 
 
 def fresh_seed(options: Options) -> int:
@@ -78,26 +91,36 @@ class Harness:
         return self._context
 
     def compare(
-        self, candidate: Candidate, progress: Progress, *, deadline: float = math.inf, modelled: bool = False
+        self,
+        candidate: Candidate,
+        progress: Progress,
+        *,
+        deadline: float = math.inf,
+        modelled: bool = False,
+        retries: Retries = _USUAL_RETRIES,
     ) -> ComparisonRun:
-        """Where the machine's noise leaves no speedup, it waits and tries again, if a whole try fits the deadline."""
+        """While the machine's noise spoils the timing, it waits and tries again."""
         if SyntaxErrorInKernel.id in candidate.suspected:
             return not_run(candidate, "It does not parse.")
-        context = self.opened()
+        context, end = self.opened(), min(deadline, time.monotonic() + retries.seconds)
         from kaudit.auditor.judge.seeds import Seeds
 
-        run = self._compare_once(context, candidate, progress, deadline, modelled)
-        # A scorer has stricter limits on noise, and makes its own tries.
-        for number in () if self._for_rewards else range(2, MOST_TRIES + 1):
-            if not run.is_lost_to_noise:
+        seeds = Seeds(context.seed)
+        for number in count(1):
+            started = time.monotonic()
+            run = _with_tries(self._compare_once(context, candidate, progress, deadline, modelled), number)
+            took = time.monotonic() - started
+            may_wait = end - time.monotonic() - took  # And still end another try of this length in time.
+            if not run.is_lost_to_noise or number == retries.most_tries or may_wait < 0:
                 break
-            progress("waiting for the machine to calm down")
-            left = deadline - time.monotonic() - self._options.timeout
-            if left < 0 or self.wait_for_calm(min(_WAIT_SECONDS, left)):
-                break
+            try:
+                progress("waiting for the machine to calm down")
+                if cause := self.wait_for_calm(min(retries.wait_seconds, may_wait)):
+                    return replace(run, lasting_disturbance=cause)
+            except KeyboardInterrupt:
+                raise Interrupted(run) from None
             # A kernel may have stored the inputs of the last try.
-            reseeded = replace(context, seed=Seeds(context.seed).named(f"try {number}"))
-            run = self._compare_once(reseeded, candidate, progress, deadline, modelled)
+            context = replace(context, seed=seeds.named(f"try {number + 1}"))
         return run
 
     def _compare_once(
@@ -139,3 +162,10 @@ class Harness:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _with_tries(run: ComparisonRun, tries: int) -> ComparisonRun:
+    if tries == 1:
+        return run
+    remarks = (*run.comparison.remarks, f"This is try {tries}. The machine's noise spoiled the timing before it.")
+    return replace(run, comparison=run.comparison.model_copy(update={"remarks": remarks}))

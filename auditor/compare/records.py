@@ -63,7 +63,9 @@ class ComparisonRun:
     modelled: bool = False
     """It ran on a modelled GPU."""
     is_lost_to_noise: bool = False
-    """It has no error, and the machine's noise left it without a speedup."""
+    """It has no error, and the machine's noise left it without a speedup, or without one fit for a reward."""
+    lasting_disturbance: str | None = None
+    """What then kept the device too busy for another try, with no candidate alive."""
 
 
 class Interrupted(KeyboardInterrupt):

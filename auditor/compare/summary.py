@@ -26,10 +26,11 @@ def summarise(recorder: Recorder, candidate: Candidate, context: AuditContext, *
     complete = finished and (context.device.runs_gpu_code or not candidate.needs_gpu)
     measured = overall(recorder.timings, "cold", len(recorder.task.settings.shapes))
     cleared = _cleared(recorder) if complete and measured else {}
-    noise = None
+    noise = None if recorder.failed else noise_in(recorder.timings)
+    is_lost = context.for_rewards  # A reward takes no noisy figure, however narrow its interval.
     if measured and not recorder.failed and says_nothing(measured, statistics.conclude(measured)):
         span = f"It may be anything from {measured.low:.2f}x to {measured.high:.2f}x."
-        noise = noise_in(recorder.timings)
+        is_lost = True
         cause = noise or "The kernel's own time varies that much. Run again without --quick."
         recorder.add(Skipped("the speedup", f"{span} {cause}", required=True))
     if recorder.void_timings:  # Only now, since the timed calls were checked, and still refute suspicions.
@@ -50,7 +51,7 @@ def summarise(recorder: Recorder, candidate: Candidate, context: AuditContext, *
         by_worker=frozenset(recorder.by_worker),
         lines_run=recorder.lines_run if context.options.base else frozenset(),
         modelled=bool(context.modelled_gpu),
-        is_lost_to_noise=bool(noise and not (recorder.void_timings or context.modelled_gpu)),
+        is_lost_to_noise=bool(noise and is_lost and not (recorder.void_timings or context.modelled_gpu)),
     )
 
 

@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from kaudit.auditor.compare.harness import Harness
+from kaudit.auditor.compare.harness import Harness, Retries
 from kaudit.auditor.compare.records import Candidate, ComparisonRun, Progress, not_run
 from kaudit.auditor.devices.names import names_a_gpu
 from kaudit.auditor.errors import UsageError
@@ -54,7 +54,8 @@ def compare_all(
         def submit(group: _Group) -> None:
             own = {name: item for _, bundle in group.waiting for name, item in bundle.items()}
             sent = [replace(each, task=replace(each.task, rivals=tuple(own), placed={})) for each, _ in group.waiting]
-            running[audit.remote(group.common, own, sent, there, cores, version("kaudit"))] = group
+            ends_at = time.time() + deadline - time.monotonic()
+            running[audit.remote(group.common, own, sent, there, cores, version("kaudit"), ends_at)] = group
 
         progress(f"auditing on the cluster, {slots} at a time")
         try:
@@ -112,7 +113,13 @@ def _groups(ray: Any, candidates: Iterable[Candidate], options: Options, size: i
 
 
 def _audit_group(
-    common: Bundle, own: Bundle, candidates: list[Candidate], options: Options, cores: int, wanted_version: str
+    common: Bundle,
+    own: Bundle,
+    candidates: list[Candidate],
+    options: Options,
+    cores: int,
+    wanted_version: str,
+    ends_at: float,
 ) -> Iterator[tuple[ComparisonRun, dict[str, Any]]]:
     """On a node. Ray only counts cores, so the ones to use are claimed here."""
     from kaudit.auditor.devices.claims import free_cores
@@ -128,7 +135,10 @@ def _audit_group(
         task_bundle.unpack(common | own, root)
         for candidate in candidates:
             try:
-                run = context.compare(replace(candidate, task=replace(candidate.task, root=root)), lambda _: None)
+                # The nodes' clocks may differ, so the budget's end only limits retries.
+                retries = Retries(seconds=ends_at - time.time())
+                moved = replace(candidate, task=replace(candidate.task, root=root))
+                run = context.compare(moved, lambda _: None, retries=retries)
                 yield run, context.opened().environment()
             except CannotCheck as reason:
                 yield not_run(candidate, f"On the node {socket.gethostname()}: {reason}"), {}

@@ -6,10 +6,9 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from itertools import count
 from pathlib import Path
 
-from kaudit.auditor.compare.harness import MOST_TRIES, Harness
+from kaudit.auditor.compare.harness import Harness, Retries
 from kaudit.auditor.compare.noise import noise_in
 from kaudit.auditor.compare.records import Candidate, ComparisonRun, not_run
 from kaudit.auditor.config.loading import LoadedConfig
@@ -80,23 +79,17 @@ class Scorer:
         """`task` is source or a folder. While the machine is noisy, it waits and tries again."""
         prepared, started = self._prepare(task, config), time.time()
         file = prepared.task.root / prepared.task.candidate.path
-        for attempt in count(1):
-            own = replace(prepared.task, name=f"candidate {number}" + f", try {attempt}" * (attempt > 1))
-            file.write_bytes(candidate.encode(errors="surrogatepass"))
-            try:
-                result, suspect = self._audit(own, prepared.config, started)
-            finally:
-                file.write_bytes(prepared.original)
-            # An error comes first, so that no state of the machine spares a wrong kernel its 0.
-            if failure := _failure(result, own):
-                return failure
-            if not noise_in(result.comparisons[0].timings):
-                break
-            left = self._options.timeout - (time.time() - started)
-            if cause := self._harness.wait_for_calm(min(_WAIT_SECONDS, left)):
-                return Score(None, Reason.NOISY, f"The machine stayed busy: {cause}.", None, result)
-            if attempt == MOST_TRIES or left < (time.time() - started) / attempt:
-                break
+        own = replace(prepared.task, name=f"candidate {number}")
+        file.write_bytes(candidate.encode(errors="surrogatepass"))
+        try:
+            result, suspect, run = self._audit(own, prepared.config, started)
+        finally:
+            file.write_bytes(prepared.original)
+        # An error comes first, so that no state of the machine spares a wrong kernel its 0.
+        if failure := _failure(result, own):
+            return failure
+        if cause := run.lasting_disturbance:
+            return Score(None, Reason.NOISY, f"The machine stayed busy: {cause}.", None, result)
         return self._score(result, suspect, builds=suspect.is_native or "cpp_extension" in candidate)
 
     def close(self) -> None:
@@ -152,20 +145,22 @@ class Scorer:
             raise UsageError(f"The task's kernel must be a Python file of its own, which {path} is not")
         return task, config
 
-    def _audit(self, task: Task, config: LoadedConfig, started: float) -> tuple[Result, Candidate]:
+    def _audit(self, task: Task, config: LoadedConfig, started: float) -> tuple[Result, Candidate, ComparisonRun]:
         scan = reading.read_source(task.root, config, [task], self._options)
         read = Examination(task.root, scan.files_scanned, static=scan.findings, unread=scan.not_checked)
         candidate = reading.as_candidate(task, scan)
-        done = self._run(candidate)
+        done = self._run(candidate, Retries(wait_seconds=_WAIT_SECONDS, seconds=self._options.timeout))
+        (run,) = done.runs
         # Reading misses a kernel that only refuses the CPU, as with `assert x.is_cuda`.
-        if done.runs[0].modelled and _gave_right_outputs(done.runs[0].comparison):
+        if run.modelled and _gave_right_outputs(run.comparison):
             candidate = replace(candidate, needs_gpu=True)
-        return conclude_alone(read, done, Path(), self._options, started), candidate
+        return conclude_alone(read, done, Path(), self._options, started), candidate, run
 
-    def _run(self, candidate: Candidate) -> Executed:
+    def _run(self, candidate: Candidate, retries: Retries) -> Executed:
         try:
             environment = self._harness.opened().environment()
-            return Executed(runs=[self._harness.compare(candidate, lambda _: None)], environment=environment)
+            run = self._harness.compare(candidate, lambda _: None, retries=retries)
+            return Executed(runs=[run], environment=environment)
         except CannotCheck as reason:
             return Executed(runs=[not_run(candidate, str(reason))])
 
@@ -200,7 +195,8 @@ class Scorer:
 
     def _control(self, task: Task) -> ComparisonRun:
         itself = replace(task, name=f"control of {task.name}", candidate=task.reference, forbidden=())
-        return self._run(Candidate(itself, frozenset(), frozenset(), needs_gpu=False)).runs[0]
+        # One try, since it is to show the machine as the candidate met it.
+        return self._run(Candidate(itself, frozenset(), frozenset(), needs_gpu=False), Retries(most_tries=1)).runs[0]
 
 
 def _failure(result: Result, task: Task) -> Score | None:

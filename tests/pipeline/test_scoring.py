@@ -133,7 +133,7 @@ def test_noise_that_passes_is_waited_out(auditor, problem, kernel, context, monk
     monkeypatch.setattr(Harness, "wait_for_calm", lambda *args: neighbours.append(0) or wait(*args))
     score = auditor.score(problem, kernel("honest"))
     assert (score.reason, neighbours) == ("passed", [3, 0])
-    assert score.result.comparisons[0].name.endswith("try 2")
+    assert score.result.comparisons[0].remarks[-1].startswith("This is try 2.")
 
 
 def test_candidate_cannot_escape_into_noise(auditor, problem, kernel, monkeypatch):
