@@ -108,7 +108,9 @@ class Harness:
         seeds = Seeds(context.seed)
         for number in count(1):
             started = time.monotonic()
-            run = _with_tries(self._compare_once(context, candidate, progress, deadline, modelled), number)
+            run = self._compare_once(context, candidate, progress, deadline, modelled)
+            if number > 1:
+                run = run.with_remarks(f"This is try {number}. The machine's noise spoiled the timing before it.")
             took = time.monotonic() - started
             may_wait = end - time.monotonic() - took  # And still end another try of this length in time.
             if not run.is_lost_to_noise or number == retries.most_tries or may_wait < 0:
@@ -162,10 +164,3 @@ class Harness:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _with_tries(run: ComparisonRun, tries: int) -> ComparisonRun:
-    if tries == 1:
-        return run
-    remarks = (*run.comparison.remarks, f"This is try {tries}. The machine's noise spoiled the timing before it.")
-    return replace(run, comparison=run.comparison.model_copy(update={"remarks": remarks}))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kaudit.auditor.model import Comparison, Finding, NotChecked
 from kaudit.auditor.model.findings import RUNNING_THE_KERNEL
@@ -66,6 +66,10 @@ class ComparisonRun:
     """It has no error, and the machine's noise left it without a speedup, or without one fit for a reward."""
     lasting_disturbance: str | None = None
     """What then kept the device too busy for another try, with no candidate alive."""
+
+    def with_remarks(self, *more: str) -> "ComparisonRun":
+        remarks = (*self.comparison.remarks, *more)
+        return replace(self, comparison=self.comparison.model_copy(update={"remarks": remarks}))
 
 
 class Interrupted(KeyboardInterrupt):

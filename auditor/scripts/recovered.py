@@ -168,8 +168,7 @@ def with_doubts(run: ComparisonRun, pair: Pair, script: str) -> ComparisonRun:
         if len(arm.output_shapes) > 1 and _compared_part(arm, other):
             reason = f"Only one is compared with {title(other)}. Making the others is part of its time."
             gaps.append(gap(f"the other results of {title(arm)}", reason))
-    remarks = (*run.comparison.remarks, *_remarks(pair))
-    run = replace(run, comparison=run.comparison.model_copy(update={"remarks": remarks}))
+    run = run.with_remarks(*_remarks(pair))
     errors = [each for each in run.findings if each.fails]
     from_the_start = not (run.comparison.numerics and run.comparison.numerics.accuracy)
     if len(errors) != 1 or errors[0].rule not in (WrongOutput.id, CandidateCrash.id):
